@@ -1,0 +1,46 @@
+"""The errors that this library raises."""
+
+import numbers
+import reprlib
+from collections.abc import Collection
+
+
+class BrgemmError(Exception):
+    """Base of every error that this library raises."""
+
+
+class InvalidArgumentError(BrgemmError, ValueError):
+    """An argument breaks a rule. Nothing has been written."""
+
+
+class UnsupportedError(BrgemmError):
+    """The request is valid, but something that it needs is missing."""
+
+
+class ExecutionError(BrgemmError):
+    """Something failed while running."""
+
+
+def invalid(name: str, value: object, rule: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} is {reprlib.repr(value)}: {rule}")
+
+
+def integer(name: str, value: object, low: int, high: int) -> int:
+    """`value` as an int, if it is a whole number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise invalid(name, value, f"must be an integer from {low} to {high}")
+    return int(value)
+
+
+def real(name: str, value: object) -> float:
+    """`value` as a float, if it is a real number other than NaN."""
+    if not isinstance(value, numbers.Real) or value != value:
+        raise invalid(name, value, "must be a number")
+    return float(value)
+
+
+def choice(name: str, value: object, allowed: Collection[str]) -> str:
+    """The member of `allowed` that `value` spells, whatever its letter case and surrounding spaces."""
+    if not isinstance(value, str) or (word := value.strip().lower()) not in allowed:
+        raise invalid(name, value, f"must be one of {', '.join(allowed)}")
+    return word

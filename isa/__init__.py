@@ -1,0 +1,1 @@
+"""Instruction sets: targets, detection, the IR builder, vector operations and the capability table."""

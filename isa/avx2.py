@@ -1,0 +1,79 @@
+"""Vector operations for x86-64 with AVX2, FMA and F16C."""
+
+from collections.abc import Iterable
+
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.ir import BYTES, Int, Value, element_of
+from brgemm.isa.vector import Lanes
+
+
+def _indices(indices: Iterable[int]) -> str:
+    return f"<{', '.join(f'i32 {i}' for i in indices)}>"
+
+
+class Avx2(Lanes):
+    COLUMNS = 8
+
+    @property
+    def _mask(self) -> Value:
+        assert self.length is not None
+        lane = Value(self.f, "<8 x i32>", _indices(range(8)))
+        return lane < self.f.value(self.length).cast("trunc", "i32")
+
+    def _shuffle(self, a: Value, b: Value, indices: Iterable[int]) -> Value:
+        return self.f.emit(a.type, f"shufflevector {a}, {b}, <8 x i32> {_indices(indices)}")
+
+    def type(self, element: str) -> str:
+        return f"<8 x {ELEMENTS[element].ir}>"
+
+    def load(self, address: Value, element: str) -> Value:
+        if self.length is None:
+            return address.load(self.type(element))
+        return self.f.call(self.type(element), "@llvm.masked.load", address, self._mask, self.zero(element))
+
+    def store(self, address: Value, x: Value) -> None:
+        if self.length is None:
+            address.store(x)
+            return
+        # A masked store is microcoded on AMD's cores, and far slower than up to three plain ones.
+        size, spill, done = BYTES[element_of(x.type)], self.f.stack(x.type), self.f.variable(0)
+        spill.store(x)
+        for count in (8, 4, 2, 1):
+            with self.f.when((self.f.value(self.length) & count).ne(0)):
+                (address + done).store((spill + done).load(f"<{count * size} x i8>"))
+                done.set(done + count * size)
+
+    def store_columns(self, address: Value, stride: Int, columns: list[Value]) -> None:
+        def interleave(rows: list[Value], step: int, low: list[int], high: list[int]) -> list[Value]:
+            pairs = [(rows[i], rows[i + step]) for i in range(8) if not i & step]
+            return [self._shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
+
+        rows = interleave(columns, 1, [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15])
+        rows = interleave(rows, 2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15])
+        rows = interleave(rows, 4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
+        for lane in range(8):
+            row = rows[lane % 4 * 2 + lane // 4]
+            if self.length is None:
+                (address + lane * stride).store(row)
+            else:
+                with self.f.when(self.f.value(self.length) > lane):
+                    (address + lane * stride).store(row)
+
+    def fma(self, total: Value, a: Value, b: Value, operand: str, *, keep_tail: bool = False) -> Value:
+        # Masked loads fill inactive lanes with zeros, which keeps the tail as it is.
+        if operand == "float32":
+            return self.f.call(total.type, "@llvm.fma", total.like(a), b, total)
+        # With the high half of each lane of b zero, pmaddwd is a widening multiply.
+        pairs = "<16 x i16>"
+        if a.type.startswith("<"):
+            a = self.f.emit(pairs, f"bitcast {a.cast('zext', 'i32')} to {pairs}")
+        b = self.f.emit(pairs, f"bitcast {b.cast('zext', 'i32')} to {pairs}")
+        return total + self.f.call(total.type, "@llvm.x86.avx2.pmadd.wd", b.like(a), b)
+
+    def sum(self, x: Value) -> Value:
+        for half in (4, 2, 1):
+            x = x + self._shuffle(x, x, (lane ^ half for lane in range(8)))
+        return self.f.emit(element_of(x.type), f"extractelement {x}, i64 0")
+
+    def round(self, x: Value) -> Value:
+        return self.f.call(x.type, "@llvm.roundeven", x).cast("fptosi", "i32")

@@ -1,0 +1,121 @@
+"""The capability table: which types have kernels, and what each way of running them needs.
+
+Checks, dispatch, the precompiled bundle, the tests and the table in the manual all read it.
+"""
+
+from dataclasses import dataclass, replace
+
+from brgemm.errors import UnsupportedError
+from brgemm.isa.elements import accumulator
+from brgemm.isa.targets import Target
+
+X86_EXTENSIONS = frozenset(["avx2", "fma", "f16c"])
+FLOATS = ("float32", "float16", "bfloat16")
+BYTES = ("int8", "uint8")
+QUANTIZED = {"int8": "quantized-int8", "int4": "quantized-int4"}
+
+
+@dataclass(frozen=True)
+class Way:
+    name: str
+    operand: str  # the type that is multiplied
+    packed: str  # the format in which a layer keeps its weights
+    all_of: tuple[str, ...] = ()
+    any_of: tuple[str, ...] = ("v", "avx2")
+
+    def missing(self, target: Target) -> str:
+        """What `target` lacks. Empty if nothing."""
+        lacks = [name for name in self.all_of if name not in target.extensions]
+        if not target.extensions.intersection(self.any_of):
+            lacks.append(" or ".join(self.choices(target) or self.any_of))
+        return " and ".join(lacks)
+
+    def choices(self, target: Target) -> list[str]:
+        """The part of `any_of` that belongs to the target's architecture."""
+        return [name for name in self.any_of if (name in X86_EXTENSIONS) == (target.isa.arch == "x86_64")]
+
+    def __str__(self) -> str:
+        needs = [f"all of {', '.join(self.all_of)}"] if self.all_of else []
+        return f"{self.name} ({'; '.join([*needs, 'any of ' + ', '.join(self.any_of)])})"
+
+
+@dataclass(frozen=True)
+class Capability:
+    src: str
+    weights: str
+    outputs: tuple[str, ...]  # the first is the default
+    ways: tuple[Way, ...]  # best first
+    way: Way | None = None  # on one target: the way that is taken ...
+    missing: str = ""  # ... or what that target lacks
+
+    @property
+    def accumulator(self) -> str:
+        return accumulator(self.src)
+
+    def on(self, target: Target) -> "Capability":
+        way = next((way for way in self.ways if not way.missing(target)), None)
+        lacks = ", or ".join(dict.fromkeys(way.missing(target) for way in self.ways if way.choices(target)))
+        return replace(self, way=way, missing="" if way else lacks)
+
+    def __str__(self) -> str:
+        status = self.way.name if self.way else f"NumPy: needs {self.missing}"
+        return f"{self.src:9} x {self.weights:15} -> {', '.join(self.outputs):28} {status}"
+
+
+def _half(packed: str) -> Way:
+    return Way("conversion", "float32", packed, any_of=("zvfh", "zvfhmin", "f16c"))
+
+
+_SHIFTS = Way("shifts", "float32", "bfloat16x2")
+_ROWS = [
+    Capability("float32", "float32", ("float32",), (Way("multiply-add", "float32", "float32"),)),
+    Capability(
+        "float16",
+        "float16",
+        ("float16", "float32"),
+        (
+            Way("widening multiply-add", "float16", "float16", ("zvfh",), ("v",)),
+            # src is converted as scalars too, which Zvfhmin alone cannot do.
+            Way("conversion", "float32", "float16", ("zvfhmin", "zfhmin"), ("v",)),
+            Way("conversion", "float32", "float16", ("f16c",), ("avx2",)),
+        ),
+    ),
+    Capability(
+        "bfloat16",
+        "bfloat16",
+        ("bfloat16", "float32"),
+        (Way("widening multiply-add", "bfloat16", "bfloat16", ("zvfbfwma",), ("v",)), _SHIFTS),
+    ),
+    Capability("float32", "float16", ("float32",), (_half("float16"),)),
+    Capability("float32", "bfloat16", ("float32",), (_SHIFTS,)),
+    *(
+        Capability(src, wei, ("int32", "float32", *BYTES), (Way("widening multiply-add", "int16", wei),))
+        for src in BYTES
+        for wei in BYTES
+    ),
+    *(
+        Capability(
+            src,
+            QUANTIZED[kind],
+            tuple(dict.fromkeys([src, "float32"])),
+            (_half(packed) if src == "float16" else Way(name, "float32", packed),),
+        )
+        for kind, name, packed in (("int8", "conversion", "int8"), ("int4", "shifts", "int4x64"))
+        for src in FLOATS
+    ),
+]
+TABLE = {(row.src, row.weights): row for row in _ROWS}
+
+
+def way_for(target: Target, src: str, weights: str) -> Way:
+    """The best way in which `target` multiplies these types."""
+    if not target.isa.arch:
+        raise UnsupportedError(target.note or "the target is numpy")
+    if (src, weights) not in TABLE:
+        raise UnsupportedError(f"there is no kernel for {src} src with {weights} weights")
+    row = TABLE[src, weights].on(target)
+    if not row.way:
+        raise UnsupportedError(
+            f"{src} src with {weights} weights needs {row.missing}, which {target.name} lacks"
+        )
+    return row.way

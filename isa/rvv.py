@@ -1,0 +1,58 @@
+"""Vector operations for RVV 1.0."""
+
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.ir import Int, Value, retyped
+from brgemm.isa.vector import Lanes
+
+NEAREST_EVEN, DYNAMIC = 0, 7  # rounding modes
+UNDISTURBED, AGNOSTIC = 2, 3  # tail policies
+MULTIPLY_ADD = {"float32": "vfmacc", "float16": "vfwmacc", "bfloat16": "vfwmaccbf16", "int16": "vwmacc"}
+
+
+class Rvv(Lanes):
+    COLUMNS = 1
+
+    @property
+    def vl(self) -> Int:
+        return -1 if self.length is None else self.length  # -1 is VLMAX
+
+    def _op(self, name: str, returns: str, *arguments: "Int | str") -> Value:
+        return self.f.call(returns, f"@llvm.riscv.{name}", *arguments)
+
+    def type(self, element: str) -> str:
+        return f"<vscale x {2 * self.lmul} x {ELEMENTS[element].ir}>"
+
+    def load(self, address: Value, element: str) -> Value:
+        type = self.type(element)
+        return self._op("vle", type, f"{type} poison", address, self.vl)
+
+    def store(self, address: Value, x: Value) -> None:
+        self._op("vse", "void", x, address, self.vl)
+
+    def store_columns(self, address: Value, stride: Int, columns: list[Value]) -> None:
+        self._op("vsse", "void", columns[0], address, stride, self.vl)
+
+    def widen(self, x: Value, source: str, to: str) -> Value:
+        if (source, to) == ("float16", "float32") and "zvfh" in self.isa.extensions:
+            # As exact as vfwcvt, and twice as fast on SpacemiT's cores.
+            type, one = self.type(to), self.f.value(1, "half")
+            return self._op("vfwmul", type, f"{type} poison", x, one, DYNAMIC, self.vl)
+        return super().widen(x, source, to)
+
+    def fma(self, total: Value, a: Value, b: Value, operand: str, *, keep_tail: bool = False) -> Value:
+        if operand == "bfloat16":
+            a, b = a.cast("bitcast", "bfloat"), b.cast("bitcast", "bfloat")
+        rounding = [DYNAMIC] if total.is_float else []
+        policy = UNDISTURBED if keep_tail else AGNOSTIC
+        return self._op(MULTIPLY_ADD[operand], total.type, total, a, b, *rounding, self.vl, policy)
+
+    def sum(self, x: Value) -> Value:
+        element = "float32" if x.is_float else "int32"
+        zero = Rvv(self.f, self.isa, 1).zero(element)
+        name, rounding = ("vfredusum", [DYNAMIC]) if x.is_float else ("vredsum", [])
+        total = self._op(name, zero.type, f"{zero.type} poison", x, zero, *rounding, -1)
+        return self.f.emit(ELEMENTS[element].ir, f"extractelement {total}, i64 0")
+
+    def round(self, x: Value) -> Value:
+        type = retyped(x.type, "i32")
+        return self._op("vfcvt.x.f.v", type, f"{type} poison", x, NEAREST_EVEN, self.vl)
