@@ -1,0 +1,175 @@
+"""Activations. Each is one function, which both emits vector code and computes on NumPy arrays.
+
+They select with comparisons, never with min or max, which would lose a NaN. The smooth ones are written
+round a term that vanishes for large |x| and is cut off there, which gives exact limits at infinity.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from brgemm.errors import choice, invalid, real
+from brgemm.isa.ir import Value
+
+X: TypeAlias = Any  # a NumPy array or an IR vector
+
+# Minimax fits, lowest order first: 2**r on [-1/2, 1/2], and the 16th root of the normal tail on [0, 5.75].
+EXP2 = (1.0, 0.69314694, 0.2402212, 0.055507135, 0.009675547, 0.0013276488)
+TAIL_ROOT = (
+    0.9576034,
+    -0.047758855,
+    -0.017828332,
+    -0.0013178033,
+    0.00064342126,
+    -3.114409e-05,
+    -1.5956074e-06,
+)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """Limits the result to [lo, hi]. Either bound may be infinite."""
+
+    lo: float
+    hi: float
+
+    def __post_init__(self) -> None:
+        for name in ("lo", "hi"):
+            object.__setattr__(self, name, real(name, getattr(self, name)))
+        if self.lo > self.hi:
+            raise invalid("lo", self.lo, f"must not be above hi, which is {self.hi}")
+
+
+@dataclass(frozen=True)
+class LeakyRelu:
+    """Multiplies negative results by `slope`."""
+
+    slope: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "slope", real("slope", self.slope))
+        if abs(self.slope) > FLOAT32_MAX:
+            raise invalid("slope", self.slope, "must be finite in float32")
+
+
+Activation: TypeAlias = str | Clamp | LeakyRelu | None
+
+
+def _where(condition: X, yes: X, no: X) -> X:
+    return (condition.f if isinstance(condition, Value) else np).where(condition, yes, no)
+
+
+def _polynomial(x: X, coefficients: Sequence[float]) -> X:
+    total = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        total = (total + coefficient) * x
+    return total + coefficients[0]
+
+
+def _exp(x: X) -> X:
+    """For -87 < x <= 0."""
+    if not isinstance(x, Value):
+        return np.exp(x)
+    # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
+    power, magic = x * math.log2(math.e), 1.5 * 2**23 + 127
+    whole = power + magic
+    return _polynomial(power - (whole - magic), EXP2) * (whole.cast("bitcast", "i32") << 23).cast(
+        "bitcast", "float"
+    )
+
+
+def _logistic_tail(a: X) -> X:
+    e = _exp(a * -1.0)
+    return e / (e + 1.0)
+
+
+def _normal_tail(a: X) -> X:
+    if isinstance(a, np.ndarray) and a.itemsize > 4:
+        return np.vectorize(math.erfc, [float])(a / math.sqrt(2)) / 2
+    tail = _polynomial(a, TAIL_ROOT)
+    for _ in range(4):
+        tail = tail * tail
+    return tail
+
+
+def _relu(x: X, *_: X) -> X:
+    return _where(x < 0.0, 0.0, x)
+
+
+def _clamp(x: X, lo: X, hi: X) -> X:
+    return _where(x < lo, lo, _where(x > hi, hi, x))
+
+
+def _leaky_relu(x: X, slope: X, _: X) -> X:
+    return _where(x < 0.0, x * slope, x)
+
+
+def _gated(tail: Callable[[X], X], cutoff: float, wide_cutoff: float) -> Callable[..., X]:
+    """x * cdf(x), for the symmetric distribution with this tail."""
+
+    def gated(x: X, *_: X) -> X:
+        a, wide = abs(x), isinstance(x, np.ndarray) and x.itemsize > 4
+        a = _where(a < (wide_cutoff if wide else cutoff), a, 0.0)
+        return _relu(x) - a * tail(a)
+
+    return gated
+
+
+def _tanh_tail(a: X) -> X:
+    return _logistic_tail((a * a * 0.044715 + 1.0) * a * math.sqrt(8 / math.pi))
+
+
+def _sigmoid(x: X, *_: X) -> X:
+    a = abs(x)
+    tail = _where(a > 86.0, 0.0, _logistic_tail(a))
+    return _where(x > 0.0, 1.0 - tail, tail)
+
+
+def _tanh(x: X, *_: X) -> X:
+    if not isinstance(x, Value):
+        return np.tanh(x)
+    return _where(abs(x) < 2.0**-7, x, _sigmoid(x * 2.0) * 2.0 - 1.0)
+
+
+FUNCTIONS: dict[str, Callable[..., X]] = {
+    "": lambda x, *_: x,
+    "relu": _relu,
+    "gelu": _gated(_normal_tail, 5.75, 40),
+    "gelu_tanh": _gated(_tanh_tail, 6, 40),
+    "silu": _gated(_logistic_tail, 40, 750),
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "clamp": _clamp,
+    "leaky_relu": _leaky_relu,
+}
+_CLASSES = {Clamp: "clamp", LeakyRelu: "leaky_relu"}
+NAMES = [name for name in FUNCTIONS if name and name not in _CLASSES.values()]
+
+
+def check(activation: object) -> Activation:
+    if activation is None or isinstance(activation, Clamp | LeakyRelu):
+        return activation
+    if not isinstance(activation, str):
+        raise invalid("activation", activation, "must be a name, a brgemm.Clamp or a brgemm.LeakyRelu")
+    return choice("activation", activation, NAMES)
+
+
+def split(activation: Activation) -> tuple[str, float, float]:
+    """The key in FUNCTIONS, and two parameters."""
+    if activation == LeakyRelu(0):  # 0 * -inf would be NaN
+        return "relu", 0, 0
+    if activation is None or isinstance(activation, str):
+        return activation or "", 0, 0
+    first, second, *_ = *astuple(activation), 0
+    return _CLASSES[type(activation)], first, second
+
+
+def join(name: str, first: float, second: float) -> Activation:
+    """The inverse of `split`."""
+    if name == "clamp":
+        return Clamp(first, second)
+    return LeakyRelu(first) if name == "leaky_relu" else check(name or None)

@@ -1,0 +1,205 @@
+"""The batch-reduce micro-kernel: the one loop nest, and the routine that the tile driver calls."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from brgemm.isa.elements import ELEMENTS, accumulator, widen
+from brgemm.isa.formats import FORMATS
+from brgemm.isa.ir import Function, Int, Value, Variable
+from brgemm.isa.targets import Isa
+from brgemm.routine import Routine, lanes_of, signature
+
+# c = init + a @ b, for `groups` tiles one below the other. Strides are in bytes; a null init is zero.
+TILE_PARAMETERS = signature(
+    "*a lda a_run a_group *b ldb b_panel *init ld_init *c ldc groups k n *ahead ahead_step"
+)
+
+
+@dataclass(frozen=True)
+class Tile(Routine):
+    """A register tile. Sizes and strides are left to run time, so a target has finitely many."""
+
+    rows: int
+    vectors: int
+    lmul: int
+    ragged: bool  # the last vector ends at column n
+    panel: int  # vectors in one panel of b; further ones are in the next panel
+    unroll: int
+    a: str = "float32"
+    b: str = "float32"  # a name in FORMATS
+    operand: str = "float32"
+    prefetch: bool = False
+
+    def emit(self, isa: Isa) -> Function:
+        f = Function(TILE_PARAMETERS)
+        nest = Nest(f, isa, self, f["n"], f.variable(f["ahead"]) if self.prefetch else None)
+        a, init, c = (f.variable(f[name]) for name in ("a", "init", "c"))
+        with f.loop(f["groups"]):
+            with f.when(f["init"].ne(0)):
+                init.set(nest.load(init, f["ld_init"]))
+            with f.when(f["init"].eq(0)):
+                nest.clear()
+            nest.multiply(Operands(a, f["lda"], f["a_run"], f["b"], f["ldb"], f["b_panel"]), f["k"])
+            c.set(nest.store(c, f["ldc"]))
+            a.set(a + f["a_group"])
+        return f
+
+
+def temporaries(isa: Isa, format: str, operand: str) -> int:
+    """The register groups that each vector of weights takes on its way to a multiply-add."""
+    return FORMATS[format].temporaries or (1 if format == operand else 2 + isa.in_order)
+
+
+def edge(tile: Tile, isa: Isa, columns: int) -> Tile | None:
+    """The tile for the last few columns. Cost follows LMUL, not vl, so it gets the least that will do."""
+    if not columns:
+        return None
+    lmul = next((lmul for lmul in isa.lmuls if columns <= lmul * isa.lanes), tile.lmul)
+    lmul = min(lmul, tile.lmul)
+    vectors, rest = divmod(columns, lmul * isa.lanes)
+    ragged = bool(rest) or isa.arch == "riscv64"  # where it is free, one kernel serves both cases
+    return replace(tile, vectors=vectors + bool(rest), lmul=lmul, ragged=ragged, prefetch=False)
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Where one product's operands are. Strides are in bytes."""
+
+    a: Value
+    lda: Int
+    a_run: Int  # from one run of `unroll` elements of a row to the next
+    b: Value
+    ldb: Int
+    b_panel: Int = 0
+    zero_points: tuple[int, int] = (0, 0)
+
+
+class Nest:
+    """A tile of accumulators, which stay in registers from `load` or `clear` until `store`."""
+
+    def __init__(self, f: Function, isa: Isa, tile: Tile, n: Int, ahead: Variable | None = None) -> None:
+        self.f, self.tile, self.format, self.ahead = f, tile, FORMATS[tile.b], ahead
+        whole = lanes_of(f, isa, tile.lmul)
+        last = whole.first(n - (tile.vectors - 1) * whole.width) if tile.ragged else whole
+        self.lanes = [whole] * (tile.vectors - 1) + [last]
+        self.type = accumulator(tile.operand)
+        self.sums = [[f.variable(whole.zero(self.type)) for _ in self.lanes] for _ in range(tile.rows)]
+        # LLVM's own schedule hoists loads until whole register groups spill.
+        f.keep_order = isa.arch == "riscv64"
+        # An in-order core cannot look ahead by itself, so each step loads the next one's operands.
+        self.early_a = isa.in_order
+        room = (tile.rows + 2) * tile.vectors * tile.lmul <= isa.registers
+        self.early_b = isa.in_order and room and not self.format.block
+
+    def clear(self) -> None:
+        for row in self.sums:
+            for total in row:
+                total.set(0)
+
+    def load(self, address: Value, stride: Int) -> Value:
+        """Start from the tile at `address`. Returns the address of the tile below."""
+        for row in self.sums:
+            for j, (total, lanes) in enumerate(zip(row, self.lanes, strict=True)):
+                total.set(lanes.load(address + 4 * j * lanes.width, self.type))
+            address = address + stride
+        return address
+
+    def store(self, address: Value, stride: Int) -> Value:
+        for row in self.sums:
+            for j, (total, lanes) in enumerate(zip(row, self.lanes, strict=True)):
+                lanes.store(address + 4 * j * lanes.width, total.get())
+            address = address + stride
+        return address
+
+    def multiply(self, at: Operands, k: Int) -> None:
+        """Add one product over k >= 1 steps. Each sum takes its terms in order, whatever the tile."""
+        f, tile, format = self.f, self.tile, self.format
+        self.at, self.left = at, f.variable(k)
+        self.a_rows = [f.variable(at.a)]
+        self.a_rows += [f.variable(at.a + i * at.lda) for i in range(1, tile.rows)]
+        self.b_row = f.variable(at.b)
+        size = self.lanes[0].width * ELEMENTS[format.stored].size
+        self.columns = [
+            (j // tile.panel * at.b_panel if j >= tile.panel else 0) + j % tile.panel * size
+            for j in range(tile.vectors)
+        ]
+        if self.early_a:
+            self.a = [f.variable(self._load_a(row)) for row in self.a_rows]
+        if self.early_b:
+            self.b = [f.variable(self._load_b(at.b, j)) for j in range(tile.vectors)]
+        for count in sorted({max(count, format.steps) for count in (tile.unroll, 4, 1)}, reverse=True):
+            if isinstance(k, int):
+                runs, k = divmod(k, count)
+                if not runs:
+                    continue
+            again = f.variable(self.left >= count)
+            with f.repeat(again):
+                self.left.set(self.left - count)
+                self._iteration(count)
+                again.set(self.left >= count)
+
+    def _load_a(self, address: Value) -> Value:
+        x = widen(address.load(ELEMENTS[self.tile.a].ir), self.tile.a, self.tile.operand)
+        return x - self.at.zero_points[0] if self.at.zero_points[0] else x
+
+    def _load_b(self, row: Value, j: int) -> Value:
+        return self.lanes[j].load(row + self.columns[j], self.format.stored)
+
+    def _widen_b(self, x: Value, j: int) -> Value:
+        x = self.lanes[j].widen(x, self.format.stored, self.tile.operand)
+        return x - self.at.zero_points[1] if self.at.zero_points[1] else x
+
+    def _a_offset(self, step: int) -> Int:
+        runs, within = divmod(step, self.tile.unroll)
+        return (runs * self.at.a_run if runs else 0) + within * ELEMENTS[self.tile.a].size
+
+    def _iteration(self, count: int) -> None:
+        f, tile, format = self.f, self.tile, self.format
+        # After the last step there is nothing to load ahead, so the pointers stay on valid elements.
+        more = (self.left > 0).cast("sext", "i64")
+        hop = more & self._a_offset(count) if self.early_a else self._a_offset(count)
+        a_rows, b_rows = [row.get() for row in self.a_rows], [self.b_row.get()]
+
+        def b_row(index: int) -> Value:
+            while index >= len(b_rows):
+                beyond = self.early_b and len(b_rows) == count
+                b_rows.append(b_rows[-1] + (more & self.at.ldb if beyond else self.at.ldb))
+            return b_rows[index]
+
+        def load_b(j: int, index: int) -> Value:
+            return self._load_b(b_row(index), j)
+
+        def plain(j: int) -> Iterator[Value]:
+            for step in range(count):
+                yield self._widen_b(self.b[j].get() if self.early_b else load_b(j, step), j)
+
+        streams = [
+            format.decode(partial(load_b, j), count) if format.block else plain(j)
+            for j in range(tile.vectors)
+        ]
+        if self.early_b:
+            b_row(1)
+        for step in range(count):
+            last = step == count - 1
+            b = [next(stream) for stream in streams]
+            for i, row in enumerate(self.sums):
+                a = self.a[i].get() if self.early_a else self._load_a(a_rows[i] + self._a_offset(step))
+                for j, total in enumerate(row):
+                    total.set(self.lanes[j].fma(total.get(), a, b[j], tile.operand))
+                    if self.early_b and i == min(j, tile.rows - 1):
+                        self.b[j].set(load_b(j, step + 1))
+                if last:
+                    self.a_rows[i].set(a_rows[i] + hop)
+                if self.early_a:
+                    self.a[i].set(
+                        self._load_a(self.a_rows[i] if last else a_rows[i] + self._a_offset(step + 1))
+                    )
+                if self.early_b and i == min(2, tile.rows - 1):
+                    b_row(min(step + 2, count))  # made early, or its load would wait for it
+            if not f.keep_order:
+                f.barrier()
+            if self.ahead is not None and step % 2:
+                self.lanes[0].prefetch(self.ahead)
+                self.ahead.set(self.ahead + f["ahead_step"])
+        self.b_row.set(b_row(count // format.steps * format.rows))

@@ -1,0 +1,31 @@
+"""Where this library keeps files, and how it writes them."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("BRGEMM_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("brgemm"))
+
+
+def bundle_folder() -> Path | None:
+    text = os.environ.get("BRGEMM_BUNDLE", "").strip()
+    return Path(text) if text else None
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    draft = path.parent / f".{secrets.token_hex(8)}.tmp"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,60 @@
+"""How many threads a call may use."""
+
+import functools
+import os
+from pathlib import Path
+
+import threadpoolctl
+
+from brgemm.errors import integer
+from brgemm.runtime.pool import MAX_THREADS
+from brgemm.runtime.probe import read
+
+
+@functools.cache
+def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The tightest CPU quota on this process's cgroups and their ancestors, in whole CPUs."""
+    limits = []
+    for line in read(membership).splitlines() or ["0::/"]:
+        _, controllers, name = line.split(":", 2)
+        for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
+            if not controllers:
+                limits.append(read(root / group / "cpu.max").split())
+            elif "cpu" in controllers.split(","):
+                limits.append(
+                    [read(root / "cpu" / group / f"cpu.cfs_{x}_us").strip() for x in ("quota", "period")]
+                )
+    finite = [pair for pair in limits if len(pair) == 2 and all(word.isdigit() for word in pair)]
+    return min((-(-int(time) // int(period)) for time, period in finite), default=MAX_THREADS)
+
+
+def available(requested: int | None = None) -> int:
+    """`threads=`, else BRGEMM_NUM_THREADS, else affinity and quota; all within threadpoolctl's limit."""
+    return min(requested or _default(), _Controller.limit)
+
+
+def _default() -> int:
+    if text := os.environ.get("BRGEMM_NUM_THREADS", "").strip():
+        return integer("BRGEMM_NUM_THREADS", int(text) if text.isdecimal() else text, 1, MAX_THREADS)
+    return min(len(os.sched_getaffinity(0)), quota())
+
+
+class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
+    """threadpoolctl finds a pool through a loaded library. Ours has none, so it answers for cffi's."""
+
+    user_api = internal_api = "brgemm"
+    filename_prefixes = ("_cffi_backend",)
+    limit = MAX_THREADS
+
+    def get_num_threads(self) -> int:
+        return available()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        # Leaving a `with` block sets the count that was read on entry, which must lift the limit.
+        _Controller.limit = max(1, num_threads) if num_threads < _default() else MAX_THREADS
+
+    def get_version(self) -> None:
+        return None
+
+
+threadpoolctl.register(_Controller)

@@ -1,0 +1,207 @@
+"""Runs generated RVV code under qemu-riscv64, with operands copied through shared memory."""
+
+import mmap
+import os
+import resource
+import shutil
+import socket
+import struct
+import subprocess
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from brgemm import cache
+from brgemm.errors import ExecutionError, UnsupportedError
+from brgemm.isa.targets import PAGE, Isa
+from brgemm.runtime import guest, pool
+from brgemm.runtime.machine import ARGUMENTS, Array, Machine, extent
+
+# Code has the same address in every worker, so that what was prepared outlives a crash.
+CODE, CODE_SIZE = 1 << 32, 64 << 20
+POOL = CODE + CODE_SIZE
+MAP_FIXED, CLONE_THREAD_FLAGS = 0x10, 0x50F00
+KEPT_BYTES = 64 << 20  # of operands, between calls
+
+
+def find_qemu() -> str:
+    name = os.environ.get("BRGEMM_QEMU", "").strip() or "qemu-riscv64"
+    if not (path := shutil.which(name)):
+        raise UnsupportedError(f"{name} was not found: install Debian's qemu-user, or set BRGEMM_QEMU")
+    return path
+
+
+def _cpu(isa: Isa) -> str:
+    # Agnostic lanes are filled with ones, so that code which reads them gives wrong answers here too.
+    implied = {"zvfh": ["zfh"], "zvfbfwma": ["zfbfmin", "zvfbfmin"]}
+    flags = [flag for name in sorted(isa.extensions) for flag in (name, *implied.get(name, ()))]
+    flags += ["rvv_ta_all_1s", "rvv_ma_all_1s"]
+    return ",".join(["rv64", *(f"{flag}=true" for flag in flags), f"vlen={isa.vlen}", "vext_spec=v1.0"])
+
+
+def _release(
+    process: "subprocess.Popen[bytes]", channel: socket.socket, files: list[int], owner: int
+) -> None:
+    channel.close()
+    for file in files:
+        os.close(file)
+    if os.getpid() == owner:
+        process.kill()
+        process.wait()
+    else:
+        process.returncode = 0  # it is the parent's to wait for
+
+
+class _Worker:
+    """One QEMU process."""
+
+    def __init__(self, isa: Isa, server: bytes) -> None:
+        qemu, files = (
+            find_qemu(),
+            [os.memfd_create(f"brgemm-{use}") for use in ("elf", "code", "data", "log")],
+        )
+        program, self.code, self.data, self.log = files
+        os.write(program, guest.executable(server))
+        os.ftruncate(self.code, CODE_SIZE + PAGE)
+        os.pwrite(self.code, struct.pack("q", guest.SYSCALL), CODE_SIZE + 8 * pool.SYSCALL)
+        self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        command = [qemu, "-cpu", _cpu(isa), f"/proc/self/fd/{program}"]
+        with theirs:
+            try:  # in its own process group, out of reach of the terminal's Ctrl-C
+                self.process = subprocess.Popen(
+                    command,
+                    stdin=theirs.fileno(),
+                    stdout=self.log,
+                    stderr=self.log,
+                    pass_fds=files,
+                    process_group=0,
+                )
+            except OSError as error:
+                raise ExecutionError(f"{qemu} did not start: {error}") from error
+        self.close = weakref.finalize(self, _release, self.process, self.channel, files, os.getpid())
+        resource.prlimit(self.process.pid, resource.RLIMIT_CORE, (0, 0))
+        self.loaded, self.threads, self.base, self.size = 0, 1, 0, 0
+        self._map(CODE, CODE_SIZE, mmap.PROT_EXEC, self.code)
+        self._map(POOL, PAGE, mmap.PROT_WRITE, self.code, CODE_SIZE)
+
+    def call(self, address: int, *arguments: int) -> int:
+        try:
+            self.channel.send(
+                struct.pack(f"{1 + len(arguments)}q", address, *arguments).ljust(8 + 8 * ARGUMENTS, b"\0")
+            )
+            answer = self.channel.recv(8)
+        except OSError:
+            answer = b""
+        if len(answer) < 8:
+            self.process.kill()
+            said = " ".join(os.pread(self.log, 500, 0).decode(errors="replace").split())
+            hint = " (Zvfh and Zvfbfwma need QEMU 10)" if "Property" in said else ""
+            raise ExecutionError(
+                f"the QEMU worker ended with status {self.process.wait()}. {said}{hint}".strip()
+            )
+        return int.from_bytes(answer, "little", signed=True)
+
+    def _map(self, address: int, size: int, access: int, file: int, offset: int = 0) -> int:
+        flags = mmap.MAP_SHARED | (MAP_FIXED if address else 0)
+        address = self.call(
+            guest.SYSCALL, guest.MMAP, address, size, mmap.PROT_READ | access, flags, file, offset
+        )
+        if address < 0:
+            raise ExecutionError(f"the QEMU worker could not map {size} bytes: {os.strerror(-address)}")
+        return address
+
+    def reserve(self, size: int) -> None:
+        if size > self.size:
+            self.call(guest.SYSCALL, guest.MUNMAP, self.base, self.size)
+            self.size = 1 << size.bit_length()
+            os.ftruncate(self.data, self.size)
+            self.memory = mmap.mmap(self.data, self.size)
+            self.base = self._map(0, self.size, mmap.PROT_WRITE, self.data)
+
+
+class Emulator(Machine):
+    pool_address = POOL
+
+    def __init__(self, isa: Isa, server: bytes) -> None:
+        super().__init__()
+        self._isa, self._server = isa, server
+        self._code = bytearray()
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._lock = threading.RLock()
+        self._worker: _Worker | None = None
+
+    def load(self, blob: bytes) -> int:
+        # Only ever appended to: QEMU would go on running code that has been overwritten.
+        address = CODE + len(self._code)
+        if address + len(blob) > POOL:
+            raise UnsupportedError(f"more than {CODE_SIZE >> 20} MiB of kernels were loaded under QEMU")
+        self._code += blob + bytes(-len(blob) % 64)
+        return address
+
+    @contextmanager
+    def mapped(self, arrays: Sequence[Array | None]) -> Iterator[list[int]]:
+        offsets, size = [], 0
+        for array in arrays:
+            low, high = extent(array) if array is not None and array.size else (0, 0)
+            offsets.append(size - low)
+            size += (high - low) // 64 * 64 + 64
+        with self._lock:
+            try:
+                worker = self._worker = self._worker or _Worker(self._isa, self._server)
+                worker.reserve(size)
+                # The copies keep their strides, so the kernels see what they would see on a board.
+                copies = {
+                    i: np.ndarray(array.shape, array.dtype, worker.memory, offsets[i], array.strides)
+                    for i, array in enumerate(arrays)
+                    if array is not None
+                }
+                for i, copy in copies.items():
+                    copy[...] = arrays[i]
+                yield [worker.base + offset if i in copies else 0 for i, offset in enumerate(offsets)]
+                assert arrays[0] is not None
+                arrays[0][...] = copies[0]
+                if size > KEPT_BYTES:
+                    worker.memory.madvise(mmap.MADV_REMOVE)
+            except BaseException:  # a crash, or Ctrl-C while the worker is still computing
+                broken, self._worker = self._worker, None
+                if broken:
+                    broken.close()
+                raise
+
+    @property
+    def _running(self) -> _Worker:
+        assert self._worker, "only inside mapped()"
+        return self._worker
+
+    def write(self, address: int, data: bytes) -> None:
+        os.pwrite(self._running.data, data, address - self._running.base)
+
+    def call(self, address: int, *arguments: int) -> int:
+        worker = self._running
+        worker.loaded += os.pwrite(worker.code, self._code[worker.loaded :], worker.loaded)
+        return worker.call(address, *arguments)
+
+    def start_threads(self, threads: int, isa: Isa) -> None:
+        worker = self._running
+        while worker.threads < threads:
+            stack = guest.STACKS + worker.threads * guest.STACK
+            self.call(guest.SPAWN, CLONE_THREAD_FLAGS, stack, self.address(pool.Worker(), isa), POOL)
+            worker.threads += 1
+
+
+_emulators: dict[tuple[int, frozenset[str], str], Emulator] = {}
+
+
+def emulator(isa: Isa, extensions: frozenset[str]) -> Emulator:
+    """A CPU with the ISA's VLEN and only these of its extensions, so that float32 suits an old QEMU too."""
+    key = isa.vlen, extensions, find_qemu()
+    if key not in _emulators:
+        cpu = Isa(isa.arch, isa.vlen, extensions)
+        _emulators.setdefault(key, Emulator(cpu, cache.blob(guest.Server(), isa)))
+    return _emulators[key]

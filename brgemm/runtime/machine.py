@@ -1,0 +1,54 @@
+"""What the rest of the library needs from a place where generated code runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from brgemm import cache, compiler
+from brgemm.isa.targets import Isa
+from brgemm.routine import Routine
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+ARGUMENTS = 8  # at most, in a call from Python
+
+
+def extent(array: Array) -> tuple[int, int]:
+    """The bytes that a non-empty array may touch, as offsets from its first element."""
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches) + array.itemsize
+
+
+class Machine(ABC):
+    pool_address: int  # of the pool's control block
+
+    def __init__(self) -> None:
+        self._addresses: dict[tuple[Routine, Isa], int] = {}
+
+    def address(self, routine: Routine, isa: Isa) -> int:
+        """Where the routine is, once it has been fetched or compiled, and loaded. It is never unloaded."""
+        if (routine, isa) not in self._addresses:
+            with compiler.LOCK:
+                if (routine, isa) not in self._addresses:
+                    self._addresses[routine, isa] = self.load(cache.blob(routine, isa))
+        return self._addresses[routine, isa]
+
+    @abstractmethod
+    def load(self, blob: bytes) -> int: ...
+
+    @abstractmethod
+    def mapped(self, arrays: Sequence[Array | None]) -> AbstractContextManager[list[int]]:
+        """The arrays' addresses (0 for None), for calls in the block. Only the first may be written."""
+
+    @abstractmethod
+    def write(self, address: int, data: bytes) -> None:
+        """Fill in part of a mapped array, such as a table of the others' addresses."""
+
+    @abstractmethod
+    def call(self, address: int, *arguments: int) -> int: ...
+
+    @abstractmethod
+    def start_threads(self, threads: int, isa: Isa) -> None:
+        """Grow the pool until it can run `threads` shares at once, counting the caller."""

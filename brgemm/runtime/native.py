@@ -1,0 +1,109 @@
+"""Runs generated code in this process."""
+
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import _cffi_backend
+
+from brgemm.errors import UnsupportedError
+from brgemm.isa.targets import Isa
+from brgemm.runtime import pool
+from brgemm.runtime.machine import ARGUMENTS, Array, Machine
+
+RISCV_FLUSH_ICACHE = 259
+
+# cffi's own back end reads these few types without the C parser, which takes a second to load on a board.
+ffi: Any = _cffi_backend.FFI()
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def libc(name: str, *arguments: int) -> int:
+    """Call a C library function whose arguments and result are all words."""
+    function = getattr(_libc, name)
+    function.restype = ctypes.c_long
+    return int(function(*map(ctypes.c_long, arguments)))
+
+
+def _checked(what: str, result: int) -> int:
+    if result & 0xFFFFFFFF == 0xFFFFFFFF:
+        raise UnsupportedError(f"executable memory was refused: {what}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def _pages(size: int) -> int:
+    """Memory that is never unmapped, so that no thread can outlive it, even at interpreter exit."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return _checked("mmap", libc("mmap", 0, size, access, flags, -1, 0))
+
+
+class Native(Machine):
+    def __init__(self) -> None:
+        super().__init__()
+        self._threads: list[ctypes.c_ulong] = []
+        self._lock = threading.RLock()
+        self.pool_address = _pages(mmap.PAGESIZE)
+        self._control = ffi.cast("int64_t *", self.pool_address)
+        self._control[pool.SYSCALL] = ctypes.cast(_libc.syscall, ctypes.c_void_p).value
+        os.register_at_fork(before=self._stop, after_in_parent=self._resume, after_in_child=self._reset)
+
+    def load(self, blob: bytes) -> int:
+        address = _pages(len(blob))
+        self.write(address, blob)
+        _checked("mprotect", libc("mprotect", address, len(blob), mmap.PROT_READ | mmap.PROT_EXEC))
+        if platform.machine() == "riscv64":
+            _checked(
+                "riscv_flush_icache", libc("syscall", RISCV_FLUSH_ICACHE, address, address + len(blob), 0)
+            )
+        return address
+
+    def mapped(self, arrays: Sequence[Array | None]) -> AbstractContextManager[list[int]]:
+        return nullcontext([0 if array is None else array.ctypes.data for array in arrays])
+
+    def write(self, address: int, data: bytes) -> None:
+        ctypes.memmove(address, data, len(data))
+
+    def call(self, address: int, *arguments: int) -> int:
+        function = ffi.cast(f"int64_t (*)({', '.join(['int64_t'] * ARGUMENTS)})", address)
+        return int(function(*arguments, *[0] * (ARGUMENTS - len(arguments))))
+
+    def start_threads(self, threads: int, isa: Isa) -> None:
+        if len(self._threads) < threads - 1:
+            worker = self.address(pool.Worker(), isa)
+            with self._lock:
+                while len(self._threads) < threads - 1:
+                    thread = ctypes.c_ulong()
+                    if libc("pthread_create", ctypes.addressof(thread), 0, worker, self.pool_address):
+                        break  # the caller runs the shares that nobody claims
+                    self._threads.append(thread)
+
+    def _stop(self) -> None:
+        """End the workers before a fork. The next threaded call starts new ones."""
+        self._lock.acquire()
+        if self._threads:
+            self._control[pool.QUIT] = 1
+            self._control[pool.EPOCH] += 1
+            futex = pool.FUTEX[platform.machine()]
+            libc("syscall", futex, self.pool_address + 8 * pool.EPOCH, pool.FUTEX_WAKE, pool.MAX_THREADS)
+            while self._threads:
+                libc("pthread_join", self._threads.pop().value, 0)
+
+    def _resume(self) -> None:
+        self._control[pool.QUIT] = 0
+        self._lock.release()
+
+    def _reset(self) -> None:
+        # Another thread may have been half-way through a job, and does not exist in the child.
+        self._control[pool.BUSY] = self._control[pool.UNCLAIMED] = 0
+        self._resume()
+
+
+@functools.cache
+def native() -> Native:
+    return Native()
