@@ -1,0 +1,141 @@
+"""The way of a checked call: find or make its job, and run it; or hand it to NumPy."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from brgemm import arrays, log
+from brgemm.errors import ExecutionError, UnsupportedError
+from brgemm.isa.capabilities import TABLE
+from brgemm.primitives import fallback
+from brgemm.primitives.checks import Call
+from brgemm.primitives.executor import Job, Operands
+from brgemm.primitives.plan import GENERATED, Plan, make_plan, on_numpy
+from brgemm.primitives.problem import Problem
+from brgemm.primitives.weights import Options
+from brgemm.runtime import cpus
+from brgemm.runtime.machine import Array
+
+V = TypeVar("V")
+REMEMBERED = 256  # geometries in any one table
+
+# A job, with the shape and type of its result. It skips the checks for operands like ones that passed them.
+Shortcut = tuple[Job, tuple[int, ...], np.dtype[Any]]
+_jobs: dict[Hashable, Job | None] = {}
+
+
+def remember(table: dict[Hashable, V], key: Hashable, value: V) -> V:
+    if len(table) >= REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
+
+
+def geometry(x: Any) -> Hashable:
+    """What a shortcut needs to know of an operand. False for one that cannot take a shortcut."""
+    return x is None or (type(x) is np.ndarray and (x.shape, x.strides, x.dtype))
+
+
+def tolerate(error: UnsupportedError, options: Options, src: str, weights: str) -> str:
+    """The reason for using NumPy; or raises, if the caller ruled that out."""
+    row = TABLE.get((src, weights))
+    if options.impl or (options.named and row and row.on(options.target).way):
+        raise error
+    return str(error)
+
+
+def plan_for(problem: Problem, options: Options, impl: str | None = None) -> Plan:
+    """`impl` is a layer's own choice, which unlike the caller's may fall back to NumPy."""
+    available = cpus.available(options.threads)
+    if options.impl == "numpy":
+        return on_numpy(problem, options.target, "numpy was chosen by impl=")
+    if not problem.batch * problem.mb * problem.ic * problem.oc:
+        return on_numpy(problem, options.target, "a dimension is empty")
+    try:
+        return make_plan(
+            problem, options.target, options.impl if options.impl in GENERATED else impl, available
+        )
+    except UnsupportedError as error:
+        return on_numpy(
+            problem,
+            options.target,
+            tolerate(error, options, "" if problem.obstacle else problem.src, problem.weights),
+        )
+
+
+def job_for(problem: Problem, options: Options, operands: Operands, impl: str | None = None) -> Job | None:
+    """The job for operands of this geometry, or None for NumPy."""
+    key = (problem, options, impl, cpus.available(options.threads), *map(geometry, operands))
+    try:
+        return _jobs[key]
+    except KeyError:
+        pass
+    plan, job = plan_for(problem, options, impl), None
+    try:
+        job = Job(plan, operands, options.threads) if plan.schedule else None
+    except UnsupportedError as error:
+        plan = on_numpy(problem, options.target, tolerate(error, options, problem.src, problem.weights))
+    reason = f"{plan.threads} threads" if job else plan.declined["packed"]
+    log.info("%s: %s on %s, %s", problem, plan.impl, plan.target, reason)
+    return remember(_jobs, key, job)
+
+
+def suit_layout(call: Call, impl: str | None) -> Call:
+    """Copy a one-off call's weights if no kernel, or not the forced one, can read them as they lie."""
+    problem = call.problem
+    if (problem.src, problem.weights) not in TABLE or impl == "numpy":
+        return call
+    suits = {"dot": problem.ic_contiguous, "direct": problem.oc_contiguous}
+    if suits.get(impl or "", any(suits.values())):
+        return call
+    data = np.array(call.weights.data, order="F" if impl == "direct" else "C")
+    problem = replace(problem, wei_strides=(data.strides[0], data.strides[1]))
+    return replace(call, problem=problem, weights=replace(call.weights, data=data))
+
+
+def execute(call: Call, options: Options, impl: str | None = None) -> tuple[Array, Job | None]:
+    """The result, which is `call.out` if there is one, and the job if it wrote there directly."""
+    problem, out = call.problem, call.out
+    matrix = None if out is None else _as_matrix(out, problem)
+    if matrix is not None:
+        operands = call.operands(matrix)
+        job = job_for(problem, options, operands, impl)
+        if job and job(operands):
+            assert out is not None
+            return out, job
+
+    result = np.empty((problem.mb, problem.oc), arrays.dtype_of(problem.out))
+    job = run_fresh(problem, options, call.operands(result), impl)
+    result = (result if job else fallback.compute(call)).reshape(call.shape)
+    if out is None:
+        return result, job
+    out[...] = result
+    return out, None
+
+
+def run_fresh(problem: Problem, options: Options, operands: Operands, impl: str | None = None) -> Job | None:
+    """Run into a new array. None, with nothing done, if it is NumPy's turn."""
+    # A new array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
+    for _ in range(3):
+        job = job_for(problem, options, operands, impl)
+        if not job or job(operands):
+            return job
+    raise ExecutionError(f"the driver refused the operands of {problem}")
+
+
+def _as_matrix(out: Array, problem: Problem) -> Array | None:
+    """`out` as a matrix that a kernel can write, if it is one."""
+    matrix = out.reshape(problem.mb, problem.oc)
+    apart = problem.mb == 1 or abs(matrix.strides[0]) >= problem.oc * out.itemsize
+    usable = apart and arrays.has_rows(matrix) and out.dtype.isnative and out.flags.aligned
+    return matrix if usable and np.may_share_memory(matrix, out) else None
+
+
+def in_place(*pairs: tuple[Any, Array | None]) -> bool:
+    """Whether each operand is a plain ndarray, which its checked form views and did not copy."""
+    return all(
+        raw is None or (type(raw) is np.ndarray and checked is not None and np.may_share_memory(raw, checked))
+        for raw, checked in pairs
+    )

@@ -1,0 +1,178 @@
+"""The executor: turns a plan into the driver's record, and runs it slice by slice."""
+
+import struct
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from brgemm import activations, selection
+from brgemm.dot import Dot
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.formats import FORMATS
+from brgemm.isa.targets import PAGE
+from brgemm.primitives import driver
+from brgemm.primitives.driver import DONE, REFUSED, UNFINISHED
+from brgemm.primitives.plan import Plan, Schedule
+from brgemm.primitives.problem import Problem, ceil_div, round_up
+from brgemm.runtime import cpus
+from brgemm.runtime.machine import Array, extent
+from brgemm.runtime.native import Native, ffi
+
+# Python sees Ctrl-C only between slices. The first is short even under QEMU, and they double from there.
+FIRST_SLICE = {"riscv64": 2**25, "x86_64": 2**29}  # multiply-adds a thread
+SLICE_SECONDS = 0.05
+FINISH_ROWS = 24  # few enough that their sums are still in L1
+
+Operands = Sequence[Array | None]  # in the order of driver.OPERANDS; absent ones may be left off the end
+
+
+def aligned(size: int, alignment: int = 64) -> Array:
+    raw = np.zeros(size + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size]
+
+
+class _Space:
+    """A workspace. Each running call has one to itself, and idle ones wait in `_spaces`."""
+
+    __slots__ = ("address", "memory", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size, self.memory = size, aligned(size, PAGE)
+        self.address = self.memory.ctypes.data
+
+
+_spaces: list[_Space] = []
+
+
+class Job:
+    """A plan with its code loaded. It runs any operands of the geometry that it was made for."""
+
+    def __init__(self, plan: Plan, operands: Operands, threads: int | None) -> None:
+        assert plan.schedule
+        self.plan, schedule = plan, plan.schedule
+        self._isa, self._shares = schedule.target.isa, plan.threads
+        self._threads, self._cpus = threads, cpus.available(threads) if schedule.scalable else 0
+        self._machine = machine = selection.machine(schedule.target, schedule.way)
+        self.native = isinstance(machine, Native)
+
+        fields = {name: machine.address(routine, self._isa) for name, routine in schedule.routines.items()}
+        fields |= _geometry(plan.problem, schedule) | _operand_facts(operands)
+        fields |= {"boxed": self.native, "pool": machine.pool_address}
+        words = [fields.get(name, 0) for name in driver.FIELDS]
+        self._record = np.array([*words, *(word for share in schedule.shares for word in share)], np.int64)
+        self._size = driver.HEADER_BYTES + self._shares * fields["share_bytes"]
+        self._entry, self._address = fields["enter"], self._record.ctypes.data
+        self._enter = ffi.cast("int64_t (*)(int64_t, int64_t, int64_t *, int64_t)", self._entry)
+
+    def run(self, ids: tuple[int, ...]) -> bool:
+        """Run in this process, on the ndarrays with these ids, which the caller keeps alive.
+
+        False, with nothing written, if out is read-only or overlaps an input, if an operand is misaligned,
+        or if the number of CPUs has changed since the plan was made.
+        """
+        if self._cpus:
+            if self._cpus != cpus.available(self._threads):
+                return False
+            self._machine.start_threads(self._shares, self._isa)
+        try:
+            space = _spaces.pop()
+        except IndexError:
+            space = _Space(self._size)
+        if space.size < self._size:
+            space = _Space(self._size)
+        status = self._enter(self._address, space.address, ids, 0)
+        if status == UNFINISHED:
+            status = _remaining_slices(lambda size: self._enter(self._address, space.address, ids, size))
+        _spaces.append(space)
+        return bool(status != REFUSED)
+
+    def __call__(self, operands: Operands) -> bool:
+        """Like `run`, on any machine."""
+        if self.native:
+            return self.run(tuple(map(id, operands)))
+        machine, table, space = (
+            self._machine,
+            np.zeros(len(operands), np.int64),
+            np.zeros(self._size, np.uint8),
+        )
+        with machine.mapped([*operands, self._record, space, table]) as (*addresses, record, workspace, at):
+            machine.write(at, struct.pack(f"{len(addresses)}q", *addresses))
+            machine.start_threads(self._shares, self._isa)
+            if machine.call(self._entry, record, workspace, at, 0) == UNFINISHED:
+                _remaining_slices(lambda size: machine.call(self._entry, record, workspace, at, size))
+        return True
+
+
+def _remaining_slices(run: Callable[[int], int]) -> int:
+    size, start = 1, time.monotonic()
+    while run(size) == UNFINISHED:
+        size += time.monotonic() - start < SLICE_SECONDS
+        start = time.monotonic()
+    return DONE
+
+
+def _operand_facts(operands: Operands) -> dict[str, int]:
+    fields = {}
+    for name, array in zip(driver.OPERANDS, operands, strict=False):
+        if array is not None:
+            fields[f"{name}_low"], fields[f"{name}_high"] = extent(array)
+            fields[f"{name}_misaligned"] = array.itemsize - 1
+            if name in ("out", "mul", "add"):
+                fields[f"{name}_stride"], fields[f"{name}_size"] = array.strides[-2], array.itemsize
+    return fields
+
+
+def _geometry(problem: Problem, schedule: Schedule) -> dict[str, int]:
+    tiling, blocks, tuning = schedule.tiling, schedule.blocks, schedule.target.tuning
+    width, depth, format = tiling.width, problem.depth, FORMATS[problem.format]
+    operand, element = ELEMENTS[tiling.tile.operand].size, ELEMENTS[format.stored].size
+
+    if problem.panel:
+        column, step, ldb = depth * format.size, problem.panel * format.size, problem.panel * element
+    else:
+        column, step = problem.wei_strides
+        along_ic = isinstance(tiling.tile, Dot) or (tiling.pack_wei and tiling.pack_wei.transposed)
+        ldb = problem.wei_strides[0 if along_ic else 1]
+    panel = problem.panel or schedule.target.panel
+
+    rows, columns = round_up(blocks.mc, tiling.rows), round_up(blocks.nc, width)
+    scratch = {
+        "packed_src": rows * round_up(blocks.ko, tuning.unroll) * operand if tiling.pack_src else 0,
+        "staged": (columns * depth if blocks.keep else width * blocks.kc) * operand if tiling.pack_wei else 0,
+        "sums": blocks.mc * (columns if blocks.ko < depth else width) * 4,
+    }
+    fields, end = {}, driver.COUNTERS_BYTES
+    for name, size in scratch.items():
+        fields[name], end = end, end + round_up(size, 128)
+
+    _, first, second = activations.split(problem.activation)
+    with np.errstate(over="ignore"):
+        numbers = np.array([first, second, problem.out_zero_point, 0], np.float32).view(np.int64)
+    return fields | {
+        "shares": len(schedule.shares),
+        "share_bytes": end,
+        "budget": ceil_div(FIRST_SLICE[schedule.target.isa.arch], blocks.mc * width * blocks.ko),
+        "k": problem.ic,
+        "depth": depth,
+        **{name: getattr(blocks, name) for name in ("mc", "nc", "ko", "kc", "keep")},
+        "width": width,
+        "tile_rows": tiling.tile.rows,
+        "tail_rows": tiling.rows,
+        "src_stride": problem.src_stride,
+        "src_size": ELEMENTS[problem.src].size,
+        "operand_size": operand,
+        "run": tuning.unroll,
+        "ldb": ldb,
+        "wei_panel": int(panel * column),
+        "wei_column": int(column),
+        "wei_16_steps": int(16 * step),
+        # While a strip is computed, the next one is prefetched: so many 256ths of a byte a row and step.
+        "ahead_rate": int(256 * width * format.size / blocks.mc),
+        "out_batch": problem.mb * problem.oc * ELEMENTS[problem.out].size,
+        "finish_rows": round_up(FINISH_ROWS, tiling.rows),
+        "late_bias": "scale" in problem.operands and not ELEMENTS[problem.src].limits,
+        "numbers": numbers[0],
+        "numbers_2": numbers[1],
+    }

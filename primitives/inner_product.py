@@ -1,0 +1,110 @@
+"""`inner_product` and `explain`: a fully connected layer on weights that are used as they come."""
+
+from collections.abc import Hashable
+from os import environ
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from brgemm import arrays
+from brgemm.activations import Activation
+from brgemm.errors import InvalidArgumentError
+from brgemm.primitives import dispatch
+from brgemm.primitives.checks import Call, check_call
+from brgemm.primitives.dispatch import Shortcut, geometry
+from brgemm.primitives.plan import Plan
+from brgemm.primitives.weights import Options, Weights
+
+_shortcuts: dict[Hashable, Shortcut] = {}
+
+
+def inner_product(
+    src: Any,
+    wei: Any,
+    bias: Any = None,
+    *,
+    out: Any = None,
+    threads: int | None = None,
+    target: str | None = None,
+    impl: str | None = None,
+    activation: Activation = None,
+    mul: Any = None,
+    add: Any = None,
+    out_dtype: Any = None,
+    scale: Any = None,
+    src_zero_point: Any = None,
+    wei_zero_point: Any = None,
+    out_zero_point: Any = None,
+) -> Any:
+    """`activation(src @ wei.T + bias) * mul + add`, with src (..., IC), wei (OC, IC) and bias (OC,).
+
+    The result is `out` if given, a tensor if `src` is one, and otherwise an ndarray. For weights that are
+    used more than once, `InnerProduct` is faster.
+    """
+    key: Any = None
+    if (
+        type(src) is type(wei) is ndarray
+        and scale is src_zero_point is wei_zero_point is out_zero_point is None
+    ):
+        key = (
+            *(src.shape, src.strides, src.dtype, wei.shape, wei.strides, wei.dtype),
+            *(geometry(bias), geometry(out), mul is None or geometry(mul), add is None or geometry(add)),
+            *(threads, type(threads), target or environ.get("BRGEMM_TARGET"), impl, activation, out_dtype),
+        )
+        try:
+            job, shape, dtype = _shortcuts[key]
+        except (KeyError, TypeError):
+            pass
+        else:
+            result = np.empty(shape, dtype) if out is None else out
+            if job.run((id(result), id(src), id(wei), id(bias), id(mul), id(add))):
+                return result
+
+    options = Options.check(target, threads, impl, activation, out_dtype, out_zero_point)
+    call = _check(src, wei, bias, options, out, mul, add, scale, src_zero_point, wei_zero_point)
+    result, ran = dispatch.execute(call, options)
+    result = arrays.like(src, result) if out is None else out
+    used = (
+        (src, call.src),
+        (wei, call.weights.data),
+        (bias, call.weights.bias),
+        (mul, call.mul),
+        (add, call.add),
+    )
+    if key and ran and ran.native and dispatch.in_place(*used, (out, call.out)):
+        dispatch.remember(_shortcuts, key, (ran, call.shape, result.dtype))
+    return result
+
+
+def explain(src: Any, wei: Any, bias: Any = None, **options: Any) -> Plan:
+    """The plan that `inner_product` would follow with the same arguments. Nothing is compiled or run."""
+    settings = [
+        options.pop(name, None)
+        for name in ("target", "threads", "impl", "activation", "out_dtype", "out_zero_point")
+    ]
+    operands = [
+        options.pop(name, None) for name in ("out", "mul", "add", "scale", "src_zero_point", "wei_zero_point")
+    ]
+    if options:
+        raise InvalidArgumentError(f"{', '.join(options)}: inner_product has no such option")
+    checked = Options.check(*settings)
+    return dispatch.plan_for(_check(src, wei, bias, checked, *operands).problem, checked)
+
+
+def _check(
+    src: Any,
+    wei: Any,
+    bias: Any,
+    options: Options,
+    out: Any,
+    mul: Any,
+    add: Any,
+    scale: Any,
+    src_zero: Any,
+    wei_zero: Any,
+) -> Call:
+    listed = any(isinstance(x, list | tuple) for x in (src, wei, bias))
+    list_type = arrays.float_type(src, wei, bias) if listed else None
+    weights = Weights.check(wei, bias, scale, wei_zero, src_zero, list_type)
+    return dispatch.suit_layout(check_call(src, weights, options, out, mul, add), options.impl)

@@ -1,0 +1,171 @@
+"""`InnerProduct`: a fully connected layer that packs its weights once."""
+
+import os
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy import ndarray
+
+from brgemm import arrays
+from brgemm.activations import Activation
+from brgemm.errors import choice, invalid
+from brgemm.isa.capabilities import FLOATS, QUANTIZED
+from brgemm.primitives import dispatch, storage
+from brgemm.primitives.arrange import arrange
+from brgemm.primitives.checks import check_call
+from brgemm.primitives.dispatch import Shortcut, geometry
+from brgemm.primitives.plan import Plan
+from brgemm.primitives.quantize import quantize as quantize_rows
+from brgemm.primitives.weights import Options, Weights
+
+
+class InnerProduct:
+    """`layer(src)` is `activation(src @ wei.T + bias)`, for any batch size and from any thread.
+
+    The layer owns a copy of its weights. `quantize` ("int8" or "int4") keeps float weights in fewer bits.
+    The other options are those of `inner_product`.
+    """
+
+    def __init__(
+        self,
+        wei: Any,
+        bias: Any = None,
+        *,
+        threads: int | None = None,
+        target: str | None = None,
+        impl: str | None = None,
+        activation: Activation = None,
+        quantize: str | None = None,
+        out_dtype: Any = None,
+        scale: Any = None,
+        src_zero_point: Any = None,
+        wei_zero_point: Any = None,
+        out_zero_point: Any = None,
+    ) -> None:
+        options = Options.check(target, threads, impl, activation, out_dtype, out_zero_point)
+        weights = Weights.check(
+            wei, bias, scale, wei_zero_point, src_zero_point, arrays.float_type(wei, bias)
+        )
+        if weights.bias is not None:
+            weights = replace(weights, bias=weights.bias.copy())
+        if quantize is not None:
+            weights = _quantized(weights, choice("quantize", quantize, QUANTIZED))
+        self._adopt(weights, options, owned=quantize is not None)
+
+    def _adopt(self, weights: Weights, options: Options, *, owned: bool) -> None:
+        self._options = options
+        self._weights, self._impl = arrange(weights, options, owned=owned)
+        # Held here, so that their ids stay good.
+        self._held = data, bias, *extras = self._weights.data, self._weights.bias, *self._weights.extras()
+        self._ids = id(data), id(bias)
+        self._extra_ids = tuple(map(id, extras)) if any(x is not None for x in extras) else ()
+        self._shortcuts: dict[Hashable, Shortcut] = {}
+
+    def __call__(
+        self,
+        src: Any,
+        out: Any = None,
+        *,
+        mul: Any = None,
+        add: Any = None,
+        scale: Any = None,
+        src_zero_point: Any = None,
+    ) -> Any:
+        """`activation(src @ wei.T + bias) * mul + add`.
+
+        For 8-bit src that is quantised afresh each time, `scale` and `src_zero_point` replace the layer's.
+        """
+        if type(src) is not ndarray or scale is not None or src_zero_point is not None:
+            return self._convert(src, out, mul, add, scale, src_zero_point)
+        key = (
+            src.shape,
+            src.strides,
+            src.dtype,
+            out is None or (type(out) is ndarray and (out.shape, out.strides, out.dtype)),
+            mul is add is None or (geometry(mul), geometry(add)),
+        )
+        shortcut = self._shortcuts.get(key)
+        if shortcut:
+            job, shape, dtype = shortcut
+            result = np.empty(shape, dtype) if out is None else out
+            if job.run((id(result), id(src), *self._ids, id(mul), id(add), *self._extra_ids)):
+                return result
+
+        call = check_call(src, self._weights, self._options, out, mul, add)
+        result, ran = dispatch.execute(call, self._options, self._impl)
+        result = arrays.like(src, result) if out is None else out
+        if (
+            ran
+            and ran.native
+            and dispatch.in_place((src, call.src), (mul, call.mul), (add, call.add), (out, call.out))
+        ):
+            dispatch.remember(self._shortcuts, key, (ran, call.shape, result.dtype))
+        return result
+
+    def _convert(self, src: Any, out: Any, mul: Any, add: Any, scale: Any, src_zero_point: Any) -> Any:
+        if arrays.is_tensor(src) and scale is src_zero_point is out is None:
+            mul = arrays.view("mul", mul) if arrays.is_tensor(mul) else mul
+            add = arrays.view("add", add) if arrays.is_tensor(add) else add
+            return arrays.like(src, self(arrays.view("src", src), mul=mul, add=add))
+        call = check_call(
+            src, self._weights.requantized(scale, None, src_zero_point), self._options, out, mul, add
+        )
+        result, _ = dispatch.execute(call, self._options, self._impl)
+        return arrays.like(src, result) if out is None else out
+
+    def explain(self, src: Any, out: Any = None, *, mul: Any = None, add: Any = None) -> Plan:
+        """The plan that this call would follow. Nothing is compiled or run."""
+        call = check_call(src, self._weights, self._options, out, mul, add)
+        return dispatch.plan_for(call.problem, self._options, self._impl)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the layer holds: weights, bias, scales and zero points."""
+        return sum(x.nbytes for x in self._held if x is not None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the packed layer to one file. If that fails, any old file stays whole."""
+        storage.save(path, self._weights, self._options)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        threads: int | None = None,
+        target: str | None = None,
+        impl: str | None = None,
+    ) -> Self:
+        """Map a saved layer into memory. It is repacked if it was saved for another layout."""
+        weights, settings = storage.load(path)
+        layer = cls.__new__(cls)
+        layer._adopt(weights, Options.check(target, threads, impl, **settings), owned=True)
+        return layer
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = self._options
+        where = {"target": options.named, "threads": options.threads, "impl": options.impl}
+        return {"records": storage.to_records(self._weights, options), **where}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        weights, settings = storage.from_records(state["records"])
+        self._adopt(
+            weights, Options.check(state["target"], state["threads"], state["impl"], **settings), owned=True
+        )
+
+    def __repr__(self) -> str:
+        weights, target = self._weights, self._options.target.name
+        return f"InnerProduct(ic={weights.ic}, oc={weights.oc}, {weights.type}, target={target!r})"
+
+
+def _quantized(weights: Weights, kind: str) -> Weights:
+    if weights.type not in (*FLOATS, "float64"):
+        raise invalid("quantize", kind, f"needs float weights, and wei is {weights.type}")
+    rows, scale = quantize_rows(weights.data, kind)
+    bias = weights.bias
+    if bias is not None and weights.type == "float64" == bias.dtype.name:
+        bias = bias.astype(np.float32)  # asking to quantise is asking to narrow
+    format = "int8" if kind == "int8" else "int4x64"
+    return replace(weights, data=rows, type=QUANTIZED[kind], format=format, scale=scale, bias=bias)
