@@ -178,7 +178,7 @@ def _typed(name: str, value: Any, type: str) -> Array:
 
 
 def _window(name: str, array: Array, matrix: tuple[int, int, int], ndim: int) -> Array:
-    """The part that the kernel uses, of an array that is as wide as the matrix or as its leading dimension."""
+    """The part that the kernel uses, of an array as wide as the matrix or as its leading dimension."""
     rows, columns, ld = matrix
     if array.ndim != ndim or array.shape[-2:] not in ((rows, columns), (rows, ld)):
         raise invalid(

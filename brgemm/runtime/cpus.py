@@ -57,4 +57,5 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
         return None
 
 
-threadpoolctl.register(_Controller)
+if hasattr(threadpoolctl, "register"):  # Debian 13 has version 3.1, which takes no outside pools
+    threadpoolctl.register(_Controller)
