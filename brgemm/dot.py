@@ -48,5 +48,5 @@ class Dot(Routine):
                 for j, total in enumerate(totals):
                     (c + 4 * j).store(whole.sum(total.get()) + bias[j])
                 c.set(c + f["ldc"])
-            a.set(a + f["a_group"])
+            a.set(a + f["a_move"])
         return f

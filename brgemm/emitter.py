@@ -1,8 +1,8 @@
 """The batch-reduce micro-kernel: the one loop nest, and the routine that the tile driver calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from brgemm.isa.elements import ELEMENTS, accumulator, widen
 from brgemm.isa.formats import FORMATS
@@ -10,9 +10,11 @@ from brgemm.isa.ir import Function, Int, Value, Variable
 from brgemm.isa.targets import Isa
 from brgemm.routine import Routine, lanes_of, signature
 
-# c = init + a @ b, for `groups` tiles one below the other. Strides are in bytes; a null init is zero.
+# c = init + a @ b for `groups` tiles, between which each operand moves on. Strides are in bytes, and a null
+# init is zero. A kernel with prefetch touches `ahead`, moving on by `ahead_step`, at every other step.
 TILE_PARAMETERS = signature(
-    "*a lda a_run a_group *b ldb b_panel *init ld_init *c ldc groups k n *ahead ahead_step"
+    "*a *b *init *c k n groups lda ldb ld_init ldc a_run b_panel "
+    "a_move b_move init_move c_move *ahead ahead_step"
 )
 
 
@@ -34,15 +36,16 @@ class Tile(Routine):
     def emit(self, isa: Isa) -> Function:
         f = Function(TILE_PARAMETERS)
         nest = Nest(f, isa, self, f["n"], f.variable(f["ahead"]) if self.prefetch else None)
-        a, init, c = (f.variable(f[name]) for name in ("a", "init", "c"))
+        at = {name: f.variable(f[name]) for name in ("a", "b", "init", "c")}
         with f.loop(f["groups"]):
             with f.when(f["init"].ne(0)):
-                init.set(nest.load(init, f["ld_init"]))
+                nest.load(at["init"], f["ld_init"])
             with f.when(f["init"].eq(0)):
                 nest.clear()
-            nest.multiply(Operands(a, f["lda"], f["a_run"], f["b"], f["ldb"], f["b_panel"]), f["k"])
-            c.set(nest.store(c, f["ldc"]))
-            a.set(a + f["a_group"])
+            nest.multiply(Operands(at["a"], f["lda"], f["a_run"], at["b"], f["ldb"], f["b_panel"]), f["k"])
+            nest.store(at["c"], f["ldc"])
+            for name, pointer in at.items():
+                pointer.set(pointer + f[f"{name}_move"])
         return f
 
 
@@ -97,28 +100,26 @@ class Nest:
             for total in row:
                 total.set(0)
 
-    def load(self, address: Value, stride: Int) -> Value:
-        """Start from the tile at `address`. Returns the address of the tile below."""
+    def load(self, address: Value, stride: Int) -> None:
         for row in self.sums:
             for j, (total, lanes) in enumerate(zip(row, self.lanes, strict=True)):
                 total.set(lanes.load(address + 4 * j * lanes.width, self.type))
             address = address + stride
-        return address
 
-    def store(self, address: Value, stride: Int) -> Value:
+    def store(self, address: Value, stride: Int) -> None:
         for row in self.sums:
             for j, (total, lanes) in enumerate(zip(row, self.lanes, strict=True)):
                 lanes.store(address + 4 * j * lanes.width, total.get())
             address = address + stride
-        return address
 
     def multiply(self, at: Operands, k: Int) -> None:
         """Add one product over k >= 1 steps. Each sum takes its terms in order, whatever the tile."""
         f, tile, format = self.f, self.tile, self.format
         self.at, self.left = at, f.variable(k)
         self.a_rows = [f.variable(at.a)]
-        self.a_rows += [f.variable(at.a + i * at.lda) for i in range(1, tile.rows)]
-        self.b_row = f.variable(at.b)
+        for _ in range(1, tile.rows):
+            self.a_rows.append(f.variable(self.a_rows[-1] + at.lda))
+        self.b_rows = [f.variable(at.b), f.variable(at.b + at.ldb)]
         size = self.lanes[0].width * ELEMENTS[format.stored].size
         self.columns = [
             (j // tile.panel * at.b_panel if j >= tile.panel else 0) + j % tile.panel * size
@@ -135,7 +136,6 @@ class Nest:
                     continue
             again = f.variable(self.left >= count)
             with f.repeat(again):
-                self.left.set(self.left - count)
                 self._iteration(count)
                 again.set(self.left >= count)
 
@@ -155,17 +155,24 @@ class Nest:
         return (runs * self.at.a_run if runs else 0) + within * ELEMENTS[self.tile.a].size
 
     def _iteration(self, count: int) -> None:
-        f, tile, format = self.f, self.tile, self.format
-        # After the last step there is nothing to load ahead, so the pointers stay on valid elements.
-        more = (self.left > 0).cast("sext", "i64")
-        hop = more & self._a_offset(count) if self.early_a else self._a_offset(count)
-        a_rows, b_rows = [row.get() for row in self.a_rows], [self.b_row.get()]
+        f, tile, format, ldb = self.f, self.tile, self.format, self.at.ldb
+        a_rows, b_rows = [row.get() for row in self.a_rows], [row.get() for row in self.b_rows]
+        stored = count // format.steps * format.rows
 
+        # Scalar work is emitted where it is first asked for, so that it can be spread between the
+        # multiply-adds: an in-order core has room for about one such instruction beside each.
+        left = cache(lambda: self.left - count)
+        # After the last step there is nothing to load ahead, so the pointers stay on valid elements.
+        more = cache(lambda: (left() > 0).cast("sext", "i64"))
+        hop = cache(lambda: more() & self._a_offset(count) if self.early_a else self._a_offset(count))
+        next_a = cache(lambda i: a_rows[i] + hop())
+        last_ldb = cache(lambda: more() & ldb if self.early_b else ldb)
+
+        @cache
         def b_row(index: int) -> Value:
-            while index >= len(b_rows):
-                beyond = self.early_b and len(b_rows) == count
-                b_rows.append(b_rows[-1] + (more & self.at.ldb if beyond else self.at.ldb))
-            return b_rows[index]
+            if index == stored:
+                return b_row(index - 1) + last_ldb()
+            return b_rows[index] if index < min(1 + self.early_b, stored) else b_row(index - 1) + ldb
 
         def load_b(j: int, index: int) -> Value:
             return self._load_b(b_row(index), j)
@@ -174,14 +181,18 @@ class Nest:
             for step in range(count):
                 yield self._widen_b(self.b[j].get() if self.early_b else load_b(j, step), j)
 
+        chores: list[Callable[[], Value]] = [
+            left,
+            more,
+            hop,
+            last_ldb,
+            *(partial(next_a, i) for i in range(tile.rows)),
+        ] * self.early_a
         streams = [
             format.decode(partial(load_b, j), count) if format.block else plain(j)
             for j in range(tile.vectors)
         ]
-        if self.early_b:
-            b_row(1)
         for step in range(count):
-            last = step == count - 1
             b = [next(stream) for stream in streams]
             for i, row in enumerate(self.sums):
                 a = self.a[i].get() if self.early_a else self._load_a(a_rows[i] + self._a_offset(step))
@@ -189,17 +200,22 @@ class Nest:
                     total.set(self.lanes[j].fma(total.get(), a, b[j], tile.operand))
                     if self.early_b and i == min(j, tile.rows - 1):
                         self.b[j].set(load_b(j, step + 1))
-                if last:
-                    self.a_rows[i].set(a_rows[i] + hop)
                 if self.early_a:
                     self.a[i].set(
-                        self._load_a(self.a_rows[i] if last else a_rows[i] + self._a_offset(step + 1))
+                        self._load_a(next_a(i) if step == count - 1 else a_rows[i] + self._a_offset(step + 1))
                     )
                 if self.early_b and i == min(2, tile.rows - 1):
-                    b_row(min(step + 2, count))  # made early, or its load would wait for it
+                    b_row(step + 2)
+                elif chores and i and step >= count - 4:
+                    chores.pop(0)()
             if not f.keep_order:
                 f.barrier()
             if self.ahead is not None and step % 2:
                 self.lanes[0].prefetch(self.ahead)
                 self.ahead.set(self.ahead + f["ahead_step"])
-        self.b_row.set(b_row(count // format.steps * format.rows))
+
+        self.left.set(left())
+        for i, pointer in enumerate(self.a_rows):
+            pointer.set(next_a(i))
+        for i, pointer in enumerate(self.b_rows):
+            pointer.set(b_row(stored + i))

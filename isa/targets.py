@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 KIB = 1024
-PAGE = 4096
+LINE, PAGE = 64, 4096
 MAX_ROWS = 12  # each row of a tile needs a pointer and a scalar register
 
 
@@ -65,6 +65,7 @@ class Costs:
     latency: float  # between dependent multiply-adds
     reduce: float
     tile: float  # entering and leaving a tile's loop
+    strip: float  # the driver's work for one kernel call
     l2: tuple[float, float]  # an L1 miss that continues a stream, and one that does not
     memory: tuple[float, float]  # the same for an L2 miss
     tlb: float
@@ -136,10 +137,10 @@ def _tuning(isa: Isa, caches: Caches) -> Tuning:
 
 
 # Vector costs are rvv-bench's X60 figures and LLVM's P670 model; miss costs follow the K1's latencies.
-IN_ORDER = Costs(1, 2, 10, 5, 25, 40, (4, 20), (20, 180), 8, 60_000)
-OUT_OF_ORDER = Costs(0.5, 1, 5, 6, 12, 10, (4, 20), (20, 180), 8, 60_000)
+IN_ORDER = Costs(1, 2, 10, 5, 25, 40, 400, (4, 20), (20, 180), 8, 60_000)
+OUT_OF_ORDER = Costs(0.5, 1, 5, 6, 12, 10, 120, (4, 20), (20, 180), 8, 60_000)
 # Fitted loosely on one Zen 3 core, where prefetching hides most of a stream.
-X86 = Costs(0.5, 0.5, 3, 4, 3, 15, (0.5, 3), (3, 20), 2, 30_000)
+X86 = Costs(0.5, 0.5, 3, 4, 3, 15, 100, (0.5, 3), (3, 20), 2, 30_000)
 
 
 def _core(name: str, isa: Isa, costs: Costs, caches: Caches | None = None) -> Target:

@@ -14,7 +14,7 @@ from brgemm.primitives import dispatch, quantize
 from brgemm.primitives.executor import aligned
 from brgemm.primitives.packing import PackWeights
 from brgemm.primitives.plan import GENERATED, offer
-from brgemm.primitives.problem import Problem, ceil_div
+from brgemm.primitives.problem import Problem, ceil_div, last_pitch
 from brgemm.primitives.tiles import panel_width
 from brgemm.primitives.weights import Options, Weights
 from brgemm.runtime.machine import Array
@@ -85,4 +85,6 @@ def _packed(weights: Weights, target: Target, way: Way) -> Weights:
         part = arrays.with_rows(part) if part.dtype == dtype else quantize.pair_up(part)
         with machine.mapped([panel, part]) as (to, source):
             machine.call(address, source, part.strides[0], to, depth, len(part), 0)
+    pitch = last_pitch(weights.oc, width, dtype.itemsize)
+    panels[-1].reshape(-1)[: depth * pitch] = panels[-1, :, :pitch].flatten()
     return replace(weights, data=panels, format=way.packed)

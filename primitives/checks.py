@@ -36,10 +36,10 @@ class Call:
         return [
             out,
             self.src,
-            self.weights.data,
-            self.weights.bias,
             self.mul,
             self.add,
+            self.weights.data,
+            self.weights.bias,
             *self.weights.extras(),
         ]
 

@@ -8,11 +8,10 @@ from brgemm.dot import Dot
 from brgemm.emitter import Tile
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
-from brgemm.isa.targets import PAGE, Target
+from brgemm.isa.targets import LINE, PAGE, Target
 from brgemm.primitives.problem import Problem, ceil_div, round_up
 from brgemm.primitives.tiles import Tiling
 
-LINE = 64
 STREAMS = 12  # rows that a hardware prefetcher can follow at once, beside the other operands
 MOST_ROWS = 256  # in a block: by then, fetching the weights again costs a few percent
 
@@ -24,6 +23,7 @@ class Blocks:
     ko: int  # outer K block: mc x ko of src stays in L2
     kc: int  # inner K block: kc x NR of weights stays in L1
     keep: bool = False  # staged weights serve every block of rows
+    across: bool = False  # a kernel call runs along a row group, not down a strip
 
 
 def _even(total: int, most: float, unit: int) -> int:
@@ -46,6 +46,14 @@ def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int
     size = ELEMENTS[tiling.tile.operand].size
     column = k * (size if tiling.pack_wei else FORMATS[problem.format].size)
     quantum = max(tuning.unroll, FORMATS[problem.format].steps)
+    if (
+        isinstance(tiling.tile, Tile)
+        and not tiling.pack_wei
+        and width * column <= tuning.inner_bytes
+        and n > width
+    ):
+        most = tuning.outer_bytes / max(column, 4 * tiling.rows)
+        yield Blocks(min(m, tiling.rows), _even(n, most, width), k, k, across=True)
     for mc in dict.fromkeys(_even(m, most, tiling.rows) for most in (MOST_ROWS, 128, 64, 32, STREAMS)):
         if isinstance(tiling.tile, Dot):
             depths = [(k, k)]
@@ -84,7 +92,12 @@ def _pipeline(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, 
         step = max(arithmetic, registers * costs.load, costs.latency, rows * costs.fma * 1.7)
         return k * step + calls * (2 * rows * registers * costs.load + costs.tile)
 
-    total = ceil_div(m, blocks.mc) * ceil_div(n, tiling.width) * calls * 4 * costs.tile
+    total = (
+        ceil_div(m, blocks.mc)
+        * (2 * ceil_div(n, blocks.nc) if blocks.across else ceil_div(n, tiling.width))
+        * calls
+        * costs.strip
+    )
     for tile, strips in ((tiling.tile, n // tiling.width), (tiling.tail, int(n % tiling.width > 0))):
         if tile and strips:
             full, rest = divmod(m, tile.rows)

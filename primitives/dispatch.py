@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from brgemm.runtime.machine import Array
 V = TypeVar("V")
 REMEMBERED = 256  # geometries in any one table
 
-# A job, with the shape and type of its result. It skips the checks for operands like ones that passed them.
-Shortcut = tuple[Job, tuple[int, ...], np.dtype[Any]]
 _jobs: dict[Hashable, Job | None] = {}
 
 
@@ -31,11 +29,6 @@ def remember(table: dict[Hashable, V], key: Hashable, value: V) -> V:
         table.clear()
     table[key] = value
     return value
-
-
-def geometry(x: Any) -> Hashable:
-    """What a shortcut needs to know of an operand. False for one that cannot take a shortcut."""
-    return x is None or (type(x) is np.ndarray and (x.shape, x.strides, x.dtype))
 
 
 def tolerate(error: UnsupportedError, options: Options, src: str, weights: str) -> str:
@@ -67,7 +60,8 @@ def plan_for(problem: Problem, options: Options, impl: str | None = None) -> Pla
 
 def job_for(problem: Problem, options: Options, operands: Operands, impl: str | None = None) -> Job | None:
     """The job for operands of this geometry, or None for NumPy."""
-    key = (problem, options, impl, cpus.available(options.threads), *map(geometry, operands))
+    strides = (x is None or (x.shape, x.strides, x.itemsize) for x in operands)
+    key = (problem, options, impl, cpus.available(options.threads), *strides)
     try:
         return _jobs[key]
     except KeyError:
@@ -131,11 +125,3 @@ def _as_matrix(out: Array, problem: Problem) -> Array | None:
     apart = problem.mb == 1 or abs(matrix.strides[0]) >= problem.oc * out.itemsize
     usable = apart and arrays.has_rows(matrix) and out.dtype.isnative and out.flags.aligned
     return matrix if usable and np.may_share_memory(matrix, out) else None
-
-
-def in_place(*pairs: tuple[Any, Array | None]) -> bool:
-    """Whether each operand is a plain ndarray, which its checked form views and did not copy."""
-    return all(
-        raw is None or (type(raw) is np.ndarray and checked is not None and np.may_share_memory(raw, checked))
-        for raw, checked in pairs
-    )

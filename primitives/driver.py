@@ -13,13 +13,13 @@ from brgemm.isa.targets import Isa
 from brgemm.routine import Routine, signature
 from brgemm.runtime.pool import parallel_for
 
-OPERANDS = ("out", "src", "wei", "bias", "mul", "add", "scale", "src_zero", "wei_zero", "offsets")
+OPERANDS = ("out", "src", "mul", "add", "wei", "bias", "scale", "src_zero", "wei_zero", "offsets")
 # Strides are in bytes. An address is 0 where its routine is not used.
 _WORDS = """
-    share pool shares share_bytes budget boxed k depth mc nc ko kc width
+    share pool shares share_bytes budget k depth mc nc ko kc width span
     tile_rows tile_full tile_last tail_rows tail_full tail_last
     src_stride src_size operand_size run pack_src packed_src
-    ldb wei_panel wei_column wei_16_steps ahead_rate pack_wei staged keep
+    ldb tail_ldb wei_panel wei_column wei_16_steps tail_16_steps ahead_rate pack_wei staged keep
     sums out_stride out_size out_batch finish finish_rows late_bias
     mul_stride mul_size add_stride add_size numbers numbers_2
 """
@@ -30,11 +30,10 @@ HEADER = ("job", "budget", "resume", "unfinished", *OPERANDS)
 HEADER_BYTES = COUNTERS_BYTES = 128
 DONE, UNFINISHED, REFUSED = range(3)
 
-# An ndarray's layout is part of NumPy's ABI: PyArray_DATA and PyArray_FLAGS are inline functions.
-ARRAY_DATA, ARRAY_FLAGS, WRITEABLE = object.__basicsize__, object.__basicsize__ + 48, 0x400
 
+class Record:
+    """Named words in memory."""
 
-class _Record:
     def __init__(self, address: Value, names: tuple[str, ...]) -> None:
         self.address, self.names = address, names
 
@@ -45,32 +44,24 @@ class _Record:
 
 @dataclass(frozen=True)
 class Enter(Routine):
-    """Runs one slice of a job, of `budget << slice` strips a share. Slice 0 first checks the operands.
+    """Runs one slice of a job, of `budget << slice` strips a share.
 
-    `operands` are addresses or, if the job is boxed, ndarray objects: fetching and checking their
-    addresses in Python would cost more than a small layer's arithmetic.
+    Slice 0 first refuses `operands` if one is misaligned or overlaps the output.
     """
 
     def emit(self, isa: Isa) -> Function:
         f = Function(signature("*job *space *operands slice"), "i64")
-        job, header = _Record(f["job"], FIELDS), _Record(f["space"], HEADER)
-        operands, boxed = f["operands"], job.boxed.ne(0)
+        job, header = Record(f["job"], FIELDS), Record(f["space"], HEADER)
         with f.when(f["slice"].eq(0)):
-            with f.when(boxed), f.when(((operands.load("ptr") + ARRAY_FLAGS).load("i32") & WRITEABLE).eq(0)):
-                f.leave(REFUSED)
+            out = f["operands"].load()
+            start, end = out + job.out_low, out + job.out_high
             with f.loop(len(OPERANDS)) as i:
-                facts = _Record(job.out_high.address + 8 * len(FACTS) * i, FACTS)
-                address = Variable(header.out.address + 8 * i)
-                address.set(0)
-                with f.when(facts.high.ne(0)):
-                    address.set((operands + 8 * i).load())
-                    with f.when(boxed):
-                        address.set((address.cast("inttoptr", "ptr") + ARRAY_DATA).load())
-                    out = header.out.address.load()
-                    overlaps = (address + facts.low < out + job.out_high) & (
-                        out + job.out_low < address + facts.high
-                    )
-                    with f.when((address & facts.misaligned).ne(0) | (overlaps & (i > 0))):
+                address = (f["operands"] + 8 * i).load()
+                (header.out.address + 8 * i).store(address)
+                with f.when(address.ne(0)):
+                    facts = Record(job.out_high.address + 8 * len(FACTS) * i, FACTS)
+                    overlaps = (address + facts.low < end) & (start < address + facts.high) & (i > 0)
+                    with f.when((address & facts.misaligned).ne(0) | overlaps):
                         f.leave(REFUSED)
         header.job.set(f["job"])
         header.budget.set(job.budget << f["slice"])
@@ -85,8 +76,9 @@ class Enter(Routine):
 class Share(Routine):
     """One thread's rectangle of the output.
 
-    A strip is `mc` rows by one tile's `width`, over one outer K block. The counters of the loops round a
-    strip live in the workspace, so a slice can end between any two strips and the next one carry on.
+    A strip is `mc` rows by `span` columns, over one outer K block. It is one tile wide, and the kernel runs
+    down it; or, for shallow problems, many tiles wide, and the kernel runs across. The counters of the
+    loops round a strip live in the workspace, so a slice can end at any strip and the next one carry on.
     """
 
     def emit(self, isa: Isa) -> Function:
@@ -97,8 +89,8 @@ class Share(Routine):
 
 class _Nest:
     def __init__(self, f: Function) -> None:
-        self.f, self.call = f, _Record(f["space"], HEADER)
-        self.job = _Record(self.call.job.get(), FIELDS)
+        self.f, self.call = f, Record(f["space"], HEADER)
+        self.job = Record(self.call.job.get(), FIELDS)
         self.own = f["space"] + HEADER_BYTES + f["share"] * self.job.share_bytes
 
     @contextmanager
@@ -115,18 +107,15 @@ class _Nest:
 
     def emit(self) -> None:
         f, job, call = self.f, self.job, self.call
-        bounds = _Record(job.address + 8 * len(FIELDS) + f["share"] * (8 * len(BOUNDS)), BOUNDS)
+        bounds = Record(job.address + 8 * len(FIELDS) + f["share"] * (8 * len(BOUNDS)), BOUNDS)
         budget = f.variable(call.budget)
         with f.when(call.resume.eq(0)):
             for level in range(5):
                 (self.own + 8 * level).store(0)
         with self._blocks(0, bounds.batches, 1) as (index, _):
             batch = bounds.batch + index
-            src, self.wei, self.out = (
-                f.variable(call.src),
-                f.variable(call.wei),
-                call.out + batch * job.out_batch,
-            )
+            src, self.wei = f.variable(call.src), f.variable(call.wei)
+            self.out, span = call.out + batch * job.out_batch, f.variable(0)
             with f.when(call.offsets.ne(0)):
                 src.set(src + (call.offsets + 16 * batch).load())
                 self.wei.set(self.wei + (call.offsets + 16 * batch + 8).load())
@@ -134,41 +123,25 @@ class _Nest:
                 self._blocks(1, bounds.columns, job.nc) as (n0, columns),
                 self._blocks(2, bounds.rows, job.mc) as (self.m0, self.rows),
                 self._blocks(3, job.depth, job.ko) as (self.k0, self.steps),
-                self._blocks(4, columns, job.width) as (self.n1, self.n),
+                self._blocks(4, columns, span) as (self.n1, _),
             ):
                 with f.when(budget.eq(0)):
                     call.unfinished.set(UNFINISHED)
                     f.leave()
                 budget.set(budget - 1)
-                self.row, self.column = bounds.row + self.m0, bounds.column + n0 + self.n1
+                span.set(f.min(job.span, columns - self.n1))
+                with f.when(span > job.width):
+                    span.set(span / job.width * job.width)
+                self.n, self.row, self.column = span.get(), bounds.row + self.m0, bounds.column + n0 + self.n1
                 self._strip(src + self.row * job.src_stride + self.k0 * job.src_size)
 
     def _strip(self, src: Value) -> None:
         f, job = self.f, self.job
-        whole, packed = self.n.eq(job.width), job.pack_src.ne(0)
-        mr, run = f.where(whole, job.tile_rows, job.tail_rows), job.run * job.operand_size
-        with f.when(packed & self.n1.eq(0)):
-            k = f.min(self.steps, job.k - self.k0)
-            f.call(
-                "void",
-                job.pack_src,
-                src,
-                job.src_stride,
-                self.own + job.packed_src,
-                self.rows,
-                k,
-                self.steps,
-                mr,
-                self.call.src_zero,
-            )
-        a = f.where(packed, self.own + job.packed_src, src)
-        lda, a_run = f.where(packed, run, job.src_stride), f.where(packed, mr * run, run)
-        padded = (self.steps + job.run - 1) & (0 - job.run)
-        a_row = f.where(packed, padded * job.operand_size, job.src_stride)  # per row of a whole group
-        a_step = f.where(packed, mr, 1) * job.operand_size
-        kernels = [f.where(whole, job.tile_full, job.tail_full), f.where(whole, job.tile_last, job.tail_last)]
+        whole, across = self.n >= job.width, self.n > job.width
+        mr = f.where(whole, job.tile_rows, job.tail_rows)
+        a, lda, a_run, a_row, a_step = self._src(src, mr)
         # Sums wait in scratch between K blocks, so out is written once and never read.
-        ld_sums = job.width * 4
+        ld_sums = job.span * 4
         sums = self.own + job.sums + f.where(job.ko < job.depth, self.n1 * job.mc * 4, 0)
         bias = f.where(job.late_bias.eq(0), self._optional(self.call.bias, self.column * 4), 0)
         out = self.out + self.row * job.out_stride + self.column * job.out_size
@@ -176,51 +149,68 @@ class _Nest:
         with f.loop(self.steps, job.kc) as k1:
             k, steps = self.k0 + k1, f.min(job.kc, self.steps - k1)
             first, last = k.eq(0), (k + steps).eq(job.depth)
-            b, ldb, ahead = self._weights(k, steps)
+            b, ldb, ahead = self._weights(k, steps, whole)
             finishing, direct = last & job.finish.ne(0), last & job.finish.eq(0)
-            ld_init, ldc = f.where(first, 0, ld_sums), f.where(direct, job.out_stride, ld_sums)
-            chunk = f.where(finishing, job.finish_rows, self.rows)
-            with f.loop(self.rows, chunk) as m1:
-                rows = f.min(chunk, self.rows - m1)
-                groups = rows / mr
-                for kernel, row, count in (
-                    (kernels[0], m1, groups),
-                    (kernels[1], m1 + groups * mr, (groups * mr < rows).cast("zext", "i64")),
-                ):
-                    with f.when(count > 0):
-                        f.call(
-                            "void",
-                            kernel,
-                            *(a + row * a_row + k1 * a_step, lda, a_run, a_row * mr),
-                            *(b, ldb, job.wei_panel),
-                            *(f.where(first, bias, sums + row * ld_sums), ld_init),
-                            *(f.where(direct, out, sums) + row * ldc, ldc),
-                            *(count, steps, self.n),
-                            *(ahead + (row * steps * job.ahead_rate >> 8), mr * job.ahead_rate + 127 >> 7),
-                        )
+            init, ld_init = f.where(first, bias, sums), f.where(first, 0, ld_sums)
+            c, ldc = f.where(direct, out, sums), f.where(direct, job.out_stride, ld_sums)
+            limit, done = f.where(finishing, job.finish_rows, self.rows), f.variable(0)
+            with f.loop(self.rows, done) as m1:
+                # Whole row groups in one call, then the short one.
+                full, groups = self.rows - m1 >= mr, f.variable(1)
+                kernel = f.where(
+                    whole,
+                    f.where(full, job.tile_full, job.tile_last),
+                    f.where(full, job.tail_full, job.tail_last),
+                )
+                done.set(f.min(mr, self.rows - m1))
+                moves = [
+                    f.variable(job.width * size)
+                    for size in (f.value(0), job.wei_column, f.value(4), f.value(4))
+                ]
+                with f.when(across):
+                    groups.set(self.n / job.width)
+                with f.when(full & across.eq(0)):
+                    groups.set(f.min(limit, self.rows - m1) / mr)
+                    done.set(groups * mr)
+                    for move, value in zip(moves, (a_row * mr, 0, ld_init * mr, ldc * mr), strict=True):
+                        move.set(value)
+                operands = a + m1 * a_row + k1 * a_step, b, init + m1 * ld_init, c + m1 * ldc
+                strides = lda, ldb, ld_init, ldc, a_run, job.wei_panel
+                prefetch = ahead + (m1 * steps * job.ahead_rate >> 8), mr * job.ahead_rate + 127 >> 7
+                f.call("void", kernel, *operands, steps, self.n, groups, *strides, *moves, *prefetch)
                 with f.when(finishing):
-                    self._finish(sums + m1 * ld_sums, ld_sums, out + m1 * job.out_stride, self.row + m1, rows)
+                    self._finish(sums + m1 * ld_sums, ld_sums, out + m1 * job.out_stride, self.row + m1, done)
 
-    def _weights(self, k: Value, steps: Value) -> tuple[Value, Value, Value]:
+    def _src(self, src: Value, mr: Value) -> list[Variable]:
+        """This block of src: its address, lda, the distance between runs, and bytes for each row and step."""
+        f, job = self.f, self.job
+        run = job.run * job.operand_size
+        view = [f.variable(x) for x in (src, job.src_stride, run, job.src_stride, job.operand_size)]
+        with f.when(job.pack_src.ne(0)):
+            packed, k = self.own + job.packed_src, f.min(self.steps, job.k - self.k0)
+            with f.when(self.n1.eq(0)):
+                sizes = self.rows, k, self.steps, mr
+                f.call("void", job.pack_src, src, job.src_stride, packed, *sizes, self.call.src_zero)
+            row = ((self.steps + job.run - 1) & (0 - job.run)) * job.operand_size
+            for part, value in zip(view, (packed, run, mr * run, row, mr * job.operand_size), strict=True):
+                part.set(value)
+        return view
+
+    def _weights(self, k: Value, steps: Value, whole: Value) -> tuple[Value, Value, Value]:
         """One inner block of weights: its address, its row stride, and the same block of the next strip."""
         f, job = self.f, self.job
         strip = self.wei + self.column * job.wei_column
-        b = strip + (k * job.wei_16_steps >> 4)
-        ahead = strip + job.width * job.wei_column + (k * job.ahead_rate * job.mc >> 8)
-        staging, pitch = job.pack_wei.ne(0), job.width * job.operand_size
-        staged = self.own + job.staged + job.keep * (self.n1 * job.depth * job.operand_size + k * pitch)
-        with f.when(staging & (job.keep * self.m0).eq(0)):
-            f.call(
-                "void",
-                job.pack_wei,
-                b,
-                job.ldb,
-                staged,
-                steps,
-                self.n,
-                self._optional(self.call.wei_zero, self.column * 2),
-            )
-        return f.where(staging, staged, b), f.where(staging, pitch, job.ldb), ahead
+        b = f.variable(strip + (k * f.where(whole, job.wei_16_steps, job.tail_16_steps) >> 4))
+        ldb = f.variable(f.where(whole, job.ldb, job.tail_ldb))
+        with f.when(job.pack_wei.ne(0)):
+            pitch = job.width * job.operand_size
+            staged = self.own + job.staged + job.keep * (self.n1 * job.depth * job.operand_size + k * pitch)
+            with f.when((job.keep * self.m0).eq(0)):
+                zero = self._optional(self.call.wei_zero, self.column * 2)
+                f.call("void", job.pack_wei, b, ldb, staged, steps, self.n, zero)
+            b.set(staged)
+            ldb.set(pitch)
+        return b, ldb, strip + job.width * job.wei_column + (k * job.ahead_rate * job.mc >> 8)
 
     def _finish(self, sums: Value, ld_sums: Value, out: Value, row: Value, rows: Value) -> None:
         f, job, call, column = self.f, self.job, self.call, self.column

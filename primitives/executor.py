@@ -3,6 +3,7 @@
 import struct
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,12 +13,13 @@ from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import PAGE
 from brgemm.primitives import driver
-from brgemm.primitives.driver import DONE, REFUSED, UNFINISHED
+from brgemm.primitives.driver import REFUSED, UNFINISHED
 from brgemm.primitives.plan import Plan, Schedule
-from brgemm.primitives.problem import Problem, ceil_div, round_up
+from brgemm.primitives.problem import Problem, ceil_div, last_pitch, round_up
+from brgemm.primitives.shortcuts import STACK_BYTES
 from brgemm.runtime import cpus
 from brgemm.runtime.machine import Array, extent
-from brgemm.runtime.native import Native, ffi
+from brgemm.runtime.native import Native
 
 # Python sees Ctrl-C only between slices. The first is short even under QEMU, and they double from there.
 FIRST_SLICE = {"riscv64": 2**25, "x86_64": 2**29}  # multiply-adds a thread
@@ -36,8 +38,6 @@ def aligned(size: int, alignment: int = 64) -> Array:
 class _Space:
     """A workspace. Each running call has one to itself, and idle ones wait in `_spaces`."""
 
-    __slots__ = ("address", "memory", "size")
-
     def __init__(self, size: int) -> None:
         self.size, self.memory = size, aligned(size, PAGE)
         self.address = self.memory.ctypes.data
@@ -52,25 +52,30 @@ class Job:
     def __init__(self, plan: Plan, operands: Operands, threads: int | None) -> None:
         assert plan.schedule
         self.plan, schedule = plan, plan.schedule
-        self._isa, self._shares = schedule.target.isa, plan.threads
-        self._threads, self._cpus = threads, cpus.available(threads) if schedule.scalable else 0
+        self._isa, self._shares, self._threads = schedule.target.isa, plan.threads, threads
+        self._cpus = cpus.available(threads) if schedule.scalable and threads != 1 else 0
         self._machine = machine = selection.machine(schedule.target, schedule.way)
-        self.native = isinstance(machine, Native)
 
-        fields = {name: machine.address(routine, self._isa) for name, routine in schedule.routines.items()}
-        fields |= _geometry(plan.problem, schedule) | _operand_facts(operands)
-        fields |= {"boxed": self.native, "pool": machine.pool_address}
+        wanted = {
+            name: r
+            for name, r in schedule.routines.items()
+            if name != "lookup" or isinstance(machine, Native)
+        }
+        fields = {name: machine.address(routine, self._isa) for name, routine in wanted.items()}
+        fields |= (
+            _geometry(plan.problem, schedule) | _operand_facts(operands) | {"pool": machine.pool_address}
+        )
         words = [fields.get(name, 0) for name in driver.FIELDS]
-        self._record = np.array([*words, *(word for share in schedule.shares for word in share)], np.int64)
+        self.record = np.array([*words, *(word for share in schedule.shares for word in share)], np.int64)
+        self.enter, self.lookup = fields["enter"], fields.get("lookup")
         self._size = driver.HEADER_BYTES + self._shares * fields["share_bytes"]
-        self._entry, self._address = fields["enter"], self._record.ctypes.data
-        self._enter = ffi.cast("int64_t (*)(int64_t, int64_t, int64_t *, int64_t)", self._entry)
+        # One thread, one slice, and scratch that fits on the stack.
+        self.small = not self._cpus and self._size <= STACK_BYTES and fields["strips"] <= fields["budget"]
 
-    def run(self, ids: tuple[int, ...]) -> bool:
-        """Run in this process, on the ndarrays with these ids, which the caller keeps alive.
+    def run(self, first_slice: Callable[[int], int]) -> bool:
+        """Run in this process. `first_slice` takes a workspace's address, and supplies the operands.
 
-        False, with nothing written, if out is read-only or overlaps an input, if an operand is misaligned,
-        or if the number of CPUs has changed since the plan was made.
+        False, with nothing written, if the driver refuses the operands or the number of CPUs has changed.
         """
         if self._cpus:
             if self._cpus != cpus.available(self._threads):
@@ -82,35 +87,33 @@ class Job:
             space = _Space(self._size)
         if space.size < self._size:
             space = _Space(self._size)
-        status = self._enter(self._address, space.address, ids, 0)
+        status = first_slice(space.address)
         if status == UNFINISHED:
-            status = _remaining_slices(lambda size: self._enter(self._address, space.address, ids, size))
+            _remaining_slices(
+                partial(self._machine.call, self.enter, self.record.ctypes.data, space.address, 0)
+            )
         _spaces.append(space)
-        return bool(status != REFUSED)
+        return status != REFUSED
 
     def __call__(self, operands: Operands) -> bool:
         """Like `run`, on any machine."""
-        if self.native:
-            return self.run(tuple(map(id, operands)))
-        machine, table, space = (
-            self._machine,
-            np.zeros(len(operands), np.int64),
-            np.zeros(self._size, np.uint8),
-        )
-        with machine.mapped([*operands, self._record, space, table]) as (*addresses, record, workspace, at):
+        machine, table = self._machine, np.zeros(len(driver.OPERANDS), np.int64)
+        space = None if self.lookup else np.zeros(self._size, np.uint8)
+        with machine.mapped([*operands, self.record, space, table]) as (*addresses, record, workspace, at):
             machine.write(at, struct.pack(f"{len(addresses)}q", *addresses))
+            if space is None:
+                return self.run(lambda space: machine.call(self.enter, record, space, at, 0))
             machine.start_threads(self._shares, self._isa)
-            if machine.call(self._entry, record, workspace, at, 0) == UNFINISHED:
-                _remaining_slices(lambda size: machine.call(self._entry, record, workspace, at, size))
+            if machine.call(self.enter, record, workspace, at, 0) == UNFINISHED:
+                _remaining_slices(partial(machine.call, self.enter, record, workspace, at))
         return True
 
 
-def _remaining_slices(run: Callable[[int], int]) -> int:
+def _remaining_slices(run: Callable[[int], int]) -> None:
     size, start = 1, time.monotonic()
     while run(size) == UNFINISHED:
         size += time.monotonic() - start < SLICE_SECONDS
         start = time.monotonic()
-    return DONE
 
 
 def _operand_facts(operands: Operands) -> dict[str, int]:
@@ -138,10 +141,15 @@ def _geometry(problem: Problem, schedule: Schedule) -> dict[str, int]:
     panel = problem.panel or schedule.target.panel
 
     rows, columns = round_up(blocks.mc, tiling.rows), round_up(blocks.nc, width)
+    span = columns if blocks.across else width
+    tail = last_pitch(problem.oc, problem.panel, element) / problem.panel if problem.panel else 1
     scratch = {
         "packed_src": rows * round_up(blocks.ko, tuning.unroll) * operand if tiling.pack_src else 0,
         "staged": (columns * depth if blocks.keep else width * blocks.kc) * operand if tiling.pack_wei else 0,
-        "sums": blocks.mc * (columns if blocks.ko < depth else width) * 4,
+        "sums": blocks.mc
+        * (columns if blocks.ko < depth else span)
+        * 4
+        * (blocks.kc < depth or "finish" in schedule.routines),
     }
     fields, end = {}, driver.COUNTERS_BYTES
     for name, size in scratch.items():
@@ -153,7 +161,14 @@ def _geometry(problem: Problem, schedule: Schedule) -> dict[str, int]:
     return fields | {
         "shares": len(schedule.shares),
         "share_bytes": end,
-        "budget": ceil_div(FIRST_SLICE[schedule.target.isa.arch], blocks.mc * width * blocks.ko),
+        "budget": ceil_div(FIRST_SLICE[schedule.target.isa.arch], blocks.mc * span * blocks.ko),
+        "strips": problem.batch
+        * ceil_div(problem.mb, blocks.mc)
+        * (problem.oc // span + 2)
+        * ceil_div(depth, blocks.ko),
+        "span": span,
+        "tail_ldb": round(ldb * tail),
+        "tail_16_steps": round(16 * step * tail),
         "k": problem.ic,
         "depth": depth,
         **{name: getattr(blocks, name) for name in ("mc", "nc", "ko", "kc", "keep")},

@@ -4,19 +4,16 @@ from collections.abc import Hashable
 from os import environ
 from typing import Any
 
-import numpy as np
-from numpy import ndarray
-
 from brgemm import arrays
 from brgemm.activations import Activation
 from brgemm.errors import InvalidArgumentError
-from brgemm.primitives import dispatch
+from brgemm.primitives import dispatch, shortcuts
 from brgemm.primitives.checks import Call, check_call
-from brgemm.primitives.dispatch import Shortcut, geometry
 from brgemm.primitives.plan import Plan
+from brgemm.primitives.shortcuts import RAN, Shortcuts
 from brgemm.primitives.weights import Options, Weights
 
-_shortcuts: dict[Hashable, Shortcut] = {}
+_shortcuts: dict[Hashable, Shortcuts] = {}
 
 
 def inner_product(
@@ -42,38 +39,35 @@ def inner_product(
     The result is `out` if given, a tensor if `src` is one, and otherwise an ndarray. For weights that are
     used more than once, `InnerProduct` is faster.
     """
+    operands = out, src, mul, add, wei, bias
     key: Any = None
-    if (
-        type(src) is type(wei) is ndarray
-        and scale is src_zero_point is wei_zero_point is out_zero_point is None
-    ):
+    if scale is src_zero_point is wei_zero_point is out_zero_point is None:
         key = (
-            *(src.shape, src.strides, src.dtype, wei.shape, wei.strides, wei.dtype),
-            *(geometry(bias), geometry(out), mul is None or geometry(mul), add is None or geometry(add)),
-            *(threads, type(threads), target or environ.get("BRGEMM_TARGET"), impl, activation, out_dtype),
+            threads,
+            type(threads),
+            environ.get("BRGEMM_TARGET") if target is None else target,
+            impl,
+            activation,
+            out_dtype,
         )
         try:
-            job, shape, dtype = _shortcuts[key]
+            known = _shortcuts[key]
         except (KeyError, TypeError):
             pass
         else:
-            result = np.empty(shape, dtype) if out is None else out
-            if job.run((id(result), id(src), id(wei), id(bias), id(mul), id(add))):
+            found = known.lookup(known.address, id(operands), 0)
+            if found == RAN:
+                return out
+            if found >= 0 and (result := known.run(found, operands)) is not None:
                 return result
 
     options = Options.check(target, threads, impl, activation, out_dtype, out_zero_point)
     call = _check(src, wei, bias, options, out, mul, add, scale, src_zero_point, wei_zero_point)
-    result, ran = dispatch.execute(call, options)
+    result, job = dispatch.execute(call, options)
     result = arrays.like(src, result) if out is None else out
-    used = (
-        (src, call.src),
-        (wei, call.weights.data),
-        (bias, call.weights.bias),
-        (mul, call.mul),
-        (add, call.add),
-    )
-    if key and ran and ran.native and dispatch.in_place(*used, (out, call.out)):
-        dispatch.remember(_shortcuts, key, (ran, call.shape, result.dtype))
+    if key:
+        known = _shortcuts.get(key, shortcuts.NONE).adding(job, operands, call.operands(call.out), result)
+        dispatch.remember(_shortcuts, key, known)
     return result
 
 

@@ -1,23 +1,21 @@
 """`InnerProduct`: a fully connected layer that packs its weights once."""
 
 import os
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from numpy import ndarray
 
 from brgemm import arrays
 from brgemm.activations import Activation
 from brgemm.errors import choice, invalid
 from brgemm.isa.capabilities import FLOATS, QUANTIZED
-from brgemm.primitives import dispatch, storage
+from brgemm.primitives import dispatch, shortcuts, storage
 from brgemm.primitives.arrange import arrange
 from brgemm.primitives.checks import check_call
-from brgemm.primitives.dispatch import Shortcut, geometry
 from brgemm.primitives.plan import Plan
 from brgemm.primitives.quantize import quantize as quantize_rows
+from brgemm.primitives.shortcuts import RAN
 from brgemm.primitives.weights import Options, Weights
 
 
@@ -57,11 +55,7 @@ class InnerProduct:
     def _adopt(self, weights: Weights, options: Options, *, owned: bool) -> None:
         self._options = options
         self._weights, self._impl = arrange(weights, options, owned=owned)
-        # Held here, so that their ids stay good.
-        self._held = data, bias, *extras = self._weights.data, self._weights.bias, *self._weights.extras()
-        self._ids = id(data), id(bias)
-        self._extra_ids = tuple(map(id, extras)) if any(x is not None for x in extras) else ()
-        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._shortcuts = shortcuts.NONE
 
     def __call__(
         self,
@@ -77,43 +71,27 @@ class InnerProduct:
 
         For 8-bit src that is quantised afresh each time, `scale` and `src_zero_point` replace the layer's.
         """
-        if type(src) is not ndarray or scale is not None or src_zero_point is not None:
-            return self._convert(src, out, mul, add, scale, src_zero_point)
-        key = (
-            src.shape,
-            src.strides,
-            src.dtype,
-            out is None or (type(out) is ndarray and (out.shape, out.strides, out.dtype)),
-            mul is add is None or (geometry(mul), geometry(add)),
-        )
-        shortcut = self._shortcuts.get(key)
-        if shortcut:
-            job, shape, dtype = shortcut
-            result = np.empty(shape, dtype) if out is None else out
-            if job.run((id(result), id(src), *self._ids, id(mul), id(add), *self._extra_ids)):
+        operands, weights = (out, src, mul, add), self._weights
+        if scale is src_zero_point is None:
+            known = self._shortcuts
+            found = known.lookup(known.address, id(operands), 0)
+            if found == RAN:
+                return out
+            if found >= 0 and (result := known.run(found, operands)) is not None:
                 return result
+            if out is None and arrays.is_tensor(src):
+                mul = arrays.view("mul", mul) if arrays.is_tensor(mul) else mul
+                add = arrays.view("add", add) if arrays.is_tensor(add) else add
+                return arrays.like(src, self(arrays.view("src", src), mul=mul, add=add))
+        else:
+            weights = weights.requantized(scale, None, src_zero_point)
 
-        call = check_call(src, self._weights, self._options, out, mul, add)
-        result, ran = dispatch.execute(call, self._options, self._impl)
+        call = check_call(src, weights, self._options, out, mul, add)
+        result, job = dispatch.execute(call, self._options, self._impl)
         result = arrays.like(src, result) if out is None else out
-        if (
-            ran
-            and ran.native
-            and dispatch.in_place((src, call.src), (mul, call.mul), (add, call.add), (out, call.out))
-        ):
-            dispatch.remember(self._shortcuts, key, (ran, call.shape, result.dtype))
+        if weights is self._weights:
+            self._shortcuts = self._shortcuts.adding(job, operands, call.operands(call.out), result)
         return result
-
-    def _convert(self, src: Any, out: Any, mul: Any, add: Any, scale: Any, src_zero_point: Any) -> Any:
-        if arrays.is_tensor(src) and scale is src_zero_point is out is None:
-            mul = arrays.view("mul", mul) if arrays.is_tensor(mul) else mul
-            add = arrays.view("add", add) if arrays.is_tensor(add) else add
-            return arrays.like(src, self(arrays.view("src", src), mul=mul, add=add))
-        call = check_call(
-            src, self._weights.requantized(scale, None, src_zero_point), self._options, out, mul, add
-        )
-        result, _ = dispatch.execute(call, self._options, self._impl)
-        return arrays.like(src, result) if out is None else out
 
     def explain(self, src: Any, out: Any = None, *, mul: Any = None, add: Any = None) -> Plan:
         """The plan that this call would follow. Nothing is compiled or run."""
@@ -123,7 +101,10 @@ class InnerProduct:
     @property
     def nbytes(self) -> int:
         """The memory that the layer holds: weights, bias, scales and zero points."""
-        return sum(x.nbytes for x in self._held if x is not None)
+        weights = self._weights
+        return sum(
+            x.nbytes for x in (weights.data, weights.bias, weights.scale, weights.zero_point) if x is not None
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the packed layer to one file. If that fails, any old file stays whole."""

@@ -123,11 +123,11 @@ class PackWeights(Routine):
             for first, lanes in span:
 
                 def row(index: int, first: int = first, lanes: Lanes = lanes) -> Value:
-                    return lanes.load(src + 4 * (index * self.width + first), format.stored)
+                    return lanes.load(src + (index * f["stride"] + 4 * first), format.stored)
 
                 for step, x in enumerate(format.decode(row, format.steps)):
                     lanes.store(dst + 4 * (step * self.width + first), x)
-            src.set(src + 4 * format.rows * self.width)
+            src.set(src + format.rows * f["stride"])
             dst.set(dst + 4 * format.steps * self.width)
 
     def _transpose(self, f: Function, whole: Lanes) -> None:

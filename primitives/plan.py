@@ -14,6 +14,7 @@ from brgemm.primitives.cost import Blocks, best_blocks, cycles
 from brgemm.primitives.driver import Enter, Share
 from brgemm.primitives.partition import Rectangle, partition
 from brgemm.primitives.problem import Problem
+from brgemm.primitives.shortcuts import Lookup
 from brgemm.primitives.tiles import Tiling, tilings
 from brgemm.routine import Routine
 
@@ -154,5 +155,6 @@ def routines_for(problem: Problem, target: Target, tiling: Tiling) -> dict[str, 
         "finish": None if plain else finish,
         "share": Share(),
         "enter": Enter(),
+        "lookup": Lookup(),
     }
     return {name: routine for name, routine in routines.items() if routine}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from brgemm.activations import Activation
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
-from brgemm.isa.targets import Limits
+from brgemm.isa.targets import LINE, Limits
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -14,6 +14,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def last_pitch(oc: int, panel: int, size: int) -> int:
+    """Elements from row to row in the last panel. A narrow one is closed up, to skip no cache line."""
+    return min(panel, round_up(oc % panel or panel, LINE // size))
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from brgemm.dot import Dot
 from brgemm.emitter import Tile, edge, temporaries
+from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.primitives.packing import PackSrc, PackWeights
-from brgemm.primitives.problem import Problem, ceil_div
+from brgemm.primitives.problem import Problem, ceil_div, last_pitch
 
 DOT_GROUPS = 16  # register groups for a dot tile's sums and operands
 WIDE_REGISTERS = 8  # sums that hide a multiply-add's latency
@@ -81,9 +82,10 @@ def _tiles(problem: Problem, target: Target, operand: str, stage: PackWeights | 
     if most < 1 or (FORMATS[format].block and mb > most):
         return
     # With few rows, several panels side by side keep more sums and more streams in flight.
-    vectors = panel
+    vectors, size = panel, ELEMENTS[FORMATS[format].stored].size
+    narrow_end = problem.panel and last_pitch(problem.oc, problem.panel, size) < problem.panel
     while (
-        not stage
+        not (stage or narrow_end)
         and mb * 2 * vectors * tuning.lmul <= WIDE_REGISTERS
         and mb <= 2
         and (isa.tile_rows(2 * vectors, tuning.lmul, spare) >= mb)

@@ -14,6 +14,7 @@ from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.targets import Target
 from brgemm.primitives import quantize
 from brgemm.primitives.plan import IMPLEMENTATIONS
+from brgemm.primitives.problem import last_pitch
 from brgemm.runtime.machine import Array
 from brgemm.runtime.pool import MAX_THREADS
 
@@ -150,7 +151,10 @@ class Weights:
         if not self.panel:
             return self.data
         panels, rows, width = self.data.shape
-        return self.data.transpose(0, 2, 1).reshape(panels * width, rows)[: self.oc]
+        pitch = last_pitch(self.oc, width, self.data.itemsize)
+        whole = self.data[:-1].transpose(0, 2, 1).reshape((panels - 1) * width, rows)
+        last = self.data[-1].reshape(-1)[: rows * pitch].reshape(rows, pitch).T
+        return np.concatenate([whole, last])[: self.oc]
 
     def matrix(self) -> Array:
         return quantize.decode(self.rows(), self.format, self.ic)
