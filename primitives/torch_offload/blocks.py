@@ -1,0 +1,154 @@
+"""Blocks that hand an activation, and a gate, to the linear layer before it.
+
+A block looks at its parts on every call and changes none of them. So a part may be shared, replaced,
+hooked or called on its own, and the block then does what it did before.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from brgemm.activations import Activation
+from brgemm.primitives.torch_offload.activations import recognise
+from brgemm.primitives.torch_offload.linear import Offloaded
+from brgemm.primitives.torch_offload.mixin import Mixin, stock_class, stock_forward
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer whose result goes to `act` and nowhere else."""
+
+    layer: nn.Module
+    act: Any
+    gate: str = ""  # the layer whose result multiplies the activation's
+
+
+def fusable(layer: nn.Module, act: Any) -> Activation:
+    """The activation, unless a hook expects to see either module called."""
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        return None
+    for part in (layer, act) if isinstance(act, nn.Module) else (layer,):
+        if part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__:
+            return None
+    return recognise(act)
+
+
+def _fused(layer: Any, act: Any, src: Any, mul: Any = None) -> Tensor | None:
+    if is_dynamo_compiling() or not isinstance(layer, Offloaded):
+        return None
+    activation = fusable(layer, act)
+    return None if activation is None else layer._run(src, activation, mul)
+
+
+def _activated(layer: Any, act: Any, src: Any) -> Any:
+    result = _fused(layer, act, src)
+    return act(layer(src)) if result is None else result
+
+
+class Block(Mixin):
+    @staticmethod
+    def sites(block: Any) -> Iterator[Site]:
+        yield from ()
+
+
+class Chain(Block):
+    @staticmethod
+    def sites(block: Any) -> Iterator[Site]:
+        return (Site(layer, act) for layer, act in pairwise(block))
+
+    def forward(self: Any, input: Any) -> Any:
+        steps, index = [*self, None], 0
+        while index < len(steps) - 1:
+            result = _fused(steps[index], steps[index + 1], input)
+            if result is None:
+                input, index = steps[index](input), index + 1
+            else:
+                input, index = result, index + 2
+        return input
+
+
+class Intermediate(Block):
+    @staticmethod
+    def sites(block: Any) -> Iterator[Site]:
+        yield Site(block.dense, block.intermediate_act_fn)
+
+    def forward(self: Any, hidden_states: Any) -> Any:
+        return _activated(self.dense, self.intermediate_act_fn, hidden_states)
+
+
+class Mlp(Block):
+    @staticmethod
+    def sites(block: Any) -> Iterator[Site]:
+        yield Site(block.c_fc, block.act)
+
+    def forward(self: Any, hidden_states: Any) -> Any:
+        return self.dropout(self.c_proj(_activated(self.c_fc, self.act, hidden_states)))
+
+
+class GatedMlp(Block):
+    @staticmethod
+    def sites(block: Any) -> Iterator[Site]:
+        yield Site(block.gate_proj, block.act_fn, "up_proj")
+
+    def forward(self: Any, x: Any) -> Any:
+        gate, act, up = self.gate_proj, self.act_fn, self.up_proj(x)
+        hidden = _fused(gate, act, x, up)
+        return self.down_proj(act(gate(x)) * up if hidden is None else hidden)
+
+
+class NoFastPath(Block):
+    """TransformerEncoderLayer's fast path reads its layers' weights and never calls them."""
+
+    @property
+    def activation_relu_or_gelu(self) -> int:
+        return 0  # the one condition of that path which means nothing else
+
+    @activation_relu_or_gelu.setter
+    def activation_relu_or_gelu(self, value: int) -> None:
+        vars(self)["activation_relu_or_gelu"] = value
+
+
+class EncoderLayer(NoFastPath):
+    @staticmethod
+    def sites(block: Any) -> Iterator[Site]:
+        yield Site(block.linear1, block.activation)
+
+    def _ff_block(self: Any, x: Any) -> Any:
+        return self.dropout2(self.linear2(self.dropout(_activated(self.linear1, self.activation, x))))
+
+
+# Classes of transformers, and the names that their forward uses. A release that uses others is not fused.
+_TRANSFORMERS: list[tuple[type[Block], set[str], set[str]]] = [
+    (
+        Intermediate,
+        {"BertIntermediate", "RobertaIntermediate", "XLMRobertaIntermediate", "MPNetIntermediate"},
+        {"dense", "intermediate_act_fn"},
+    ),
+    (Mlp, {"GPT2MLP"}, {"c_fc", "act", "c_proj", "dropout"}),
+    (
+        GatedMlp,
+        {"LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "GemmaMLP"},
+        {"gate_proj", "act_fn", "up_proj", "down_proj"},
+    ),
+]
+
+
+def block_for(module: nn.Module) -> type[Block] | None:
+    forward = stock_forward(module)
+    if isinstance(module, nn.TransformerEncoderLayer):
+        stock: Any = stock_class(module)
+        known = nn.TransformerEncoderLayer
+        unchanged = forward is known.forward and stock._ff_block is known._ff_block
+        return EncoderLayer if unchanged and "_ff_block" not in vars(module) else NoFastPath
+    if forward is nn.Sequential.forward:
+        return Chain
+    if getattr(forward, "__module__", "").startswith("transformers.models."):
+        for block, classes, names in _TRANSFORMERS:
+            if forward.__qualname__.split(".")[0] in classes and set(forward.__code__.co_names) == names:
+                return block
+    return None
