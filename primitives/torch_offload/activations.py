@@ -11,6 +11,9 @@ from torch.nn import functional
 from brgemm.activations import Activation, Clamp, LeakyRelu
 from brgemm.primitives.torch_offload.mixin import qualified
 
+# Their checks cost too much for every call.
+_leaky_relu, _clamp = functools.lru_cache(LeakyRelu), functools.lru_cache(Clamp)
+
 _FUNCTIONS: dict[Any, str] = {
     functional.relu: "relu",
     functional.gelu: "gelu",
@@ -42,8 +45,6 @@ _TRANSFORMERS = {
         "SiLUActivation": "silu",
     }.items()
 }
-# Their checks cost too much for every call.
-_leaky_relu, _clamp = functools.lru_cache(LeakyRelu), functools.lru_cache(Clamp)
 
 
 @functools.cache

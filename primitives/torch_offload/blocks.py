@@ -62,7 +62,8 @@ class Chain(Block):
         return (Site(layer, act) for layer, act in pairwise(block))
 
     def forward(self: Any, input: Any) -> Any:
-        steps, index = [*self, None], 0
+        steps: list[Any] = [*self, None]
+        index = 0
         while index < len(steps) - 1:
             result = _fused(steps[index], steps[index + 1], input)
             if result is None:

@@ -50,10 +50,12 @@ class Offloaded(Mixin):
         if "bias" not in parameters or self._settings is None:
             return None
         weight, bias = parameters.get("weight"), parameters["bias"]
-        if torch.is_grad_enabled() and any(
-            getattr(x, "requires_grad", False) for x in (weight, bias, src, mul)
-        ):
-            return None
+        if torch.is_grad_enabled():
+            if _wants_gradient(weight) or _wants_gradient(bias):
+                self._packed = None  # a step may follow, and fused optimizers do not count their changes
+                return None
+            if src.requires_grad or _wants_gradient(mul):
+                return None
 
         packed = self._packed
         if packed is None or not packed.matches(weight, bias):
@@ -85,6 +87,10 @@ class Offloaded(Mixin):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_packed": None}  # type: ignore[no-untyped-call]
+
+
+def _wants_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def _run_nested(layer: InnerProduct, src: Tensor) -> Tensor:

@@ -19,12 +19,12 @@ class Mixin(nn.Module):
 
 
 @functools.cache
-def _subclass(mixin: type[Mixin], stock: type[nn.Module]) -> type[nn.Module]:
+def _subclass(mixin: type, stock: type) -> type[nn.Module]:
     # transformers finds some modules by the name of their class.
     return type(stock.__name__, (mixin, stock), {"_stock_class": stock, "__module__": __name__})
 
 
-def _blank(mixin: type[Mixin], stock: type[nn.Module]) -> nn.Module:
+def _blank(mixin: type, stock: type) -> nn.Module:
     return object.__new__(_subclass(mixin, stock))
 
 
@@ -33,9 +33,9 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
     return stock
 
 
-def install(module: nn.Module, mixin: type[Mixin] | None) -> None:
+def install(module: nn.Module, mixin: type | None) -> None:
     """Replace any earlier mixin. None gives the module its own class back."""
-    stock = stock_class(module)
+    stock: type = stock_class(module)
     wanted = _subclass(mixin, stock) if mixin else stock
     if type(module) is not wanted:
         module.__class__ = wanted

@@ -1,0 +1,597 @@
+"""`offload` on PyTorch models: the results, who computed them, and the truth of the report."""
+
+import copy
+import io
+import subprocess
+import sys
+import weakref
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+
+import brgemm
+from brgemm.primitives import fallback
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from torch import nn  # noqa: E402
+from torch.nn.utils import parametrizations, prune  # noqa: E402
+
+from brgemm.primitives.torch_offload import offload  # noqa: E402
+
+pytestmark = pytest.mark.skipif(brgemm.host().name == "numpy", reason="this CPU has no kernels")
+
+IC, OC = 32, 48
+PRODUCTS = {"aten::linear", "aten::addmm", "aten::_transformer_encoder_layer_fwd"}
+ACTIVATIONS = {f"aten::{name}" for name in ("relu", "gelu", "silu", "tanh", "sigmoid", "erf")}
+SMALL = {
+    "vocab_size": 96,
+    "hidden_size": IC,
+    "intermediate_size": OC,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@contextmanager
+def watched():
+    """Yields the layers that get called, and a set that ends up with the operators that PyTorch ran."""
+    layers, operators, call = [], set(), brgemm.InnerProduct.__call__
+
+    def spy(layer, src, *args, **kwargs):
+        if isinstance(src, torch.Tensor):
+            layers.append(layer)
+        return call(layer, src, *args, **kwargs)
+
+    with (
+        mock.patch.object(brgemm.InnerProduct, "__call__", spy),
+        mock.patch.object(fallback, "compute", side_effect=AssertionError("NumPy did the work")),
+        torch.autograd.profiler.profile() as profile,
+    ):
+        yield layers, operators
+    operators.update(event.name for event in profile.function_events)
+
+
+def on_kernels(call, *args, fused=False, **kwargs):
+    """The result of a call in which PyTorch ran no linear layer, nor any activation if they are `fused`."""
+    with watched() as (layers, operators):
+        result = call(*args, **kwargs)
+    assert layers
+    assert not operators & (PRODUCTS | ACTIVATIONS if fused else PRODUCTS)
+    return result
+
+
+def on_pytorch(call, *args):
+    with watched() as (layers, _):
+        result = call(*args)
+    assert not layers
+    return result
+
+
+def close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def pair(model, **options):
+    """A stock copy of the model, and the report of offloading the model itself."""
+    stock = copy.deepcopy(model.eval())
+    return stock, offload(model, **options)
+
+
+def mlp(act=None):
+    return nn.Sequential(nn.Linear(IC, OC), act or nn.GELU(), nn.Linear(OC, IC))
+
+
+def by_hand(model, x):
+    first, act, second = model
+    return act(x @ first.weight.T + first.bias) @ second.weight.T + second.bias
+
+
+def causal_lm(kind="llama", **options):
+    if kind != "gpt2":
+        options |= {"num_key_value_heads": 1, "head_dim": 16}
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **options, initializer_range=0.2)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def names(rows):
+    return [row.name for row in rows]
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 5, IC)
+
+
+@pytest.fixture
+def ids():
+    return torch.randint(3, 96, (2, 7))
+
+
+@pytest.mark.parametrize("shape", [(IC,), (1, IC), (9, IC), (2, 3, 4, IC)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_linear_takes_any_leading_dimensions(shape, bias):
+    layer, x = nn.Linear(IC, OC, bias), torch.randn(shape)
+    stock, report = pair(layer)
+    assert names(report.taken) == ["(model)"]
+    close(on_kernels(layer, x), stock(x))
+
+
+def test_strided_and_named_input(x):
+    layer = nn.Linear(IC, OC)
+    stock, _ = pair(layer)
+    for view in (x.transpose(0, 1), x[:, -1], x[:1].expand(3, 5, IC), torch.randn(IC, 4).T):
+        close(on_kernels(layer, input=view), stock(view))
+    assert layer(x[:0]).shape == (0, 5, OC)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_models(dtype, ids):
+    model = causal_lm().to(dtype)
+    exact = copy.deepcopy(model).float()(ids).logits
+    offload(model)
+    logits = on_kernels(model, ids, fused=True).logits
+    assert logits.dtype == dtype
+    assert (logits - exact).norm() < 0.03 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        *(nn.ReLU(inplace=True), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Sigmoid(), nn.Tanh()),
+        *(nn.LeakyReLU(0.2), nn.ReLU6(), nn.Hardtanh(-0.5, 0.25)),
+        *(transformers.activations.ACT2FN[f"gelu_{x}"] for x in ("fast", "accurate", "python", "new")),
+    ],
+    ids=repr,
+)
+def test_sequential_fuses(act, x):
+    model = mlp(act)
+    stock, report = pair(model)
+    assert names(report.fusions) == ["0"]
+    with mock.patch.object(type(act), "forward", side_effect=AssertionError("not fused")):
+        result = on_kernels(model, 8 * x)
+    close(result, stock(8 * x))
+
+
+def test_unknown_activations_are_not_fused(x):
+    class Shifted(nn.ReLU):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    for act in (Shifted(), nn.Softplus()):
+        model = mlp(act)
+        stock, report = pair(model)
+        assert not report.fusions
+        close(on_kernels(model, x), stock(x))
+
+
+def test_shared_layer_and_activation(x):
+    layer, act = nn.Linear(IC, IC), nn.Tanh()
+    model = nn.Sequential(layer, act, act, layer, nn.ReLU(), layer, nn.LayerNorm(IC), act)
+    stock, report = pair(model)
+    assert (names(report.taken), [row.what for row in report.fusions]) == (["0"], ["tanh", "relu"])
+    close(on_kernels(model, x), stock(x))
+
+
+def test_parts_of_a_fused_block_still_work_alone(x):
+    model = mlp()
+    stock, _ = pair(model)
+    close(on_kernels(model[0], x), stock[0](x))
+    close(model[1](x), stock[1](x))
+    close(on_kernels(model[:1], x), stock[:1](x))
+    close(on_kernels(model[:2], x, fused=True), stock[:2](x))
+
+
+def test_block_follows_replaced_parts(x):
+    model = mlp(nn.LeakyReLU(0.1))
+    offload(model)
+    model[1].negative_slope = 0.5
+    close(on_kernels(model, x), by_hand(model, x))
+    model[1] = nn.Softplus()
+    close(on_kernels(model, x), by_hand(model, x))
+    model[0], model[1] = nn.Linear(IC, OC), nn.ReLU()
+    close(model(x), by_hand(model, x))
+
+
+@pytest.mark.parametrize("part", [0, 1])
+@pytest.mark.parametrize("hook_first", [True, False])
+def test_hooks_see_what_they_saw_before(part, hook_first, x):
+    model = mlp()
+    stock = copy.deepcopy(model)
+    if not hook_first:
+        offload(model)
+    for each in (model, stock):
+        each[part].register_forward_hook(lambda module, args, result: result - 1)
+    if hook_first:
+        assert not offload(model).fusions
+    close(on_kernels(model, x), stock(x))
+
+
+def test_global_hooks_see_every_module(x):
+    model, seen = mlp(), []
+    offload(model)
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        on_kernels(model, x)
+    assert seen == [*model, model]
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta", "mpnet"])
+def test_encoders(kind, ids):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, initializer_range=0.2)
+    model = transformers.AutoModel.from_config(config, add_pooling_layer=False)
+    stock, report = pair(model)
+    assert (len(report.taken), [row.what for row in report.fusions]) == (12, ["gelu"] * 2)
+    close(on_kernels(model, ids, fused=True)[0], stock(ids)[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fusion"),
+    [
+        ("gpt2", "gelu_tanh"),
+        ("gemma", "gelu_tanh * up_proj"),
+        *((kind, "silu * up_proj") for kind in ("llama", "mistral", "qwen2", "qwen3")),
+    ],
+)
+def test_decoders_with_tied_heads(kind, fusion, ids):
+    model = causal_lm(kind, tie_word_embeddings=True)
+    stock, report = pair(model)
+    assert [row.what for row in report.fusions] == [fusion] * 2
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    close(on_kernels(model, ids, fused=True).logits, stock(ids).logits, 1e-4)
+    for each in (model, stock):
+        each.get_input_embeddings().weight.mul_(0.5)
+    close(on_kernels(model, ids, fused=True).logits, stock(ids).logits, 1e-4)
+
+
+def test_t5_reads_its_weights(ids):
+    config = transformers.T5Config(vocab_size=96, d_model=IC, d_kv=16, d_ff=OC, num_layers=1, num_heads=2)
+    model = transformers.T5ForConditionalGeneration(config)
+    stock, _ = pair(model)
+    logits = on_kernels(model, ids, decoder_input_ids=ids).logits
+    close(logits, stock(ids, decoder_input_ids=ids).logits, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested.tensor")
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("options", [{}, {"activation": "gelu", "norm_first": True}], ids=["post", "pre"])
+def test_transformer_encoder_does_not_skip_what_was_taken(padded, options, x):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(IC, 2, OC, batch_first=True, **options), 2)
+    mask = torch.arange(5) >= torch.tensor([[5], [3]]) if padded else None
+    stock, report = pair(model)
+    assert names(report.taken) == [f"layers.{i}.linear{j}" for i in (0, 1) for j in (1, 2)]
+    assert names(report.left) == [f"layers.{i}.self_attn{end}" for i in (0, 1) for end in ("", ".out_proj")]
+    assert len(report.fusions) == 2
+    with watched() as (layers, operators):
+        result = model(x, src_key_padding_mask=mask)
+    assert len(set(layers)) == 4
+    assert not operators & ACTIVATIONS
+    close(result, stock(x, src_key_padding_mask=mask))
+
+
+def test_encoder_layer_subclass_keeps_its_own_block(x):
+    class Halved(nn.TransformerEncoderLayer):
+        def _ff_block(self, x):
+            return super()._ff_block(x) / 2
+
+    model = Halved(IC, 2, OC, dropout=0, batch_first=True)
+    expected = model(x)  # in training mode, which has no fast path
+    assert not offload(model.eval()).fusions
+    with watched() as (layers, _):
+        close(model(x), expected)
+    assert len(layers) == 2
+
+
+def test_parameters_and_state_dict_are_untouched():
+    model = mlp()
+    parameters = list(model.parameters())
+    stock, _ = pair(model, quantize="int4")
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert isinstance(model[0], nn.Linear)
+    close(model.state_dict(), stock.state_dict(), 0)
+
+
+def step(model, **options):
+    with torch.enable_grad():
+        model(torch.randn(4, IC)).sum().backward()
+    torch.optim.Adam(model.parameters(), lr=0.1, **options).step()
+
+
+CHANGES = {
+    "load_state_dict": lambda model: model.load_state_dict(mlp().state_dict()),
+    "load_state_dict, assigning": lambda model: model.load_state_dict(mlp().state_dict(), assign=True),
+    "new weight": lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(OC, IC))),
+    "new bias": lambda model: setattr(model[2], "bias", nn.Parameter(torch.randn(IC))),
+    "new data": lambda model: setattr(model[0].weight, "data", torch.randn(OC, IC)),
+    "weight in place": lambda model: model[0].weight[3].add_(1),
+    "bias in place": lambda model: model[0].bias.zero_(),
+    "to and back": lambda model: model.bfloat16().float(),
+    "optimizer": step,
+    "fused optimizer": lambda model: step(model, fused=True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_packed_copy_follows(change, x):
+    model = mlp()
+    offload(model)
+    before = model(x)
+    CHANGES[change](model)
+    after = on_kernels(model, x, fused=True)
+    assert not torch.equal(after, before)
+    close(after, by_hand(model, x))
+
+
+def test_packs_once_and_follows_the_thread_count():
+    layer, threads = nn.Linear(1024, 1024), torch.get_num_threads()
+    x = torch.randn(64, 1024)
+    offload(layer)
+    with watched() as (layers, _):
+        layer(x), layer.eval().to("cpu")(x[:3])
+        try:
+            torch.set_num_threads(1)
+            layer(x)
+        finally:
+            torch.set_num_threads(threads)
+    assert layers[0] is layers[1]
+    assert layers[2].explain(x).threads == 1
+
+
+def test_to_a_type_with_no_kernel_and_back(x):
+    model = mlp()
+    offload(model)
+    close(on_pytorch(model.double(), x.double()), by_hand(model, x.double()))
+    close(on_kernels(model.float(), x), by_hand(model, x))
+    assert on_pytorch(model.to("meta"), x.to("meta")).is_meta
+
+
+def test_offloading_again_starts_afresh(x):
+    model = mlp()
+    first = offload(model)
+    offload(model, "int4")
+    model[0].weight.data.mul_(2)
+    assert offload(model) == first
+    close(on_kernels(model, x, fused=True), by_hand(model, x))
+    assert not offload(model, target="numpy").taken
+    assert [type(module) for module in model.modules()] == [nn.Sequential, nn.Linear, nn.GELU, nn.Linear]
+
+
+def test_weights_made_in_inference_mode(x):
+    with torch.inference_mode():
+        model = mlp()
+        assert "inference mode" in offload(model).taken[0].what
+        close(on_kernels(model, x), by_hand(model, x))
+        model.load_state_dict(mlp().state_dict())
+        close(on_kernels(model, x), by_hand(model, x))
+
+
+def reloaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+def test_copies_are_offloaded_and_independent(duplicate, x):
+    model = mlp()
+    offload(model, "int8")
+    expected, other = model(x), duplicate(model)
+    model[0].weight.zero_()
+    close(on_kernels(other, x, fused=True), expected, 0)
+
+
+def test_deleting_a_model_frees_it_at_once(x):
+    model = mlp()
+    offload(model)
+    model(x)
+    layer = weakref.ref(model[0])
+    del model
+    assert layer() is None
+
+
+def test_gradients_are_pytorchs(ids):
+    model = causal_lm()
+    stock, _ = pair(model, quantize="int4")
+    with torch.enable_grad():
+        for each in (model, stock):
+            on_pytorch(each, ids).logits.square().sum().backward()
+    close([p.grad for p in model.parameters()], [p.grad for p in stock.parameters()], 0)
+
+
+@pytest.mark.parametrize("trained", ["x", "up_proj", "gate_proj"])
+def test_gradients_reach_through_frozen_layers(trained, x):
+    model = causal_lm().model.layers[0].mlp.requires_grad_(False)
+    stock, _ = pair(model)
+    with torch.enable_grad():
+        on_kernels(model, x, fused=True)
+        gradients = []
+        for each in (model, stock):
+            leaf = (x if trained == "x" else getattr(each, trained).weight).requires_grad_()
+            gradients += torch.autograd.grad(each(x).sum(), leaf)
+    close(*gradients, 1e-4)
+
+
+def test_dropout_still_drops_in_training_mode(x):
+    model = causal_lm("gpt2", resid_pdrop=0.5).transformer.h[0].mlp
+    stock, _ = pair(model)
+    torch.manual_seed(1)
+    expected = stock.train()(x)
+    torch.manual_seed(1)
+    close(on_kernels(model.train(), x, fused=True), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda model: torch.autocast("cpu")(model.forward),
+        lambda model: torch.jit.trace(model, torch.zeros(2, 5, IC), check_trace=False),
+        lambda model: torch.compile(model, backend="eager", fullgraph=True),
+        lambda model: torch.export.export(model, (torch.zeros(2, 5, IC),)).module(),
+        lambda model: lambda x: torch.func.jvp(model, (x,), (x,)),
+        torch.fx.symbolic_trace,
+        torch.vmap,
+    ],
+    ids=["autocast", "trace", "compile", "export", "jvp", "fx", "vmap"],
+)
+def test_transforms_get_pytorchs_operators(transform, x):
+    model = mlp()
+    stock, _ = pair(model, quantize="int4")
+    close(transform(model)(x), transform(stock)(x))
+
+
+def test_bad_input_gets_pytorchs_error(x):
+    model = mlp()
+    offload(model)
+    for bad in (x[..., 1:], x.double(), x.long()):
+        with pytest.raises(RuntimeError, match="mat1 and mat2"):
+            model(bad)
+    close(model[0](x[0].to_sparse()), model[0](x[0]))
+
+
+class Named(nn.Linear):
+    pass
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def patched():
+    layer = nn.Linear(IC, OC)
+    layer.forward = torch.relu
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Doubled(IC, OC), "Doubled has its own forward"),
+        (patched, "its own forward"),
+        (lambda: parametrizations.weight_norm(nn.Linear(IC, OC)), "weight is computed"),
+        (lambda: prune.l1_unstructured(nn.Linear(IC, OC), "bias", 0.5), "bias is computed"),
+        (lambda: nn.Linear(IC, OC, dtype=torch.float64), "float64"),
+        (lambda: nn.Linear(IC, OC, device="meta"), "on meta"),
+        (lambda: nn.LazyLinear(OC), "UninitializedParameter"),
+        (lambda: nn.Conv1d(IC, OC, 1), "Conv1d is not a linear layer"),
+    ],
+)
+def test_what_is_left_has_a_reason(make, reason):
+    model = nn.Sequential(Named(IC, IC), make(), nn.ReLU())
+    kind = type(model[1])
+    report = offload(model)
+    assert (names(report.taken), report.fusions, names(report.left)) == (["0"], (), ["1"])
+    assert reason in report.left[0].reason
+    assert type(model[1]) is kind
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_pruning_after_offloading(name, x):
+    model = mlp()
+    offload(model)
+    prune.l1_unstructured(model[0], name, 0.5)
+    parametrizations.weight_norm(model[2]).parametrizations.weight.original0.mul_(2)
+    close(on_pytorch(model, x), by_hand(model, x))
+    assert names(offload(model).left) == ["0", "2"]
+
+
+def test_int4_keeps_the_head_at_int8(ids):
+    model = causal_lm()
+    stock, report = pair(model, quantize="int4")
+    assert [row.name for row in report.taken if "int4" not in row.what] == ["lm_head"]
+    assert "int8" in report.taken[-1].what
+    x = torch.randn(3, IC)
+    for layer, kind in ((model.lm_head, "int8"), (model.model.layers[0].self_attn.q_proj, "int4")):
+        close(on_kernels(layer, x), brgemm.InnerProduct(layer.weight, quantize=kind)(x), 0)
+    logits = on_kernels(model, ids, fused=True).logits
+    assert torch.cosine_similarity(logits.flatten(), stock(ids).logits.flatten(), 0) > 0.9
+
+
+def test_a_tied_layer_is_a_head_whatever_its_name():
+    model = nn.Sequential(nn.Embedding(96, IC), nn.Linear(IC, IC), nn.Linear(IC, 96))
+    model[2].weight = model[0].weight
+    assert ["int8" in row.what for row in offload(model, "int4").taken] == [False, True]
+
+
+def test_report_prints_a_table_and_counts_the_memory():
+    model = nn.Sequential(nn.Embedding(9, 512), nn.Linear(512, 768), nn.ReLU())
+    report = offload(model)
+    assert report.nbytes == brgemm.InnerProduct(model[1].weight, model[1].bias).nbytes
+    assert str(report).splitlines() == [
+        "taken  1  512 -> 768, float32",
+        "fused  1  relu",
+        "left   0  Embedding is not a linear layer",
+        "1 taken, 1 fused, 1 left; 1.6 MB of packed weights",
+    ]
+
+
+def test_bad_arguments_change_nothing():
+    model = mlp()
+    model[2].weight[1, 1] = torch.nan
+    for arguments, message in [
+        ((model.state_dict(),), "model is"),
+        ((model, "int3"), "quantize is 'int3'"),
+        ((model, None, "z80"), "target is 'z80'"),
+        ((model, "int8"), "2: wei cannot be quantised"),
+    ]:
+        with pytest.raises(brgemm.InvalidArgumentError, match=message):
+            offload(*arguments)
+    assert (type(model), type(model[0])) == (nn.Sequential, nn.Linear)
+
+
+def test_rvv_target(x):
+    model = causal_lm().model.layers[0].mlp
+    stock, _ = pair(model, target="rvv256")
+    with watched() as (layers, _):
+        close(model(x), stock(x))
+    assert [layer.explain(torch.zeros(n)).target for layer, n in zip(layers, (IC, IC, OC), strict=True)] == [
+        "rvv256"
+    ] * 3
+
+
+def test_importing_brgemm_does_not_import_torch():
+    code = "import sys, brgemm; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+SENTENCES = ["A vector unit multiplies many numbers at once.", "It rained.", "Where is the nearest station?"]
+
+
+@pytest.mark.download
+def test_minilm():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name)
+    batch = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt")
+    expected = model(**batch).last_hidden_state
+    offload(model)
+    assert (on_kernels(model, **batch).last_hidden_state - expected).abs().max() < 1e-4
+    offload(model, "int8")
+    states = on_kernels(model, **batch).last_hidden_state
+    pooled = [(each * batch.attention_mask[..., None]).sum(1) for each in (states, expected)]
+    assert torch.cosine_similarity(*pooled).min() >= 0.999
+
+
+@pytest.mark.download
+def test_smollm2():
+    from pydoc_data.topics import topics
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer(SENTENCES[0][:-1], return_tensors="pt") | {"max_new_tokens": 24, "do_sample": False}
+    ids = tokenizer(" ".join(topics["objects"].split()), return_tensors="pt").input_ids[:, :512]
+    text, loss = model.generate(**prompt), model(ids, labels=ids).loss
+    offload(model)
+    assert torch.equal(on_kernels(model.generate, **prompt, fused=True), text)
+    offload(model, "int8")
+    assert abs((on_kernels(model, ids, labels=ids).loss - loss).exp() - 1) < 0.01
