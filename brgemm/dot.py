@@ -26,10 +26,7 @@ class Dot(Routine):
         whole, type = lanes_of(f, isa, self.lmul), accumulator(self.operand)
         a, c = f.variable(f["a"]), f.variable(f["c"])
         b_rows = [f["b"] + j * f["ldb"] for j in range(self.columns)]
-        bias = [f.variable(f.value(0, ELEMENTS[type].ir)) for _ in b_rows]
-        with f.when(f["init"].ne(0)):
-            for j, term in enumerate(bias):
-                term.set((f["init"] + 4 * j).load(term.type))
+        bias = [(f["init"] + 4 * j).load(ELEMENTS[type].ir) for j in range(self.columns)]
 
         def load(lanes: Lanes, row: Value, index: Value, element: str) -> Value:
             x = lanes.load(row + index * ELEMENTS[element].size, element)

@@ -10,8 +10,8 @@ from brgemm.isa.ir import Function, Int, Value, Variable
 from brgemm.isa.targets import Isa
 from brgemm.routine import Routine, lanes_of, signature
 
-# c = init + a @ b for `groups` tiles, between which each operand moves on. Strides are in bytes, and a null
-# init is zero. A kernel with prefetch touches `ahead`, moving on by `ahead_step`, at every other step.
+# c = init + a @ b for `groups` tiles, between which each operand moves on. Strides are in bytes.
+# A kernel with prefetch touches `ahead`, moving on by `ahead_step`, at every other step.
 TILE_PARAMETERS = signature(
     "*a *b *init *c k n groups lda ldb ld_init ldc a_run b_panel "
     "a_move b_move init_move c_move *ahead ahead_step"
@@ -38,10 +38,7 @@ class Tile(Routine):
         nest = Nest(f, isa, self, f["n"], f.variable(f["ahead"]) if self.prefetch else None)
         at = {name: f.variable(f[name]) for name in ("a", "b", "init", "c")}
         with f.loop(f["groups"]):
-            with f.when(f["init"].ne(0)):
-                nest.load(at["init"], f["ld_init"])
-            with f.when(f["init"].eq(0)):
-                nest.clear()
+            nest.load(at["init"], f["ld_init"])
             nest.multiply(Operands(at["a"], f["lda"], f["a_run"], at["b"], f["ldb"], f["b_panel"]), f["k"])
             nest.store(at["c"], f["ldc"])
             for name, pointer in at.items():
@@ -79,7 +76,7 @@ class Operands:
 
 
 class Nest:
-    """A tile of accumulators, which stay in registers from `load` or `clear` until `store`."""
+    """A tile of accumulators, which stay in registers until `store`. They start at zero."""
 
     def __init__(self, f: Function, isa: Isa, tile: Tile, n: Int, ahead: Variable | None = None) -> None:
         self.f, self.tile, self.format, self.ahead = f, tile, FORMATS[tile.b], ahead
@@ -94,11 +91,6 @@ class Nest:
         self.early_a = isa.in_order
         room = (tile.rows + 2) * tile.vectors * tile.lmul <= isa.registers
         self.early_b = isa.in_order and room and not self.format.block
-
-    def clear(self) -> None:
-        for row in self.sums:
-            for total in row:
-                total.set(0)
 
     def load(self, address: Value, stride: Int) -> None:
         for row in self.sums:
@@ -181,13 +173,7 @@ class Nest:
             for step in range(count):
                 yield self._widen_b(self.b[j].get() if self.early_b else load_b(j, step), j)
 
-        chores: list[Callable[[], Value]] = [
-            left,
-            more,
-            hop,
-            last_ldb,
-            *(partial(next_a, i) for i in range(tile.rows)),
-        ] * self.early_a
+        chores: list[Callable[[], Int]] = [left, more, hop, last_ldb] * self.early_a
         streams = [
             format.decode(partial(load_b, j), count) if format.block else plain(j)
             for j in range(tile.vectors)
@@ -204,9 +190,11 @@ class Nest:
                     self.a[i].set(
                         self._load_a(next_a(i) if step == count - 1 else a_rows[i] + self._a_offset(step + 1))
                     )
+                if self.early_a and step == count - 2:
+                    next_a(i)
                 if self.early_b and i == min(2, tile.rows - 1):
                     b_row(step + 2)
-                elif chores and i and step >= count - 4:
+                elif chores and i:
                     chores.pop(0)()
             if not f.keep_order:
                 f.barrier()

@@ -58,8 +58,9 @@ def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int
         if isinstance(tiling.tile, Dot):
             depths = [(k, k)]
         else:
-            ko = _even(k, tuning.outer_bytes / ((mc + width // 2) * size), quantum)
             reused = mc > tiling.tile.rows or tiling.pack_wei
+            # Each strip's weights pass through L2 beside src, and push it out.
+            ko = _even(k, tuning.outer_bytes / ((mc + width // 2 * (mc > 2)) * size), quantum)
             depths = [(ko, _even(ko, tuning.inner_bytes / (width * column / k), quantum) if reused else ko)]
             if problem.oc_contiguous and k > 8 and not tiling.pack_src:
                 depths.append((8, 8))  # few enough rows of weights to stream them side by side

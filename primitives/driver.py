@@ -20,7 +20,7 @@ _WORDS = """
     tile_rows tile_full tile_last tail_rows tail_full tail_last
     src_stride src_size operand_size run pack_src packed_src
     ldb tail_ldb wei_panel wei_column wei_16_steps tail_16_steps ahead_rate pack_wei staged keep
-    sums out_stride out_size out_batch finish finish_rows late_bias
+    sums out_stride out_size out_batch finish finish_rows late_bias zeros
     mul_stride mul_size add_stride add_size numbers numbers_2
 """
 FACTS = ("high", "low", "misaligned")  # of each operand: its extent, and the address bits that must be 0
@@ -143,7 +143,8 @@ class _Nest:
         # Sums wait in scratch between K blocks, so out is written once and never read.
         ld_sums = job.span * 4
         sums = self.own + job.sums + f.where(job.ko < job.depth, self.n1 * job.mc * 4, 0)
-        bias = f.where(job.late_bias.eq(0), self._optional(self.call.bias, self.column * 4), 0)
+        biased = self.call.bias.ne(0) & job.late_bias.eq(0)
+        bias = f.where(biased, self.call.bias + self.column * 4, job.address + job.zeros)
         out = self.out + self.row * job.out_stride + self.column * job.out_size
 
         with f.loop(self.steps, job.kc) as k1:
@@ -172,8 +173,8 @@ class _Nest:
                 with f.when(full & across.eq(0)):
                     groups.set(f.min(limit, self.rows - m1) / mr)
                     done.set(groups * mr)
-                    for move, value in zip(moves, (a_row * mr, 0, ld_init * mr, ldc * mr), strict=True):
-                        move.set(value)
+                    for move, size in zip(moves, (a_row, f.value(0), ld_init, ldc), strict=True):
+                        move.set(size * mr)
                 operands = a + m1 * a_row + k1 * a_step, b, init + m1 * ld_init, c + m1 * ldc
                 strides = lda, ldb, ld_init, ldc, a_run, job.wei_panel
                 prefetch = ahead + (m1 * steps * job.ahead_rate >> 8), mr * job.ahead_rate + 127 >> 7

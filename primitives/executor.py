@@ -65,8 +65,10 @@ class Job:
         fields |= (
             _geometry(plan.problem, schedule) | _operand_facts(operands) | {"pool": machine.pool_address}
         )
-        words = [fields.get(name, 0) for name in driver.FIELDS]
-        self.record = np.array([*words, *(word for share in schedule.shares for word in share)], np.int64)
+        bounds = [word for share in schedule.shares for word in share]
+        fields["zeros"] = 8 * (len(driver.FIELDS) + len(bounds))
+        zeros = [0] * ceil_div(fields["span"], 2)  # the bias of a strip that has none
+        self.record = np.array([*(fields.get(name, 0) for name in driver.FIELDS), *bounds, *zeros], np.int64)
         self.enter, self.lookup = fields["enter"], fields.get("lookup")
         self._size = driver.HEADER_BYTES + self._shares * fields["share_bytes"]
         # One thread, one slice, and scratch that fits on the stack.
