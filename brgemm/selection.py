@@ -72,6 +72,17 @@ def resolve(target: object) -> Target:
     return _resolve(requested(target), files.bundle_folder(), os.environ.get("BRGEMM_CACHE_DIR"))
 
 
+def forget() -> None:
+    """Read profiles afresh, after one has been written or removed."""
+    _resolve.cache_clear()
+
+
+def bundled(target: Target) -> bool:
+    """Whether a resolved target is the one that BRGEMM_BUNDLE carries."""
+    folder = files.bundle_folder()
+    return folder is not None and target.note == str(folder / BUNDLE_PROFILE)
+
+
 def untuned(name: str | None) -> Target:
     if name is None:
         return host()
@@ -81,11 +92,11 @@ def untuned(name: str | None) -> Target:
 
 @functools.cache
 def _resolve(name: str | None, bundle: Path | None, _cache_setting: str | None) -> Target:
-    if bundle and (bundled := _read("bundle", bundle / BUNDLE_PROFILE, generator=cache.generator())):
-        if name == bundled.name or (name is None and in_process(bundled)):
-            return bundled
-        if name is None and bundled.isa.arch == host().isa.arch:
-            warnings.warn(f"the bundle {bundle} is for {bundled}, but this is {host()}", stacklevel=2)
+    if bundle and (carried := _read("bundle", bundle / BUNDLE_PROFILE, generator=cache.generator())):
+        if name == carried.name or (name is None and in_process(carried)):
+            return carried
+        if name is None and carried.isa.arch == host().isa.arch:
+            warnings.warn(f"the bundle {bundle} is for {carried}, but this is {host()}", stacklevel=2)
     target = untuned(name)
     path = tuned_path(target.name)
     if os.path.exists(path) and (tuned := _read("profile", path, target=target.name, cpu=cpu_name())):

@@ -1,0 +1,83 @@
+"""`run`: one inner product, checked against float64."""
+
+import math
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import numpy as np
+
+from brgemm import arrays, files
+from brgemm.cli import benchdnn, case, options, reference
+from brgemm.cli.info import where
+from brgemm.cli.output import require_writable
+from brgemm.errors import InvalidArgumentError
+from brgemm.runtime.machine import Array
+
+
+def declare(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="input",
+        help=f"a problem, {options.PROBLEM}; or .npy files: src wei [bias]",
+    )
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the result as .npy")
+    options.call(parser)
+
+
+def run(args: Namespace) -> None:
+    """Run a problem, or .npy files, and check the result against float64."""
+    if args.output:
+        require_writable(args.output)
+    subject = _case(args)
+    call, plan = subject.prepare()
+    result = call()
+    print(f"problem  {plan.problem}")
+    print(f"impl     {plan.impl}{'' if plan.schedule else ': ' + plan.declined['packed']}")
+    print(f"target   {plan.target}, {where(plan.schedule.target if plan.schedule else None)}")
+    print(f"threads  {plan.threads}, split {plan.split}")
+    worst = reference.check(subject, plan.problem, result)
+    print(f"check    passed: the worst difference from float64 is {worst:.2g} of the bound")
+    if args.output:
+        with files.replacing(args.output) as file:
+            # .npy has no bfloat16, and float32 holds it exactly.
+            np.save(file, arrays.cast(result, np.dtype("f4")) if result.dtype == arrays.BFLOAT16 else result)
+        print(f"saved    {args.output}")
+
+
+def _case(args: Namespace) -> case.Case:
+    text = " ".join(args.inputs)
+    try:
+        shape = benchdnn.parse(text)
+    except InvalidArgumentError:
+        if not any(word.lower().endswith(".npy") or Path(word).is_file() for word in args.inputs):
+            raise
+    else:
+        return case.from_shape(args, shape)
+
+    if len(args.inputs) not in (2, 3):
+        raise InvalidArgumentError(
+            f"run takes a problem, or two or three .npy files (src wei [bias]): {text}"
+        )
+    if args.dtype or args.wei_dtype:
+        raise InvalidArgumentError("--dtype and --wei-dtype are for a problem; files have their own types")
+    src, wei, *bias = map(_load, args.inputs)
+    ic = math.prod(wei.shape[1:])
+    if wei.ndim > 1:
+        case.require_memory(benchdnn.Shape(src.size // ic if ic else math.prod(src.shape[:-1]), ic, len(wei)))
+    return case.from_arrays(args, src, wei, bias[0] if bias else None)
+
+
+def _load(path: str) -> Array:
+    try:
+        # Mapping never unpickles, and cannot be made to allocate by a header that claims too much.
+        array: Array = np.lib.format.open_memmap(path, mode="r")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # NumPy's header parser lets several kinds through
+        raise InvalidArgumentError(f"{path} is not a whole .npy file of numbers: {error}") from error
+    if array.dtype == "V2":  # how NumPy saves ml_dtypes' bfloat16
+        array = array.view(arrays.BFLOAT16)
+    if array.dtype.kind == "c":
+        raise InvalidArgumentError(f"{path} is complex, which cannot be checked against float64")
+    return arrays.read(path, array)
