@@ -64,7 +64,8 @@ def check_call(src: Any, weights: Weights, options: Options, out: Any, mul: Any,
         # The epilogue reads float32, or the 16-bit type that it writes.
         kept = ("float32", result if result in FLOATS else "")
         mul, add = (
-            x if x is None or type_name(x.dtype) in kept else arrays.cast(x, FLOAT32) for x in (mul, add)
+            x if x is None or type_name(x.dtype) in kept else arrays.with_rows(arrays.cast(x, FLOAT32))
+            for x in (mul, add)
         )
 
     src_type = type_name(matrix.dtype)
