@@ -1,6 +1,7 @@
 """From what users pass to ndarrays that a kernel can read, and back."""
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,10 @@ def writable(name: str, value: Any) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise invalid(name, value, "must be an array")
     array = view(name, value)
+    if is_tensor(value) and (value.is_neg() or value.is_conj()):
+        raise InvalidArgumentError(
+            f"{name} is a lazily negated or conjugated tensor: it must be plain memory"
+        )
     if not array.flags.writeable:
         raise InvalidArgumentError(f"{name} is read-only: it must be writable")
     return array
@@ -106,9 +111,10 @@ def float_type(*values: Any) -> np.dtype[Any] | None:
     """The type of the first float array among `values`, which lists beside it take."""
     for value in values:
         if value is not None and not isinstance(value, list | tuple | int | float):
-            dtype = view("an operand", value).dtype
-            if dtype.kind == "f" or dtype == BFLOAT16:
-                return dtype.newbyteorder("=")
+            with suppress(InvalidArgumentError):  # raised again when the operand is read under its name
+                dtype = view("an operand", value).dtype
+                if dtype.kind == "f" or dtype == BFLOAT16:
+                    return dtype.newbyteorder("=")
     return None
 
 
@@ -139,8 +145,17 @@ def cast(array: Array, dtype: np.dtype[Any]) -> Array:
             return np.asarray(array, dtype)
         floats = np.asarray(array, np.float32)
         bits = floats.view(np.uint32)
-        rounded = np.where(np.isnan(floats), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    return rounded.astype(np.uint16).view(BFLOAT16)
+        halves = np.where(np.isnan(floats), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return halves.astype(np.uint16).view(BFLOAT16)
+
+
+def rounded(y: Array, name: str, zero_point: int) -> Array:
+    """Results in their output type. 8-bit ones are rounded half to even, shifted and saturated."""
+    if name in ("int8", "uint8"):
+        floor, limits = np.floor(y), np.iinfo(name)  # np.rint would follow the caller's rounding mode
+        y = floor + ((y > floor + 0.5) | ((y == floor + 0.5) & (floor % 2 == 1)))
+        y = np.fmin(np.fmax(y + zero_point, limits.min), limits.max)
+    return cast(y, dtype_of(name))
 
 
 def has_rows(matrix: Array) -> bool:

@@ -2,12 +2,11 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from brgemm import arrays, compiler, selection
+from brgemm import activations, arrays, compiler, selection
 from brgemm.descriptor import PARAMETERS, BatchReduce, Descriptor
 from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
 from brgemm.isa.capabilities import way_for
@@ -27,8 +26,13 @@ def kernel(descriptor: Descriptor, target: str | None = None) -> "Kernel":
 class Kernel:
     def __init__(self, descriptor: Descriptor, target: Target) -> None:
         self.descriptor, self.target, self._target = descriptor, target.name, target
-        self._way = way_for(target, descriptor.dtype, descriptor.b_dtype)
-        self.routine = BatchReduce(descriptor, target.tuning, self._way.operand)
+        self._way = way_for(target, descriptor.dtype, descriptor.b_dtype) if target.isa.arch else None
+
+    @functools.cached_property
+    def routine(self) -> BatchReduce:
+        """Raises UnsupportedError on the target `numpy`, where a kernel can be called but has no code."""
+        d = self.descriptor
+        return BatchReduce(d, self._target.tuning, way_for(self._target, d.dtype, d.b_dtype).operand)
 
     @property
     def ir(self) -> str:
@@ -58,11 +62,12 @@ class Kernel:
     @property
     def address(self) -> int:
         """The function's address in this process, good until the process ends."""
+        routine = self.routine
         if not selection.in_process(self._target):
             raise UnsupportedError(
                 f"{self.target} does not run in this process, so it has no function pointer"
             )
-        return selection.machine(self._target).address(self.routine, self._target.isa)
+        return selection.machine(self._target).address(routine, self._target.isa)
 
     @property
     def cffi(self) -> Any:
@@ -91,9 +96,10 @@ class Kernel:
             if bias.shape != (d.n,):
                 raise invalid("the shape of bias", bias.shape, f"must be ({d.n},)")
             bias = bias.copy()
-        if d.batch == "offset" and not (isinstance(offsets, Sequence | np.ndarray) and len(offsets) == 2):
-            raise invalid("offsets", offsets, "must be a pair: (a_offsets, b_offsets)")
-        a_offsets, b_offsets = (None, None) if offsets is None else offsets
+        try:
+            a_offsets, b_offsets = (None, None) if offsets is None else offsets
+        except (TypeError, ValueError):
+            raise invalid("offsets", offsets, "must be a pair: (a_offsets, b_offsets)") from None
         left = _Batch("a", a, d.dtype, (d.m, d.k, d.lda), d.batch, a_offsets)
         right = _Batch("b", b, d.b_dtype, (d.k, d.n, d.ldb), d.batch, b_offsets)
         if left.count != right.count:
@@ -106,6 +112,9 @@ class Kernel:
         given = arrays.writable("c", c)
         _typed("c", given, d.out_dtype)
         given = _window("c", given, (d.m, d.n, d.ldc), 2)
+        if not self._way:
+            given[...] = _on_numpy(d, given, left, right, bias)
+            return c
         shared = any(np.may_share_memory(given, x) for x in (*left.arrays, *right.arrays))
         out = _with_stride(given, d.ldc, copy=shared)
         self._run(out, left, right, bias)
@@ -145,7 +154,7 @@ class _Batch:
         self, name: str, value: Any, type: str, matrix: tuple[int, int, int], kind: str, offsets: Any
     ) -> None:
         rows, columns, ld = matrix
-        self.stride, self.table = 0, None
+        self._kind, self._matrix, self.stride, self.table = kind, matrix, 0, None
         if kind == "address":
             if not hasattr(value, "__len__") or getattr(value, "ndim", 3) != 3:
                 raise invalid(name, value, "must be a list of matrices")
@@ -167,9 +176,40 @@ class _Batch:
                 )
             self.arrays, self.count, self.table = [flat], len(starts), starts.astype(np.int64)
 
+    def matrix(self, i: int) -> Array:
+        if self._kind != "offset":
+            return self.arrays[i] if self._kind == "address" else np.asarray(self.arrays[0][i])
+        assert self.table is not None
+        (rows, columns, ld), flat = self._matrix, self.arrays[0][self.table[i] :]
+        return np.lib.stride_tricks.as_strided(flat, (rows, columns), (ld * flat.itemsize, flat.itemsize))
+
+
+def _on_numpy(d: Descriptor, c: Array, a: _Batch, b: _Batch, bias: Array | None) -> Array:
+    float32, integers = np.dtype(np.float32), accumulator(d.dtype) == "int32"
+    working = np.dtype(np.float64) if integers else float32  # exact for any int32 sum, and has a BLAS
+    y: Array = np.zeros(c.shape, working)
+    with np.errstate(all="ignore"):
+        for i in range(a.count):
+            left, right = arrays.cast(a.matrix(i), working), arrays.cast(b.matrix(i), working)
+            y += (left - d.a_zero_point) @ (right - d.b_zero_point)
+        if integers and bias is not None:
+            y, bias = y + bias, None
+        if d.out_dtype == "int32":
+            return (y + d.beta * c).astype(np.int64).astype(np.int32)
+        y = arrays.cast(y, float32) * d.alpha
+        y = y + arrays.cast(c, float32) * d.beta if d.beta else y
+        name, *parameters = activations.split(d.activation)
+        y = activations.FUNCTIONS[name](y if bias is None else y + bias, *parameters)
+        return arrays.rounded(y, d.out_dtype, d.out_zero_point)
+
 
 def _typed(name: str, value: Any, type: str) -> Array:
-    array = arrays.read(name, value, None if type in ("int8", "uint8") else arrays.dtype_of(type))
+    limits = ELEMENTS[type].limits
+    array = arrays.read(name, value, None if limits else arrays.dtype_of(type))
+    if limits and isinstance(value, list | tuple) and array.dtype.kind == "i":
+        if ((array < limits[0]) | (array > limits[1])).any():
+            raise invalid(name, value, f"must hold integers that fit {type}")
+        array = array.astype(type)
     if arrays.type_name(array.dtype) != type:
         raise invalid(
             f"the type of {name}", arrays.type_name(array.dtype), f"must be the descriptor's {type}"

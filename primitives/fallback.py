@@ -3,9 +3,8 @@
 import numpy as np
 
 from brgemm import activations
-from brgemm.arrays import cast, dtype_of
+from brgemm.arrays import cast, rounded
 from brgemm.isa.capabilities import BYTES, FLOATS
-from brgemm.isa.elements import ELEMENTS
 from brgemm.primitives.checks import Call
 from brgemm.runtime.machine import Array
 
@@ -40,14 +39,4 @@ def compute(call: Call) -> Array:
         y = activations.FUNCTIONS[name](cast(y, working), *parameters)
         y = y if call.mul is None else y * cast(call.mul, working)
         y = y if call.add is None else y + cast(call.add, working)
-        if problem.out in BYTES:
-            low, high = ELEMENTS[problem.out].limits or (0, 0)
-            y = np.fmin(np.fmax(_half_to_even(y) + problem.out_zero_point, low), high)
-        return cast(y, dtype_of(problem.out))
-
-
-def _half_to_even(y: Array) -> Array:
-    """`np.rint`, but whatever the rounding mode."""
-    floor = np.floor(y)
-    rounded: Array = floor + ((y > floor + 0.5) | ((y == floor + 0.5) & (floor % 2 == 1)))
-    return rounded
+        return rounded(y, problem.out, problem.out_zero_point)
