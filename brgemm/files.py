@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,7 +11,13 @@ import platformdirs
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("BRGEMM_CACHE_DIR", "").strip() or platformdirs.user_cache_dir("brgemm"))
+    if text := os.environ.get("BRGEMM_CACHE_DIR", "").strip():
+        return Path(text)
+    # With no home folder, platformdirs raises, or in older releases leaves "~" as it is.
+    with suppress(RuntimeError):
+        if (folder := platformdirs.user_cache_path("brgemm")).is_absolute():
+            return folder
+    return Path(os.devnull)  # nothing can be read or written under it
 
 
 def bundle_folder() -> Path | None:

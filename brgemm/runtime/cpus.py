@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 
 import threadpoolctl
@@ -15,8 +16,9 @@ from brgemm.runtime.probe import read
 def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The tightest CPU quota on this process's cgroups and their ancestors, in whole CPUs."""
     limits = []
-    for line in read(membership).splitlines() or ["0::/"]:
-        _, controllers, name = line.split(":", 2)
+    for controllers, name in re.findall(r"^\d+:([^:\n]*):(.*)", read(membership), re.MULTILINE) or [
+        ("", "/")
+    ]:
         for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
             if not controllers:
                 limits.append(read(root / group / "cpu.max").split())
@@ -24,7 +26,7 @@ def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/se
                 limits.append(
                     [read(root / "cpu" / group / f"cpu.cfs_{x}_us").strip() for x in ("quota", "period")]
                 )
-    finite = [pair for pair in limits if len(pair) == 2 and all(word.isdigit() for word in pair)]
+    finite = [pair for pair in limits if len(pair) == 2 and all(x.isdecimal() and int(x) for x in pair)]
     return min((-(-int(time) // int(period)) for time, period in finite), default=MAX_THREADS)
 
 
