@@ -1,7 +1,8 @@
 """A saved layer: `.npy` records one after another in one file.
 
 The first record is JSON, as bytes: the format version, the layer's settings and the other records' names.
-The last is a CRC-32 of everything before it. Each record starts at a multiple of 64 bytes.
+The last is a CRC-32 of everything before it, in every version, so that damage is told from a newer format.
+Each record starts at a multiple of 64 bytes.
 """
 
 import io
@@ -9,6 +10,7 @@ import json
 import math
 import mmap
 import os
+import stat
 import tokenize
 import zlib
 from pathlib import Path
@@ -86,9 +88,9 @@ def from_records(records: list[Array]) -> tuple[Weights, dict[str, Any]]:
 
 
 def _path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise invalid("path", path, "must be a str or a path")
-    return Path(path)
+    return Path(os.path.realpath(os.fsdecode(path)))  # so that a save follows a link and does not replace it
 
 
 def _head(array: Array) -> bytes:
@@ -98,8 +100,14 @@ def _head(array: Array) -> bytes:
 
 
 def save(path: Any, weights: Weights, options: Options) -> None:
+    place = _path(path)
     try:
-        with files.replacing(_path(path)) as file:
+        old = place.stat().st_mode if place.exists() else None
+        if old is not None and not stat.S_ISREG(old):
+            raise OSError("it is not a regular file")
+        with files.replacing(place) as file:
+            if old is not None:
+                os.fchmod(file.fileno(), stat.S_IMODE(old))
             checksum = 0
             for record in to_records(weights, options):
                 plain = np.ascontiguousarray(
@@ -129,11 +137,11 @@ def load(path: Any) -> tuple[Weights, dict[str, Any]]:
     try:
         with source.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        records = [_record(memory)]
-        records += [_record(memory) for _ in _header(records[0])["records"]]
-        end = memory.tell()
+        end = -len(_trailer(0))
         if memory[end:] != _trailer(zlib.crc32(memoryview(memory)[:end])):
             raise ValueError("its checksum does not match")
+        records = [_record(memory)]
+        records += [_record(memory) for _ in _header(records[0])["records"]]
         return from_records(records)
     except UnsupportedError:
         raise
