@@ -160,7 +160,8 @@ def check(activation: object) -> Activation:
 
 def split(activation: Activation) -> tuple[str, float, float]:
     """The key in FUNCTIONS, and two parameters."""
-    if activation == LeakyRelu(0):  # 0 * -inf would be NaN
+    # A slope that is 0 in float32 would turn -inf into NaN.
+    if isinstance(activation, LeakyRelu) and abs(activation.slope) <= 2.0**-150:
         return "relu", 0, 0
     if activation is None or isinstance(activation, str):
         return activation or "", 0, 0

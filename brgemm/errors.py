@@ -36,7 +36,10 @@ def real(name: str, value: object) -> float:
     """`value` as a float, if it is a real number other than NaN."""
     if not isinstance(value, numbers.Real) or value != value:
         raise invalid(name, value, "must be a number")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise invalid(name, value, "must fit a float") from None
 
 
 def choice(name: str, value: object, allowed: Collection[str]) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from brgemm import arrays
 from brgemm.errors import invalid
+from brgemm.isa.capabilities import FLOATS
 from brgemm.primitives import dispatch, fallback
 from brgemm.primitives.checks import check_call, check_out
 from brgemm.primitives.inner_product import inner_product
@@ -25,7 +26,6 @@ def matmul(
     out_dtype: Any = None,
 ) -> Any:
     """`a @ b`, with the types and options of `inner_product`. Transposed views are not copied."""
-    options = Options.check(target, threads, impl, None, out_dtype)
     list_type = arrays.float_type(a, b)
     left, right = arrays.read("a", a, list_type), arrays.read("b", b, list_type)
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-min(2, right.ndim)]:
@@ -40,6 +40,16 @@ def matmul(
         ) from None
     shape = (*batch, *left.shape[-2:-1], *(right.shape[-1:] if right.ndim > 1 else ()))
     given = None if out is None else check_out(out, shape)
+    # As in inner_product, a float32 out asks for the sums of 16-bit operands unrounded.
+    widening = given is not None and arrays.type_name(given.dtype) == "float32"
+    if (
+        out_dtype is None
+        and widening
+        and left.dtype == right.dtype
+        and arrays.type_name(left.dtype) in FLOATS
+    ):
+        out_dtype = "float32"
+    options = Options.check(target, threads, impl, None, out_dtype)
 
     wei = right[None] if right.ndim == 1 else right.swapaxes(-1, -2)
     if wei.ndim == 2:
