@@ -229,8 +229,23 @@ def test_encoders(kind, ids):
     config = transformers.AutoConfig.for_model(kind, **SMALL, initializer_range=0.2)
     model = transformers.AutoModel.from_config(config, add_pooling_layer=False)
     stock, report = pair(model)
-    assert (len(report.taken), [row.what for row in report.fusions]) == (12, ["gelu"] * 2)
+    fusions = ["gelu"] if kind == "mpnet" else ["+ residual", "gelu", "+ residual"]
+    assert (len(report.taken), [row.what for row in report.fusions]) == (12, fusions * 2)
     close(on_kernels(model, ids, fused=True)[0], stock(ids)[0], 1e-4)
+
+
+def test_residual_is_fused_only_while_dropout_is_off(x):
+    block = transformers.BertModel(transformers.BertConfig(**SMALL)).encoder.layer[0].attention.output
+    stock, _ = pair(block)
+    with watched() as (_, operators):
+        result = block(x, 2 * x)
+    assert not operators & {"aten::add", *PRODUCTS}
+    close(result, stock(x, 2 * x))
+    close(on_kernels(block, x[0], x), stock(x[0], x))  # the residual is the larger
+    torch.manual_seed(1)
+    expected = stock.train()(x, x)
+    torch.manual_seed(1)
+    close(on_kernels(block.train(), x, x), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Blocks that hand an activation, and a gate, to the linear layer before it.
+"""Blocks that hand an activation, a gate or a residual to the linear layer before it.
 
 A block looks at its parts on every call and changes none of them. So a part may be shared, replaced,
 hooked or called on its own, and the block then does what it did before.
@@ -21,27 +21,32 @@ from brgemm.primitives.torch_offload.mixin import Mixin, stock_class, stock_forw
 
 @dataclass(frozen=True)
 class Site:
-    """A layer whose result goes to `act` and nowhere else."""
+    """A fusion that a block would make now, if the layer were taken."""
 
     layer: nn.Module
-    act: Any
-    gate: str = ""  # the layer whose result multiplies the activation's
+    activation: Activation
+    what: str
 
 
-def fusable(layer: nn.Module, act: Any) -> Activation:
-    """The activation, unless a hook expects to see either module called."""
-    if _global_forward_hooks or _global_forward_pre_hooks:
-        return None
-    for part in (layer, act) if isinstance(act, nn.Module) else (layer,):
-        if part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__:
-            return None
-    return recognise(act)
+def _skippable(*parts: Any) -> bool:
+    """Whether no hook expects to see any of these modules called."""
+    if is_dynamo_compiling() or _global_forward_hooks or _global_forward_pre_hooks:
+        return False
+    for part in parts:
+        if isinstance(part, nn.Module) and (
+            part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__
+        ):
+            return False
+    return True
+
+
+def _site(layer: Any, act: Any, then: str = "") -> Iterator[Site]:
+    if _skippable(layer, act) and (activation := recognise(act)):
+        yield Site(layer, activation, f"{activation}{then}")
 
 
 def _fused(layer: Any, act: Any, src: Any, mul: Any = None) -> Tensor | None:
-    if is_dynamo_compiling() or not isinstance(layer, Offloaded):
-        return None
-    activation = fusable(layer, act)
+    activation = recognise(act) if isinstance(layer, Offloaded) and _skippable(layer, act) else None
     return None if activation is None else layer._run(src, activation, mul)
 
 
@@ -59,7 +64,8 @@ class Block(Mixin):
 class Chain(Block):
     @staticmethod
     def sites(block: Any) -> Iterator[Site]:
-        return (Site(layer, act) for layer, act in pairwise(block))
+        for layer, act in pairwise(block):
+            yield from _site(layer, act)
 
     def forward(self: Any, input: Any) -> Any:
         steps: list[Any] = [*self, None]
@@ -76,16 +82,33 @@ class Chain(Block):
 class Intermediate(Block):
     @staticmethod
     def sites(block: Any) -> Iterator[Site]:
-        yield Site(block.dense, block.intermediate_act_fn)
+        return _site(block.dense, block.intermediate_act_fn)
 
     def forward(self: Any, hidden_states: Any) -> Any:
         return _activated(self.dense, self.intermediate_act_fn, hidden_states)
 
 
+class Residual(Block):
+    @staticmethod
+    def sites(block: Any) -> Iterator[Site]:
+        if _adds(block.dense, block.dropout):
+            yield Site(block.dense, None, "+ residual")
+
+    def forward(self: Any, hidden_states: Any, input_tensor: Any) -> Any:
+        dense, dropout, total = self.dense, self.dropout, None
+        if isinstance(dense, Offloaded) and _adds(dense, dropout):
+            total = dense._run(hidden_states, add=input_tensor)
+        return self.LayerNorm(dropout(dense(hidden_states)) + input_tensor if total is None else total)
+
+
+def _adds(layer: Any, dropout: Any) -> bool:
+    return type(dropout) is nn.Dropout and not dropout.training and _skippable(layer, dropout)
+
+
 class Mlp(Block):
     @staticmethod
     def sites(block: Any) -> Iterator[Site]:
-        yield Site(block.c_fc, block.act)
+        return _site(block.c_fc, block.act)
 
     def forward(self: Any, hidden_states: Any) -> Any:
         return self.dropout(self.c_proj(_activated(self.c_fc, self.act, hidden_states)))
@@ -94,7 +117,7 @@ class Mlp(Block):
 class GatedMlp(Block):
     @staticmethod
     def sites(block: Any) -> Iterator[Site]:
-        yield Site(block.gate_proj, block.act_fn, "up_proj")
+        return _site(block.gate_proj, block.act_fn, " * up_proj")
 
     def forward(self: Any, x: Any) -> Any:
         gate, act, up = self.gate_proj, self.act_fn, self.up_proj(x)
@@ -117,7 +140,7 @@ class NoFastPath(Block):
 class EncoderLayer(NoFastPath):
     @staticmethod
     def sites(block: Any) -> Iterator[Site]:
-        yield Site(block.linear1, block.activation)
+        return _site(block.linear1, block.activation)
 
     def _ff_block(self: Any, x: Any) -> Any:
         return self.dropout2(self.linear2(self.dropout(_activated(self.linear1, self.activation, x))))
@@ -129,6 +152,11 @@ _TRANSFORMERS: list[tuple[type[Block], set[str], set[str]]] = [
         Intermediate,
         {"BertIntermediate", "RobertaIntermediate", "XLMRobertaIntermediate", "MPNetIntermediate"},
         {"dense", "intermediate_act_fn"},
+    ),
+    (
+        Residual,
+        {f"{model}{part}Output" for model in ("Bert", "Roberta", "XLMRoberta") for part in ("", "Self")},
+        {"dense", "dropout", "LayerNorm"},
     ),
     (Mlp, {"GPT2MLP"}, {"c_fc", "act", "c_proj", "dropout"}),
     (

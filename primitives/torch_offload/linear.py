@@ -29,11 +29,13 @@ class Offloaded(Mixin):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Linear and Conv1D name their argument differently.
         given = (*args, *kwargs.values()) if kwargs else args
-        result = self._run(given[0], None, None) if len(given) == 1 else None
+        result = self._run(given[0]) if len(given) == 1 else None
         return super().forward(*args, **kwargs) if result is None else result
 
-    def _run(self, src: Any, activation: Activation, mul: Any) -> Tensor | None:
-        """`activation(self(src)) * mul`, or None if this call is for PyTorch."""
+    def _run(
+        self, src: Any, activation: Activation = None, mul: Any = None, add: Any = None
+    ) -> Tensor | None:
+        """`activation(self(src)) * mul + add`, or None if this call is for PyTorch."""
         if (
             # Each of these needs to see the operation, or changes its meaning.
             is_dynamo_compiling()
@@ -54,7 +56,7 @@ class Offloaded(Mixin):
             if _wants_gradient(weight) or _wants_gradient(bias):
                 self._packed = None  # a step may follow, and fused optimizers do not count their changes
                 return None
-            if src.requires_grad or _wants_gradient(mul):
+            if src.requires_grad or _wants_gradient(mul) or _wants_gradient(add):
                 return None
 
         packed = self._packed
@@ -62,15 +64,16 @@ class Offloaded(Mixin):
             packed = self._packed = Packed(self._settings, weight, bias)
         if src.dtype is not packed.dtype or not src.is_cpu:
             return None
-        if mul is not None and (type(mul) is not Tensor or mul.dtype is not src.dtype):
-            return None
+        for side in (mul, add):
+            if side is not None and (type(side) is not Tensor or side.dtype is not src.dtype):
+                return None
         layer = packed.layers.get(activation) or packed.pack(activation)
         if layer is None:
             return None
         try:
             if src.is_nested:
-                return _run_nested(layer, src) if mul is None else None
-            result: Tensor = layer(src, mul=mul)
+                return _run_nested(layer, src) if mul is add is None else None
+            result: Tensor = layer(src, mul=mul, add=add)
         except InvalidArgumentError:
             return None  # PyTorch takes it, or raises the error that its users expect
         return result

@@ -31,15 +31,10 @@ def offload(model: nn.Module, quantize: str | None = None, target: str | None = 
 
     names = {module: name or "(model)" for name, module in model.named_modules()}
     kinds = {module: kind for module in names if (kind := blocks.block_for(module))}
-    fusions = [
-        (block, site, activation)
-        for block, kind in kinds.items()
-        for site in kind.sites(block)
-        if site.layer in names and (activation := blocks.fusable(site.layer, site.act))
-    ]
+    sites = [(block, site) for block, kind in kinds.items() for site in kind.sites(block)]
     endings: dict[nn.Module, set[Activation]] = {}
-    for _, site, activation in fusions:
-        endings.setdefault(site.layer, set()).add(activation)
+    for _, site in sites:
+        endings.setdefault(site.layer, set()).add(site.activation)
 
     reasons = dict(_obstacles(names))
     heads = set(_heads(names)) if quantize == "int4" else set()
@@ -52,9 +47,9 @@ def offload(model: nn.Module, quantize: str | None = None, target: str | None = 
                 reasons[module] = packed.obstacle
             else:
                 taken[module] = packed
-    fusions = [fusion for fusion in fusions if fusion[1].layer in taken]
+    sites = [(block, site) for block, site in sites if site.layer in taken]
 
-    fused = {block for block, _, _ in fusions}
+    fused = {block for block, _ in sites}
     for module in names:
         linear.release(module)
         if module in taken:
@@ -66,10 +61,7 @@ def offload(model: nn.Module, quantize: str | None = None, target: str | None = 
 
     return Report(
         tuple(Taken(names[module], _describe(packed)) for module, packed in taken.items()),
-        tuple(
-            Fusion(names[site.layer], f"{activation} * {site.gate}" if site.gate else str(activation))
-            for _, site, activation in fusions
-        ),
+        tuple(Fusion(names[site.layer], site.what) for _, site in sites),
         tuple(Left(name, reasons[module]) for module, name in names.items() if module in reasons),
         sum(layer.nbytes for packed in taken.values() for layer in packed.layers.values() if layer),
     )
