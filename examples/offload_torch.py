@@ -1,0 +1,30 @@
+"""Sentence embeddings from MiniLM, with its linear layers on generated kernels.
+
+Needs torch and transformers, and downloads the model (90 MB) on the first run.
+"""
+
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+from brgemm.primitives.torch_offload import offload
+
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = ["The board has eight RISC-V cores.", "This computer has an octa-core CPU.", "It rained all day."]
+
+model = AutoModel.from_pretrained(NAME)
+batch = AutoTokenizer.from_pretrained(NAME)(SENTENCES, padding=True, return_tensors="pt")
+
+
+@torch.inference_mode()  # a call that needs gradients stays with PyTorch
+def embed():
+    states = model(**batch).last_hidden_state
+    return torch.nn.functional.normalize((states * batch.attention_mask[..., None]).sum(1))
+
+
+stock = embed()
+print(offload(model))
+ours = embed()
+
+print(f"largest difference from stock PyTorch: {(ours - stock).abs().max():.1e}")
+for sentence, similarity in zip(SENTENCES, ours @ ours[0], strict=True):
+    print(f"{similarity:5.2f}  {sentence}")
