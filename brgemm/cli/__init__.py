@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import brgemm
-from brgemm.cli import info, run, show
+from brgemm.cli import bench, export, info, precompile, run, show, tune
 from brgemm.errors import BrgemmError, InvalidArgumentError
 
 FAILURE, MISTAKE = 1, 2
@@ -19,6 +19,10 @@ COMMANDS = {
     "ir": (show.declare, show.ir),
     "asm": (show.declare, show.asm),
     "run": (run.declare, run.run),
+    "bench": (bench.declare, bench.bench),
+    "tune": (tune.declare, tune.tune),
+    "precompile": (precompile.declare, precompile.precompile),
+    "export": (export.declare, export.export),
 }
 
 

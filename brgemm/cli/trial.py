@@ -1,0 +1,65 @@
+"""Trials of tunings on this machine: are their kernels exact, and how fast are they?"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean, median
+
+import numpy as np
+
+from brgemm.cli import timing
+from brgemm.cli.benchdnn import Shape
+from brgemm.isa.targets import Target, Tuning
+from brgemm.primitives import dispatch
+from brgemm.primitives.arrange import arrange
+from brgemm.primitives.checks import check_call
+from brgemm.primitives.weights import Options, Weights
+
+# From one row to many, with ragged edges, and whether each is a layer or a one-off call.
+WORKLOAD = (
+    (Shape(1, 1024, 1024), True),
+    (Shape(14, 768, 1500), True),
+    (Shape(50, 2000, 328), True),
+    (Shape(128, 640, 512), True),
+    (Shape(64, 512, 448), False),
+)
+
+
+class Trial:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        generator = np.random.default_rng(0)
+        self._problems = []
+        for (mb, ic, oc), layer in WORKLOAD:
+            # Small integers, whose sums are exact in any order.
+            src, wei, bias = (
+                generator.integers(-4, 5, size).astype("f4") for size in ((mb, ic), (oc, ic), oc)
+            )
+            expected = np.einsum("mk,nk->mn", src, wei) + bias  # not BLAS, whose threads would spin on
+            self._problems.append((src, Weights.check(wei, bias, None, None, None, None), expected, layer))
+
+    def prepare(self, tuning: Tuning) -> list[Callable[[], object]] | None:
+        """The workload's calls on one thread, compiled and run once. None if a result is wrong."""
+        options = Options(replace(self._target, tuning=tuning), self._target.name, 1, "jit")
+        calls: list[Callable[[], object]] = []
+        for src, raw, expected, layer in self._problems:
+            weights, impl = arrange(raw, options, owned=False) if layer else (raw, None)
+            out = np.full_like(expected, np.nan)
+            call = check_call(src, weights, options, out, None, None)
+            _, job = dispatch.execute(call, options, impl)
+            if not (job and np.array_equal(out, expected)):
+                return None
+            calls.append(partial(job, call.operands(out)))
+        return calls
+
+
+def speeds(workloads: Sequence[list[Callable[[], object]]], seconds: float) -> list[float]:
+    """Each workload's speed over the first one's.
+
+    Times are compared within a round, since a machine's speed drifts; the median drops disturbed rounds.
+    """
+    ratios = []
+    for calls in zip(*workloads, strict=True):
+        rounds = timing.interleaved(dict(enumerate(calls)), seconds / len(workloads[0]))
+        ratios.append([median(np.divide(rounds[0], times)) for times in rounds.values()])
+    return [geometric_mean(column) for column in zip(*ratios, strict=True)]

@@ -1,0 +1,63 @@
+"""`tune`: lets this machine choose its tile and blocks, and saves them as its profile."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+
+from brgemm import compiler, files, profiles, selection
+from brgemm.cli import options, search
+from brgemm.cli.info import describe, describe_tuning, emulated
+from brgemm.cli.output import progress, require_writable
+from brgemm.errors import UnsupportedError
+from brgemm.isa.targets import Target
+
+
+def declare(parser: ArgumentParser) -> None:
+    options.target(parser)
+    parser.add_argument(
+        "--seconds", type=options.seconds, default=60.0, metavar="S", help="roughly how long (default: 60)"
+    )
+    parser.add_argument(
+        "--reset", action="store_true", help="remove the profile, and so restore the defaults"
+    )
+
+
+def tune(args: Namespace) -> None:
+    """Time tiles and blocks on this machine, and save the best as the profile that later runs use."""
+    untuned = selection.untuned(selection.requested(args.target))
+    path = selection.tuned_path(untuned.name)
+    if args.reset:
+        print(f"removed {path}" if path.exists() else f"{untuned.name} has no tuned profile")
+        path.unlink(missing_ok=True)
+        selection.forget()
+        return
+
+    target = selection.resolve(args.target)
+    _require_tunable(target)
+    files.cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+    require_writable(path)
+    found = search.Search(target, untuned.tuning, args.seconds)
+    with progress("tuning", total=search.STEPS, unit="step") as bar:
+        for _ in found.steps():
+            bar.update()
+    profiles.write(path, replace(target, tuning=found.best), cpu=selection.cpu_name())
+    selection.forget()
+
+    print(f"target   {describe(target)}")
+    print(f"tried    {len(found.tried)} tunings")
+    print(f"before   {describe_tuning(target.tuning)}")
+    print(f"after    {describe_tuning(found.best)}{' (the defaults)' * (found.best == untuned.tuning)}")
+    print(f"speed    {found.over_start:.2f} times that before, {found.over_defaults:.2f} times the defaults'")
+    print(f"saved    {path}")
+
+
+def _require_tunable(target: Target) -> None:
+    if not target.isa.arch:
+        raise UnsupportedError(f"there are no kernels to tune for {describe(target)}")
+    selection.check_runnable(target)
+    if emulated(target):
+        raise UnsupportedError(
+            f"{target.name} runs under emulation here, where times mean nothing: tune on a board"
+        )
+    if selection.bundled(target):
+        raise UnsupportedError("the bundle's profile would override a tuned one: unset BRGEMM_BUNDLE")
+    compiler.llvm()
