@@ -1,0 +1,78 @@
+"""Cuts a graph into stages: layers, then one ONNX Runtime session, then layers again, and so on.
+
+Everything runs in the earliest stage that it can, which gives the fewest sessions.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from brgemm.primitives.onnx_offload import patterns
+from brgemm.primitives.onnx_offload.graph import Graph, Node
+from brgemm.primitives.onnx_offload.patterns import Match
+
+
+@dataclass
+class Stage:
+    layers: list[Match] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # the session's, but for those that make constants
+    exports: list[str] = field(default_factory=list)  # what later steps, or the caller, want of it
+
+    def needs(self, name: str) -> bool:
+        return any(name in unit.reads for units in (self.layers, self.nodes) for unit in units)
+
+
+class _Times:
+    """When each value is ready. Stage s runs its layers at time 2s, and its session at 2s + 1."""
+
+    def __init__(self, graph: Graph, matches: Sequence[Match]) -> None:
+        self._graph = graph
+        self._ready: dict[str, int] = {}
+        self.units: dict[Match | Node, int] = {}
+        owners = {node: match for match in matches for node in match.nodes}
+        for node in graph.nodes:
+            match = owners.get(node)
+            if match and node is match.nodes[-1]:
+                time = max(map(self.for_layer, match.reads))
+                self._place(match, time + time % 2)
+            elif not match and not graph.static.issuperset(node.writes):
+                self._place(node, max((self._ready.get(name, 0) for name in node.reads), default=0) | 1)
+
+    def _place(self, unit: Match | Node, time: int) -> None:
+        self.units[unit] = time
+        self._ready.update(dict.fromkeys(unit.writes, time))
+
+    def for_layer(self, name: str) -> int:
+        # A session makes its own constants. A layer gets those that need computing from the first one.
+        computed = name in self._graph.static and self._graph.constant(name) is None
+        return 1 if computed else self._ready.get(name, 0)
+
+    def in_time(self, match: Match, name: str) -> bool:
+        return self.for_layer(name) <= self.units[match]
+
+
+def fuse_neighbours(graph: Graph, matches: Sequence[Match]) -> None:
+    """Add the gates and residuals that would not hold a layer back: waiting could cost a session."""
+    times, claimed = _Times(graph, matches), {node for match in matches for node in match.nodes}
+    for match in matches:
+        patterns.extend(graph, match, partial(times.in_time, match), claimed)
+        claimed.update(match.nodes)
+
+
+def stages(graph: Graph, matches: Sequence[Match], constants: Collection[str]) -> list[Stage]:
+    """`constants` are the values that the caller has at hand."""
+    units = _Times(graph, matches).units
+    result = [Stage() for _ in range(max(units.values(), default=0) // 2 + 1)]
+    wanted = dict(graph.outputs)
+    made_at = {name: time for unit, time in units.items() for name in unit.writes}
+    for unit, time in units.items():
+        if isinstance(unit, Match):
+            result[time // 2].layers.append(unit)
+            wanted.update(dict.fromkeys(unit.reads))
+        else:
+            result[time // 2].nodes.append(unit)
+            wanted.update({name: None for name in unit.reads if made_at.get(name, time) != time})
+    for name in wanted:
+        if name not in constants and name not in graph.inputs and (time := made_at.get(name, 1)) % 2:
+            result[time // 2].exports.append(name)
+    return result

@@ -1,0 +1,75 @@
+"""A model's declared inputs and outputs, and the check of a feed against them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from brgemm.errors import invalid
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Spelt as in ONNX Runtime's `NodeArg`."""
+
+    name: str
+    shape: list[int | str | None]
+    type: str
+
+    @classmethod
+    def of(cls, value: onnx.ValueInfoProto) -> "Argument":
+        shape = [
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+            for d in value.type.tensor_type.shape.dim
+        ]
+        return cls(value.name, shape, _spell(value.type))
+
+
+def _spell(type: onnx.TypeProto) -> str:
+    def element(code: int) -> str:
+        return str(onnx.TensorProto.DataType.Name(code)).lower()
+
+    match kind := type.WhichOneof("value"):
+        case "tensor_type" | "sparse_tensor_type":
+            return f"{kind.removesuffix('_type')}({element(getattr(type, kind).elem_type)})"
+        case "sequence_type":
+            return f"seq({_spell(type.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_spell(type.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({element(type.map_type.key_type)},{_spell(type.map_type.value_type)})"
+    return "undefined"
+
+
+class Input:
+    """A feed may reach a layer without passing through ONNX Runtime, so its checks are made here."""
+
+    def __init__(self, value: onnx.ValueInfoProto) -> None:
+        self.argument = Argument.of(value)
+        self.optional = value.type.HasField("optional_type")
+        self._sizes = [(axis, size) for axis, size in enumerate(self.argument.shape) if isinstance(size, int)]
+        code = value.type.tensor_type.elem_type
+        numeric = 0 < code <= onnx.TensorProto.UINT64 and code != onnx.TensorProto.STRING
+        self._dtype = helper.tensor_dtype_to_np_dtype(code) if numeric else None
+
+    def check(self, feed: Any) -> Any:
+        if self._dtype is None:
+            return feed
+        name, shape = self.argument.name, self.argument.shape
+        array = feed if type(feed) is np.ndarray else self._convert(feed)
+        if array.dtype != self._dtype:
+            raise invalid(f"the type of {name}", str(array.dtype), f"must be {self._dtype}")
+        if shape and (array.ndim != len(shape) or any(array.shape[i] != size for i, size in self._sizes)):
+            raise invalid(f"the shape of {name}", array.shape, f"must be {shape}")
+        return array
+
+    def _convert(self, feed: Any) -> Any:
+        if isinstance(feed, onnxruntime.OrtValue) and feed.is_tensor():
+            return feed.numpy()
+        try:
+            return np.asarray(feed, self._dtype if isinstance(feed, list) else None)
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise invalid(self.argument.name, feed, f"must be an array of {self._dtype}") from error
