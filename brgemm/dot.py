@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from brgemm.emitter import TILE_PARAMETERS
 from brgemm.isa.elements import ELEMENTS, accumulator
-from brgemm.isa.ir import Function, Value
+from brgemm.isa.ir import Function, Value, Variable
 from brgemm.isa.targets import Isa
 from brgemm.isa.vector import Lanes
 from brgemm.routine import Routine, lanes_of
@@ -28,22 +28,48 @@ class Dot(Routine):
         b_rows = [f["b"] + j * f["ldb"] for j in range(self.columns)]
         bias = [(f["init"] + 4 * j).load(ELEMENTS[type].ir) for j in range(self.columns)]
 
-        def load(lanes: Lanes, row: Value, index: Value, element: str) -> Value:
-            x = lanes.load(row + index * ELEMENTS[element].size, element)
-            return lanes.widen(x, element, self.operand)
+        f.keep_order = isa.in_order
 
         with f.loop(f["groups"]):
-            a_rows = [a + i * f["lda"] for i in range(self.rows)]
-            sums = [[f.variable(whole.zero(type)) for _ in b_rows] for _ in a_rows]
-            for index, lanes in whole.sweep(f["k"]):
-                b = [load(lanes, row, index, self.b) for row in b_rows]
-                for a_row, totals in zip(a_rows, sums, strict=True):
-                    x = load(lanes, a_row, index, self.a)
-                    for total, y in zip(totals, b, strict=True):
-                        total.set(lanes.fma(total.get(), x, y, self.operand, keep_tail=lanes is not whole))
-            for totals in sums:
-                for j, total in enumerate(totals):
-                    (c + 4 * j).store(whole.sum(total.get()) + bias[j])
+            rows = [f.variable(row) for row in (*b_rows, *(a + i * f["lda"] for i in range(self.rows)))]
+            sums = [[f.variable(whole.zero(type)) for _ in b_rows] for _ in range(self.rows)]
+            for _, lanes in whole.sweep(f["k"]):
+                self._step(lanes, rows[self.columns :], rows[: self.columns], sums)
+            totals = [[whole.sum(total.get()) for total in row] for row in sums]
+            for row in totals:
+                for j, total in enumerate(row):
+                    (c + 4 * j).store(total + bias[j])
                 c.set(c + f["ldc"])
             a.set(a + f["a_move"])
         return f
+
+    def _step(
+        self, lanes: Lanes, a_rows: list[Variable], b_rows: list[Variable], sums: list[list[Variable]]
+    ) -> None:
+        """Each load is issued before the multiply-adds that the previous one made possible."""
+        a: list[Value] = []
+        b: list[Value] = []
+        ready: list[tuple[int, int]] = []
+
+        def multiply() -> None:
+            for i, j in ready:
+                total = sums[i][j]
+                total.set(
+                    lanes.fma(total.get(), a[i], b[j], self.operand, keep_tail=lanes.length is not None)
+                )
+
+        # The shorter side first: it stays in registers while the longer one passes by.
+        sides = sorted([(a, a_rows, self.a), (b, b_rows, self.b)], key=lambda side: len(side[1]))
+        for loaded, rows, element in sides:
+            for row in rows:
+                x = lanes.load(row, element)
+                row.set(row + lanes.width * ELEMENTS[element].size)
+                multiply()
+                loaded.append(lanes.widen(x, element, self.operand))
+                ready = [
+                    (i, j)
+                    for i in range(len(a))
+                    for j in range(len(b))
+                    if (i if loaded is a else j) == len(loaded) - 1
+                ]
+        multiply()

@@ -74,7 +74,7 @@ class Value:
         return self.like(other) - self
 
     def __truediv__(self, other: Operand) -> Value:
-        return self._binary("udiv", "fdiv", other)
+        return self._binary("sdiv", "fdiv", other)
 
     def __and__(self, other: Int) -> Value:
         return self._binary("and", "", other)

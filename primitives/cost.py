@@ -52,15 +52,17 @@ def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int
         and width * column <= tuning.inner_bytes
         and n > width
     ):
-        most = tuning.outer_bytes / max(column, 4 * tiling.rows)
-        yield Blocks(min(m, tiling.rows), _even(n, most, width), k, k, across=True)
+        for most in (tuning.inner_bytes, tuning.outer_bytes):
+            yield Blocks(
+                min(m, tiling.rows), _even(n, most / max(column, 4 * tiling.rows), width), k, k, across=True
+            )
     for mc in dict.fromkeys(_even(m, most, tiling.rows) for most in (MOST_ROWS, 128, 64, 32, STREAMS)):
         if isinstance(tiling.tile, Dot):
             depths = [(k, k)]
         else:
             reused = mc > tiling.tile.rows or tiling.pack_wei
             # Each strip's weights pass through L2 beside src, and push it out.
-            ko = _even(k, tuning.outer_bytes / ((mc + width // 2 * (mc > 2)) * size), quantum)
+            ko = _even(k, tuning.outer_bytes / ((mc + width // 2) * size), quantum)
             depths = [(ko, _even(ko, tuning.inner_bytes / (width * column / k), quantum) if reused else ko)]
             if problem.oc_contiguous and k > 8 and not tiling.pack_src:
                 depths.append((8, 8))  # few enough rows of weights to stream them side by side
@@ -83,7 +85,7 @@ def _pipeline(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, 
         if isinstance(tile, Dot):
             sums, loads = rows * tile.columns, rows + tile.columns
             step = tile.lmul * (
-                max(sums * costs.fma, loads * costs.load) + target.isa.in_order * sums * costs.fma * 0.8
+                max(sums * costs.fma, loads * costs.load) + target.isa.in_order * sums * costs.fma * 0.6
             )
             return (
                 ceil_div(k, tile.lmul * lanes) * max(step, costs.latency) + sums * costs.reduce + costs.tile
@@ -118,7 +120,7 @@ def _memory(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m:
     src, wei, out = ELEMENTS[problem.src].size, FORMATS[problem.format].size, ELEMENTS[problem.out].size
     operand = ELEMENTS[tiling.tile.operand].size
     a, b = operand if tiling.pack_src else src, operand if tiling.pack_wei else wei
-    everything = problem.batch * (m * k * src + n * k * wei + m * n * out)
+    everything = problem.batch * (m * k * src + n * k * wei + m * n * out) + blocks.keep * nc * k * b
 
     def traffic(size: float, run: float, reach: float) -> float:
         """Fetching `size` bytes in runs of `run`, when `reach` bytes have passed since their last use."""
@@ -133,7 +135,7 @@ def _memory(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m:
     elif problem.oc_contiguous and not isinstance(tiling.tile, Dot):
         wei_run = (nc if ko <= STREAMS else width) * wei
     else:
-        wei_run = kc * wei
+        wei_run = kc * wei if kc < k else inf
     block, block_run = kc * width * b, inf
     if not (problem.panel or tiling.pack_wei or isinstance(tiling.tile, Dot)):
         # Read in place, each row of a block takes up whole sets of L1, and perhaps a TLB entry.
@@ -142,6 +144,7 @@ def _memory(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m:
         block, block_run = kc * footprint, width * b
 
     total = traffic(n * k * wei, wei_run, everything)
+    total += blocks.keep * traffic(n * k * b, 4 * LINE, everything)
     between_rows = nc * k * b + mc * (k * src + nc * out)
     total += (row_blocks - 1) * (
         traffic(n * k * b, inf, between_rows) if blocks.keep else traffic(n * k * wei, wei_run, between_rows)

@@ -28,6 +28,7 @@ FIELDS = (*_WORDS.split(), *(f"{operand}_{fact}" for operand in OPERANDS for fac
 BOUNDS = ("batch", "batches", "row", "rows", "column", "columns")  # of each share, after the fields
 HEADER = ("job", "budget", "resume", "unfinished", *OPERANDS)
 HEADER_BYTES = COUNTERS_BYTES = 128
+STACK_BYTES = 32 * 1024
 DONE, UNFINISHED, REFUSED = range(3)
 
 
@@ -46,12 +47,14 @@ class Record:
 class Enter(Routine):
     """Runs one slice of a job, of `budget << slice` strips a share.
 
-    Slice 0 first refuses `operands` if one is misaligned or overlaps the output.
+    Slice 0 first refuses `operands` if one is misaligned or overlaps the output. With a null `space`, the
+    workspace is on the stack.
     """
 
     def emit(self, isa: Isa) -> Function:
         f = Function(signature("*job *space *operands slice"), "i64")
-        job, header = Record(f["job"], FIELDS), Record(f["space"], HEADER)
+        space = f.where(f["space"].eq(0), f.stack(f"[{STACK_BYTES} x i8]"), f["space"])
+        job, header = Record(f["job"], FIELDS), Record(space, HEADER)
         with f.when(f["slice"].eq(0)):
             out = f["operands"].load()
             start, end = out + job.out_low, out + job.out_high
@@ -67,7 +70,7 @@ class Enter(Routine):
         header.budget.set(job.budget << f["slice"])
         header.resume.set(f["slice"])
         header.unfinished.set(DONE)
-        parallel_for(f, isa, job.pool.get(), job.share.get(), f["space"], job.shares.get())
+        parallel_for(f, isa, job.pool.get(), job.share.get(), space, job.shares.get())
         f.leave(header.unfinished)
         return f
 
@@ -201,7 +204,7 @@ class _Nest:
         """One inner block of weights: its address, its row stride, and the same block of the next strip."""
         f, job = self.f, self.job
         strip = self.wei + self.column * job.wei_column
-        b = f.variable(strip + (k * f.where(whole, job.wei_16_steps, job.tail_16_steps) >> 4))
+        b = f.variable(strip + (k * f.where(whole, job.wei_16_steps, job.tail_16_steps) / 16))
         ldb = f.variable(f.where(whole, job.ldb, job.tail_ldb))
         with f.when(job.pack_wei.ne(0)):
             pitch = job.width * job.operand_size

@@ -13,10 +13,9 @@ from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import PAGE
 from brgemm.primitives import driver
-from brgemm.primitives.driver import REFUSED, UNFINISHED
+from brgemm.primitives.driver import REFUSED, STACK_BYTES, UNFINISHED
 from brgemm.primitives.plan import Plan, Schedule
 from brgemm.primitives.problem import Problem, ceil_div, last_pitch, round_up
-from brgemm.primitives.shortcuts import STACK_BYTES
 from brgemm.runtime import cpus
 from brgemm.runtime.machine import Array, extent
 from brgemm.runtime.native import Native
@@ -79,6 +78,8 @@ class Job:
 
         False, with nothing written, if the driver refuses the operands or the number of CPUs has changed.
         """
+        if self.small:
+            return first_slice(0) != REFUSED
         if self._cpus:
             if self._cpus != cpus.available(self._threads):
                 return False

@@ -13,6 +13,8 @@ from brgemm.primitives.plan import Plan
 from brgemm.primitives.shortcuts import RAN, Shortcuts
 from brgemm.primitives.weights import Options, Weights
 
+# What os.environ keeps its bytes in. Its own `get` takes a tenth of a small call.
+_environment: dict[bytes, bytes] = vars(environ)["_data"]
 _shortcuts: dict[Hashable, Shortcuts] = {}
 
 
@@ -45,7 +47,7 @@ def inner_product(
         key = (
             threads,
             type(threads),
-            environ.get("BRGEMM_TARGET") if target is None else target,
+            _environment.get(b"BRGEMM_TARGET") if target is None else target,
             impl,
             activation,
             out_dtype,

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from brgemm.primitives.executor import Job
 
 REMEMBERED = 64
-STACK_BYTES = 32 * 1024  # a job with a workspace this small runs within the lookup
-SIGNATURE_WORDS = len(OPERANDS) * (2 + 2 * 64)
+MOST_AXES = 6
+SIGNATURE_WORDS = len(OPERANDS) * (2 + 2 * MOST_AXES)
 RAN, UNKNOWN = -1, -2  # or the index of the shortcut that fits
 # A bundle may be made by another Python, so sizes that differ between versions are data.
 TABLE = ("object_head", "tuple_head", "none", "ndarray", "given", "count", "entries")
@@ -68,9 +68,8 @@ class Lookup(Routine):
             (addresses + at).store((entry.fixed_out.address + at).load())
         with f.loop(table.given * 8, 8) as at, f.when((items + at).load().ne(table.none)):
             (addresses + at).store(((items + at).load("ptr") + table.object_head + DATA).load())
-        status, space = f.variable(REFUSED), (f["choice"] & -PAGE).cast("inttoptr", "ptr")
+        status, space = f.variable(REFUSED), f["choice"] & -PAGE
         with f.when(((items.load("ptr") + table.object_head + FLAGS).load("i32") & WRITEABLE).ne(0)):
-            space = f.where(space.eq(0), f.stack(f"[{STACK_BYTES} x i8]"), space)
             status.set(f.call("i64", entry.enter, entry.job, space, addresses, 0))
         f.leave(f.where(searching, f.where(status.eq(DONE), RAN, UNKNOWN), status))
         return f
@@ -95,6 +94,8 @@ class Lookup(Routine):
                 code = (dtype.load("ptr") + table.object_head + KIND).load("i32").cast("zext", "i64")
                 append(f.where((code & 0xFF).eq(ord("V")), dtype.load(), code & 0xFFFFFF))
                 append(ndim)
+                with f.when(ndim > MOST_AXES):
+                    f.leave(UNKNOWN)
                 with f.loop(ndim * 8, 8) as axis:
                     for field in (SHAPE, STRIDES):
                         append(((array + field).load("ptr") + axis).load())

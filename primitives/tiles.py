@@ -66,7 +66,7 @@ def _dots(problem: Problem, target: Target, operand: str) -> Iterator[Tiling]:
     # One LMUL for every tile, since it fixes the order of summation. LMUL 1 loads at two thirds the rate.
     lmul = min(2, target.isa.lmuls[-1])
     groups = DOT_GROUPS if problem.src == problem.format == operand else DOT_GROUPS - 3
-    for rows in range(1, min(4, problem.mb) + 1):
+    for rows in range(1, min(4 if problem.oc > 1 else 6, problem.mb) + 1):
         columns = min(problem.oc, (groups - rows) // (rows + 1))
         tile = Dot(rows, columns, lmul, problem.src, problem.format, operand)
         yield Tiling(
@@ -88,6 +88,7 @@ def _tiles(problem: Problem, target: Target, operand: str, stage: PackWeights | 
         not (stage or narrow_end)
         and mb * 2 * vectors * tuning.lmul <= WIDE_REGISTERS
         and mb <= 2
+        and not (isa.in_order and problem.panel and format == operand)  # loads alone set the pace
         and (isa.tile_rows(2 * vectors, tuning.lmul, spare) >= mb)
     ):
         vectors *= 2
