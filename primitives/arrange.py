@@ -6,7 +6,7 @@ import numpy as np
 
 from brgemm import arrays, selection
 from brgemm.errors import UnsupportedError
-from brgemm.isa.capabilities import FLOATS, QUANTIZED, Way, way_for
+from brgemm.isa.capabilities import FLOATS, QUANTIZED, TABLE, Way, way_for
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import Target
@@ -28,7 +28,10 @@ def arrange(weights: Weights, options: Options, *, owned: bool) -> tuple[Weights
     They are copied unless they are `owned` and already in that layout.
     """
     target, impl = options.target, options.impl
-    src = "float32" if weights.type in QUANTIZED.values() else weights.type
+    # Of the types of src that these weights take, the first that has a kernel here: their own, else float32.
+    rows = [row.on(target) for row in TABLE.values() if row.weights == weights.type]
+    rows.sort(key=lambda row: (not row.way, row.src != weights.type))
+    src = rows[0].src if rows else weights.type
     try:
         if impl != "numpy" and weights.oc * weights.ic:
             way = way_for(target, src, weights.type)
