@@ -1,0 +1,209 @@
+"""What a machine is taken for, and how many threads it gets."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import threadpoolctl
+from support import needs_avx2, run_python
+
+import brgemm
+from brgemm.isa.detect import Probe, detect, hwprobe_extensions, rvv_obstacle
+from brgemm.isa.targets import TARGETS
+from brgemm.runtime import cpus
+
+HWCAP_GC, HWCAP_GCV = 0x112D, 0x20112D
+# Copied from Linux's asm/hwprobe.h, so that a slip in the library's own table shows.
+HWPROBE = {"v": 1 << 2, "zfhmin": 1 << 28, "zvfh": 1 << 30, "zvfhmin": 1 << 31, "zvfbfwma": 1 << 54}
+K1 = "rv64imafdcv_sscofpmf_sstc_svpbmt_zicbom_zicboz_zicbop_zihintpause"
+K230 = "rv64imafdcv_zicbom_zicboz_zicntr_zicsr_zifencei_zihpm_zba_zbb_zbs_svpbmt"
+X86 = "processor\t: 0\nvendor_id\t: AuthenticAMD\nflags\t\t: fpu sse2 fma avx f16c avx2\n"
+GENERIC = Probe("riscv64", hwcap=HWCAP_GCV, hwprobe=HWPROBE["v"], mvendorid=0, marchid=0, vlenb=32)
+
+
+def old_kernel(isa, vendor, core, vlenb):
+    cpuinfo = f"processor\t: 0\nisa\t\t: {isa}\nmvendorid\t: {vendor:#x}\nmarchid\t\t: {core:#x}\n"
+    return Probe("riscv64", cpuinfo, HWCAP_GCV, vlenb=vlenb)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "core", "vlen", "name"),
+    [
+        (0x710, 0x8000000058000001, 256, "spacemit-x60"),
+        (0x710, 0x8000000058000002, 256, "spacemit-x100"),
+        (0x710, 0x8000000041000002, 1024, "spacemit-a100"),
+        (0x710, 0x8000000058000002, 1024, "rvv1024"),  # a K3 has two VLENs, and vlenb decides
+        (0x5B7, 0x8000000009140D00, 128, "xuantie-c908"),
+        (0x5B7, 0x80000000090C0D00, 128, "xuantie-c920v2"),
+        (0x489, 7, 512, "sifive-x280"),
+        (0x489, 8, 128, "sifive-p670"),
+        (0x710, 1, 256, "rvv256"),
+        (0x123, 1, 512, "rvv512"),
+    ],
+)
+def test_cores(vendor, core, vlen, name):
+    target = detect(replace(GENERIC, mvendorid=vendor, marchid=core, vlenb=vlen // 8))
+    assert (target.name, target.vlen, target.extensions) == (name, vlen, TARGETS[name].extensions)
+
+
+def test_rvv_0_7_1_is_refused_before_any_vector_instruction():
+    old = old_kernel("rv64imafdcv", 0x5B7, 0, None)
+    for probe in (old, replace(old, hwprobe=3, mvendorid=0x5B7, marchid=0)):
+        assert "0.7.1" in rvv_obstacle(probe)
+        assert (detect(probe).name, detect(probe).note) == ("numpy", rvv_obstacle(probe))
+
+
+def test_an_old_kernel_does_not_hide_rvv_1_0():
+    k1 = detect(old_kernel(K1, 0x710, 0x8000000058000001, 32))
+    assert (k1.name, k1.extensions) == ("spacemit-x60", {"v", "zvfh"})
+    assert detect(old_kernel(K230, 0x5B7, 0x8000000009140D00, 16)).name == "xuantie-c908"
+    assert detect(old_kernel("rv64imafdcv_zvfhmin_zvfhx", 1, 1, 16)).extensions == {"v", "zvfhmin"}
+
+
+def test_each_hwprobe_bit_gives_only_its_extension():
+    for bit in range(64):
+        assert hwprobe_extensions(1 << bit) == {name for name, mask in HWPROBE.items() if mask == 1 << bit}
+    for name, mask in HWPROBE.items():
+        assert detect(replace(GENERIC, hwprobe=HWPROBE["v"] | mask)).extensions == {"v", name}
+
+
+@pytest.mark.parametrize(("control", "name"), [(None, "rvv256"), (2, "rvv256"), (6, "rvv256"), (9, "numpy")])
+def test_prctl(control, name):
+    assert detect(replace(GENERIC, vector_control=control)).name == name
+
+
+@pytest.mark.parametrize(
+    ("probe", "reason"),
+    [
+        (replace(GENERIC, hwprobe=3), "no RVV 1.0"),
+        (replace(GENERIC, hwprobe=None, hwcap=HWCAP_GC), "no RVV 1.0"),
+        (replace(GENERIC, vector_control=1), "switched off"),
+        (replace(GENERIC, vlenb=8), "VLEN is 64"),
+        (replace(GENERIC, vlenb=256), "VLEN is 2048"),
+        (replace(GENERIC, refusal="mprotect said no"), "mprotect said no"),
+        (Probe("aarch64"), "aarch64"),
+        (Probe("x86_64", X86.replace(" f16c", "")), "f16c"),
+        (Probe("x86_64"), "avx2"),
+    ],
+)
+def test_no_usable_vector_unit(probe, reason):
+    assert detect(probe).name == "numpy"
+    assert reason in detect(probe).note
+
+
+@pytest.mark.parametrize("size", ["", "\n", "0K\n", "unknown"])
+def test_without_cache_information_the_defaults_hold(size):
+    assert detect(replace(GENERIC, l1=size, l2=size)) == TARGETS["rvv256"]
+    assert detect(Probe("x86_64", X86, l1=size, l2=size)) == TARGETS["avx2"]
+    assert detect(Probe("riscv64", X86, HWCAP_GCV, vlenb=32, l1=size, l2=size)) == TARGETS["rvv256"]
+
+
+def test_reported_caches_size_the_blocks():
+    target = detect(replace(GENERIC, l1="64K\n", l2="256K\n"))
+    assert (target.caches.l1, target.caches.l2) == (64 << 10, 256 << 10)
+    assert target.tuning != TARGETS["rvv256"].tuning
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@needs_avx2
+def test_executable_memory_refused(when):
+    printed = run_python(f"""
+        import ctypes, errno
+        from brgemm.runtime import native
+        if {when == "after"}:
+            brgemm.host()
+        def refusing(name, *arguments, libc=native.libc):
+            ctypes.set_errno(errno.EPERM)
+            return -1 if name == "mprotect" else libc(name, *arguments)
+        native.libc = refusing
+        layer = brgemm.InnerProduct(ones(40, 5))
+        assert (layer(ones(3, 5)) == 5).all() and (brgemm.inner_product(ones(3, 5), ones(40, 5)) == 5).all()
+        try:
+            brgemm.inner_product(ones(3, 5), ones(40, 5), impl="jit")
+        except brgemm.UnsupportedError as error:
+            print(error)
+        if {when == "before"}:
+            assert "mprotect" in str(layer.explain(ones(3, 5)))
+    """)
+    assert "executable memory was refused: mprotect" in printed
+
+
+@needs_avx2
+def test_without_llvmlite_numpy_answers_and_the_plan_says_why(tmp_path):
+    code = """
+        layer = brgemm.InnerProduct(ones(40, 5), ones(40), activation="relu")
+        assert (layer(ones(3, 5)) == 6).all() and (brgemm.inner_product(ones(3, 5), ones(40, 5)) == 5).all()
+        assert (brgemm.matmul(ones(2, 3, 5), ones(2, 5, 4)) == 5).all()
+        assert abs(brgemm.InnerProduct(ones(40, 5), quantize="int4")(ones(3, 5)) - 5).max() < 0.1
+        for plan in layer.explain(ones(3, 5)), brgemm.explain(ones(3, 5), ones(40, 5)):
+            print(plan.impl, plan.declined["packed"])
+        for options in {"impl": "jit"}, {"target": "rvv256"}:
+            try:
+                brgemm.inner_product(ones(3, 5), ones(40, 5), **options)
+            except brgemm.UnsupportedError as error:
+                print("error", error)
+    """
+    lines = run_python(code, before="import sys; sys.modules['llvmlite'] = None", BRGEMM_CACHE_DIR=tmp_path)
+    assert [line.split()[0] for line in lines.splitlines()] == ["numpy", "numpy", "error", "error"]
+    assert all("llvmlite" in line and "brgemm precompile" in line for line in lines.splitlines())
+
+
+def test_importing_loads_nothing_optional():
+    code = "print(*{'llvmlite', 'torch', 'numba', 'ml_dtypes'} & sys.modules.keys())"
+    assert run_python(code) == ""
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "200000 100000\n"}, 2),
+        ("", {"cpu.max": "200000 100000\n"}, 2),
+        ("0::/", {"cpu.max": "max 100000\n"}, 64),
+        ("0::/", {"cpu.max": "50000 100000\n"}, 1),
+        ("0::/", {"cpu.max": "250000 100000\n"}, 3),
+        ("0::/", {}, 64),
+        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "800000 100000"}, 3),
+        ("0::/hidden/by:the/container", {"cpu.max": "400000 100000"}, 4),
+        (
+            "4:cpu,cpuacct:/a",
+            {"cpu/a/cpu.cfs_quota_us": "200000\n", "cpu/a/cpu.cfs_period_us": "100000\n"},
+            2,
+        ),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ("0::/", {"cpu.max": "0 0"}, 64),
+        ("nonsense", {}, 64),
+    ],
+)
+def test_cgroup_quota_on_64_cpus(membership, files, expected, tmp_path, monkeypatch):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    quota = cpus.quota(tmp_path, tmp_path / "membership")
+    monkeypatch.setattr(cpus, "quota", lambda: quota)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    assert cpus.available() == expected
+
+
+def threads(**options):
+    big = np.empty((2048, 2048), np.float32)
+    return brgemm.explain(big, big, target="rvv256", **options).threads
+
+
+def test_affinity_then_the_setting_then_the_argument(monkeypatch):
+    monkeypatch.setattr(cpus, "quota", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 5, 6, 7})
+    assert threads() == 4
+    monkeypatch.setenv("BRGEMM_NUM_THREADS", "8")
+    assert (threads(), threads(threads=2)) == (8, 2)
+
+
+def test_threadpoolctl_reaches_the_pool(monkeypatch):
+    monkeypatch.setenv("BRGEMM_NUM_THREADS", "4")
+    with threadpoolctl.threadpool_limits(2):
+        assert (threads(), threads(threads=8)) == (2, 2)
+        with threadpoolctl.threadpool_limits(1, user_api="brgemm"):
+            assert threads() == 1
+        assert threads() == 2
+    assert (threads(), threads(threads=8)) == (4, 8)
+    assert [x["num_threads"] for x in threadpoolctl.threadpool_info() if x["user_api"] == "brgemm"] == [4]
