@@ -13,6 +13,7 @@ from brgemm import ExecutionError, InvalidArgumentError
 from brgemm.primitives.fallback import compute
 
 onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnx.backend.test")  # Debian's build fails to import after ONNX Runtime
 onnxruntime = pytest.importorskip("onnxruntime")
 
 from brgemm.primitives.onnx_offload import OnnxSession  # noqa: E402
@@ -322,6 +323,12 @@ def test_external_data(tmp_path, remainder):
     onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, location="d", size_threshold=0)
     assert_exact(OnnxSession(path).run(None, {"x": x}), expected)
     assert remainder[-1] == ["Sub"]
+
+    (links := tmp_path / "links").mkdir()  # as in Hugging Face's cache
+    for name in ("m.onnx", "d"):
+        (links / name).symlink_to(tmp_path / name)
+    assert_exact(OnnxSession(links / "m.onnx").run(None, {"x": x}), expected)
+
     (tmp_path / "d").unlink()
     with pytest.raises(InvalidArgumentError, match="'w' cannot be read"):
         OnnxSession(path)

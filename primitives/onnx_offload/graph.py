@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -11,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from brgemm.errors import InvalidArgumentError
+from brgemm.primitives.onnx_offload.model import Model
 from brgemm.runtime.machine import Array
 
 STANDARD = ("", "ai.onnx")
@@ -49,12 +49,6 @@ def _outer_reads(graph: onnx.GraphProto) -> Iterator[str]:
     }
     reads = [*(name for node in nodes for name in node.reads), *(value.name for value in graph.output)]
     return (name for name in reads if name not in local)
-
-
-@dataclass(frozen=True)
-class Model:
-    proto: onnx.ModelProto
-    folder: str  # of its external data
 
 
 class Graph:

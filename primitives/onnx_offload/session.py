@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from brgemm.errors import InvalidArgumentError, invalid
-from brgemm.primitives.onnx_offload.graph import Graph, Model
+from brgemm.primitives.onnx_offload.graph import Graph
+from brgemm.primitives.onnx_offload.model import load
 from brgemm.primitives.onnx_offload.program import Program
 from brgemm.primitives.onnx_offload.signature import Argument, Input
 from brgemm.primitives.weights import Options
@@ -33,7 +33,7 @@ class OnnxSession:
     ) -> None:
         options = Options.check(target, threads)
         self._settings = options.named, options.threads
-        model = _load(path)
+        model = load(path)
         graph = Graph(model)
         self._program = Program(graph, *self._settings)
         self.report = self._program.report
@@ -90,25 +90,3 @@ class OnnxSession:
         if missing := self._required.difference(checked):
             raise InvalidArgumentError(f"input_feed lacks {', '.join(sorted(missing))}")
         return checked
-
-
-def _load(source: object) -> Model:
-    proto, folder = onnx.ModelProto(), ""
-    try:
-        if isinstance(source, onnx.ModelProto):
-            proto = source
-        elif isinstance(source, bytes):
-            proto.ParseFromString(source)
-        elif isinstance(source, str | os.PathLike):
-            folder = os.path.dirname(os.path.abspath(os.fsdecode(source)))
-            with open(source, "rb") as file:
-                proto.ParseFromString(file.read())
-        else:
-            raise TypeError("must be a path, a model's bytes or a ModelProto")
-    except (OSError, TypeError, ValueError) as error:
-        raise invalid("path", source, f"cannot be read: {error}") from error
-    except DecodeError as error:
-        raise invalid("path", source, "is not an ONNX model") from error
-    if not proto.graph.output:
-        raise invalid("path", source, "is not an ONNX model with outputs")
-    return Model(proto, folder)
