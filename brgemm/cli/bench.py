@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ SHAPES = """
 """
 EMULATED_SHAPES = "mb1ic256oc256 mb16ic128oc128"
 MEANINGLESS = "this ran under emulation, so its times mean nothing"
+BURST = 0.03  # seconds: long enough for sleeping threads and cold caches not to count
 QUIET = 0.15  # seconds for which OpenBLAS's idle threads may spin, and take CPUs from whoever is next
 
 
@@ -92,8 +93,8 @@ def _measure(args: Namespace, shape: Shape, threads: int) -> dict[str, Any]:
     src, wei, bias = (arrays.cast(x, np.dtype(np.float32)) for x in (layer.src, layer.wei, layer.bias))
     calls["numpy"] = lambda: src @ wei.T + bias
 
-    rounds = timing.interleaved(calls, args.seconds, pause=QUIET * (threads > 1))
-    seconds = {name: median(times) for name, times in rounds.items()}
+    rounds = timing.interleaved(calls, args.seconds, burst=BURST, pause=QUIET * (threads > 1))
+    seconds = {name: min(times) for name, times in rounds.items()}
     return {
         "problem": str(shape),
         "types": [plan.problem.src, plan.problem.weights, plan.problem.out],

@@ -23,6 +23,7 @@ WORKLOAD = (
     (Shape(128, 640, 512), True),
     (Shape(64, 512, 448), False),
 )
+BURST = 0.004  # seconds: several calls, yet often within one time slice of a busy CPU
 
 
 class Trial:
@@ -60,6 +61,6 @@ def speeds(workloads: Sequence[list[Callable[[], object]]], seconds: float) -> l
     """
     ratios = []
     for calls in zip(*workloads, strict=True):
-        rounds = timing.interleaved(dict(enumerate(calls)), seconds / len(workloads[0]))
+        rounds = timing.interleaved(dict(enumerate(calls)), seconds / len(workloads[0]), burst=BURST)
         ratios.append([median(np.divide(rounds[0], times)) for times in rounds.values()])
     return [geometric_mean(column) for column in zip(*ratios, strict=True)]
