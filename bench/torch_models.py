@@ -95,8 +95,10 @@ def minilm_accuracy():
     for quantize in (None, "int8", "int4"):
         states = offloaded(stock, quantize)(**batch).last_hidden_state
         cosine = torch.cosine_similarity((states * mask).sum(1).double(), (expected * mask).sum(1).double())
+        error = (states - expected).abs()
         print(
-            f"MiniLM {quantize or 'f32'}: largest difference {(states - expected).abs().max():.1e}, "
+            f"MiniLM {quantize or 'f32'}: largest difference {(error * mask).max():.1e} "
+            f"({error.max():.1e} with padding), "
             f"lowest cosine of {len(cosine)} sentence embeddings {cosine.min():.5f}"
         )
 

@@ -1,7 +1,8 @@
 """Blocks that hand an activation, a gate or a residual to the linear layer before it.
 
 A block looks at its parts on every call and changes none of them. So a part may be shared, replaced,
-hooked or called on its own, and the block then does what it did before.
+hooked or called on its own, and the block then does what it did before. Parts are read from `_modules`
+where they must be there, since a module's attributes take ten times as long.
 """
 
 from collections.abc import Iterator
@@ -85,7 +86,7 @@ class Intermediate(Block):
         return _site(block.dense, block.intermediate_act_fn)
 
     def forward(self: Any, hidden_states: Any) -> Any:
-        return _activated(self.dense, self.intermediate_act_fn, hidden_states)
+        return _activated(self._modules["dense"], self.intermediate_act_fn, hidden_states)
 
 
 class Residual(Block):
@@ -95,10 +96,11 @@ class Residual(Block):
             yield Site(block.dense, None, "+ residual")
 
     def forward(self: Any, hidden_states: Any, input_tensor: Any) -> Any:
-        dense, dropout, total = self.dense, self.dropout, None
+        parts, total = self._modules, None
+        dense, dropout = parts["dense"], parts["dropout"]
         if isinstance(dense, Offloaded) and _adds(dense, dropout):
             total = dense._run(hidden_states, add=input_tensor)
-        return self.LayerNorm(dropout(dense(hidden_states)) + input_tensor if total is None else total)
+        return parts["LayerNorm"](dropout(dense(hidden_states)) + input_tensor if total is None else total)
 
 
 def _adds(layer: Any, dropout: Any) -> bool:
@@ -120,9 +122,10 @@ class GatedMlp(Block):
         return _site(block.gate_proj, block.act_fn, " * up_proj")
 
     def forward(self: Any, x: Any) -> Any:
-        gate, act, up = self.gate_proj, self.act_fn, self.up_proj(x)
+        parts = self._modules
+        gate, act, up = parts["gate_proj"], self.act_fn, parts["up_proj"](x)
         hidden = _fused(gate, act, x, up)
-        return self.down_proj(act(gate(x)) * up if hidden is None else hidden)
+        return parts["down_proj"](act(gate(x)) * up if hidden is None else hidden)
 
 
 class NoFastPath(Block):
