@@ -47,14 +47,17 @@ def feeds_for(ids, mask):
 
 
 def accuracy(stock, ours):
-    """The largest difference in the states, and the lowest cosine of any token's."""
+    """The largest difference in the tokens' states, the same with padding, and the lowest cosine.
+
+    Padding's states are ill-conditioned: even the stock ones are 25 times further from float64's.
+    """
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
     tokenizer.enable_padding()
     batch = tokenizer.encode_batch(SENTENCES)
     feeds = feeds_for(np.array([x.ids for x in batch]), np.array([x.attention_mask for x in batch]))
     a, b = (session.run(None, feeds)[0].astype(np.float64) for session in (stock, ours))
     cosine = np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b))
-    return abs(a - b).max(), cosine.min()
+    return abs(a - b)[feeds["attention_mask"] == 1].max(), abs(a - b).max(), cosine.min()
 
 
 def race(calls, rounds):
@@ -95,9 +98,10 @@ def main():
     print(f"{brgemm.host()}, ONNX Runtime {onnxruntime.__version__}")
     if args.only != "speed":
         for kind, file in FILES.items():
-            difference, cosine = accuracy(*sessions(file, max(args.threads)))
+            difference, padded, cosine = accuracy(*sessions(file, max(args.threads)))
             print(
-                f"MiniLM {kind}: largest difference {difference:.1e}, lowest cosine of a token {cosine:.5f}"
+                f"MiniLM {kind}: largest difference {difference:.1e} ({padded:.2e} with padding), "
+                f"lowest cosine of a token {cosine:.5f}"
             )
     if args.only != "accuracy":
         speed(args.threads, args.rounds)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import EVERYWHERE, ROOT, assert_exact, floats, ints, needs_kernels
 
-from brgemm import ExecutionError, InvalidArgumentError
+from brgemm import ExecutionError, InvalidArgumentError, UnsupportedError
 from brgemm.primitives.fallback import compute
 
 onnx = pytest.importorskip("onnx")
@@ -452,7 +452,7 @@ def test_bad_calls(names, feeds, message):
         ("y = MatMul(r, w)", InvalidArgumentError, "node y: the shape of src"),
         ("y = Gemm(x, w, r)", InvalidArgumentError, "node y: the shape of C"),
         ("p = MatMul(x, w) y = Add(p, r)", InvalidArgumentError, "node p: .*broadcast"),
-        ("s = Shape(r) y = Reshape(x, s)", (ExecutionError, InvalidArgumentError), "Reshape"),
+        ("s = Shape(r) y = Reshape(x, s)", ExecutionError, "Reshape"),
     ],
 )
 def test_shapes_that_fail_inside_the_graph(body, error, message):
@@ -477,6 +477,11 @@ def test_bad_graphs(body, message):
         OnnxSession(model_of(body))
 
 
+def test_an_operator_that_onnx_runtime_lacks():
+    with pytest.raises(UnsupportedError, match="Tanh"):
+        OnnxSession(model_of("h = Cast<to=16>(x) t = Tanh(h) y = Cast<to=1>(t)"))
+
+
 def test_bad_arguments(tmp_path):
     (tmp_path / "empty").touch()
     (tmp_path / "text").write_text("not a model")
@@ -493,8 +498,9 @@ def test_minilm(file, remainder):
     bench = runpy.run_path(ROOT / "bench/onnx_models.py")
     path = bench["download"](file)
     session = OnnxSession(path)
-    difference, cosine = bench["accuracy"](onnxruntime.InferenceSession(path), session)
-    assert difference < 1e-4 if file == "model" else cosine > 0.99
+    difference, _, cosine = bench["accuracy"](onnxruntime.InferenceSession(path), session)
+    assert cosine > 0.99
+    assert file != "model" or difference < 1e-4
     operators = [op for ops in remainder for op in ops]
     assert len(session.report.taken) == 36
     assert sum(op in PRODUCTS for op in operators) == 12  # attention's
