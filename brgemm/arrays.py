@@ -43,9 +43,30 @@ def parse_type(name: str, value: Any) -> str:
         raise invalid(name, value, "must be a data type") from None
 
 
-def is_tensor(value: object) -> bool:
+def torch_of(value: object) -> Any:
+    """The torch module if `value` is a tensor, else None. It is never imported here."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return torch if torch is not None and isinstance(value, torch.Tensor) else None
+
+
+def unwrapped(torch: Any, **operands: Any) -> list[Any]:
+    """The operands, with tensors seen as ndarrays. An offloaded model does this in every call."""
+    found = []
+    for name, x in operands.items():
+        if type(x) is torch.Tensor and x.dtype is torch.float32:
+            try:
+                found.append(x.numpy())
+                continue
+            except (TypeError, RuntimeError):
+                pass  # `view` detaches it, or says what is wrong
+        found.append(x if x is None or not isinstance(x, torch.Tensor) else view(name, x))
+    return found
+
+
+def to_tensor(torch: Any, array: Array) -> Any:
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def view(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array:
@@ -53,7 +74,7 @@ def view(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array
     try:
         if isinstance(value, np.ndarray | np.generic):
             array = np.asarray(value)
-        elif is_tensor(value):
+        elif torch_of(value):
             array = _from_tensor(value)
         elif hasattr(value, "__dlpack__"):
             array = np.from_dlpack(value)
@@ -98,7 +119,7 @@ def writable(name: str, value: Any) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise invalid(name, value, "must be an array")
     array = view(name, value)
-    if is_tensor(value) and (value.is_neg() or value.is_conj()):
+    if torch_of(value) and (value.is_neg() or value.is_conj()):
         raise InvalidArgumentError(
             f"{name} is a lazily negated or conjugated tensor: it must be plain memory"
         )
@@ -120,11 +141,8 @@ def float_type(*values: Any) -> np.dtype[Any] | None:
 
 def like(src: object, result: Array) -> Any:
     """`result` as the kind of array that `src` is."""
-    if is_tensor(src):
-        torch = sys.modules["torch"]
-        if result.dtype.kind == "V":
-            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(result)
+    if torch := torch_of(src):
+        return to_tensor(torch, result)
     if result.dtype == BFLOAT16 and getattr(src, "dtype", None) != BFLOAT16:
         try:
             import ml_dtypes

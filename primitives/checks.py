@@ -13,7 +13,7 @@ from brgemm.isa.capabilities import BYTES, FLOATS, QUANTIZED, TABLE
 from brgemm.isa.elements import ELEMENTS, accumulator, longest_exact_sum
 from brgemm.primitives.driver import OPERANDS
 from brgemm.primitives.problem import Problem
-from brgemm.primitives.weights import Options, Weights
+from brgemm.primitives.weights import Options, Weights, zero_operand
 from brgemm.runtime.machine import Array
 
 FLOAT32 = np.dtype(np.float32)
@@ -33,15 +33,9 @@ class Call:
 
     def operands(self, out: Array | None) -> list[Array | None]:
         """In the driver's order."""
-        return [
-            out,
-            self.src,
-            self.mul,
-            self.add,
-            self.weights.data,
-            self.weights.bias,
-            *self.weights.extras(),
-        ]
+        weights = self.weights
+        given = out, self.src, self.mul, self.add, zero_operand(weights.src_zero_point)
+        return [*given, weights.data, weights.bias, weights.scale, weights.zero_point]
 
 
 def check_call(src: Any, weights: Weights, options: Options, out: Any, mul: Any, add: Any) -> Call:

@@ -13,7 +13,7 @@ from brgemm.isa.targets import Isa
 from brgemm.routine import Routine, signature
 from brgemm.runtime.pool import parallel_for
 
-OPERANDS = ("out", "src", "mul", "add", "wei", "bias", "scale", "src_zero", "wei_zero", "offsets")
+OPERANDS = ("out", "src", "mul", "add", "src_zero", "wei", "bias", "scale", "wei_zero", "offsets")
 # Strides are in bytes. An address is 0 where its routine is not used.
 _WORDS = """
     share pool shares share_bytes budget k depth mc nc ko kc width span

@@ -55,12 +55,7 @@ class Job:
         self._cpus = cpus.available(threads) if schedule.scalable and threads != 1 else 0
         self._machine = machine = selection.machine(schedule.target, schedule.way)
 
-        wanted = {
-            name: r
-            for name, r in schedule.routines.items()
-            if name != "lookup" or isinstance(machine, Native)
-        }
-        fields = {name: machine.address(routine, self._isa) for name, routine in wanted.items()}
+        fields = {name: machine.address(routine, self._isa) for name, routine in schedule.routines.items()}
         fields |= (
             _geometry(plan.problem, schedule) | _operand_facts(operands) | {"pool": machine.pool_address}
         )
@@ -68,7 +63,7 @@ class Job:
         fields["zeros"] = 8 * (len(driver.FIELDS) + len(bounds))
         zeros = [0] * ceil_div(fields["span"], 2)  # the bias of a strip that has none
         self.record = np.array([*(fields.get(name, 0) for name in driver.FIELDS), *bounds, *zeros], np.int64)
-        self.enter, self.lookup = fields["enter"], fields.get("lookup")
+        self.enter, self.lookup = fields["enter"], fields["lookup"] if isinstance(machine, Native) else None
         self._size = driver.HEADER_BYTES + self._shares * fields["share_bytes"]
         # One thread, one slice, and scratch that fits on the stack.
         self.small = not self._cpus and self._size <= STACK_BYTES and fields["strips"] <= fields["budget"]

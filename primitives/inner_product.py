@@ -41,7 +41,7 @@ def inner_product(
     The result is `out` if given, a tensor if `src` is one, and otherwise an ndarray. For weights that are
     used more than once, `InnerProduct` is faster.
     """
-    operands = out, src, mul, add, wei, bias
+    operands = out, src, mul, add, None, wei, bias
     key: Any = None
     if scale is src_zero_point is wei_zero_point is out_zero_point is None:
         key = (

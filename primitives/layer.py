@@ -5,18 +5,22 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from numpy import ndarray
 
 from brgemm import arrays
 from brgemm.activations import Activation
 from brgemm.errors import choice, invalid
-from brgemm.isa.capabilities import FLOATS, QUANTIZED
+from brgemm.isa.capabilities import BYTES, FLOATS, QUANTIZED
 from brgemm.primitives import dispatch, shortcuts, storage
 from brgemm.primitives.arrange import arrange
 from brgemm.primitives.checks import check_call
 from brgemm.primitives.plan import Plan
 from brgemm.primitives.quantize import quantize as quantize_rows
 from brgemm.primitives.shortcuts import RAN
-from brgemm.primitives.weights import Options, Weights
+from brgemm.primitives.weights import Options, Weights, zero_operand
+from brgemm.runtime.machine import Array
+
+ALWAYS_EXACT_IC = (2**31 - 1) // 255**2  # whatever the zero points
 
 
 class InnerProduct:
@@ -55,7 +59,7 @@ class InnerProduct:
     def _adopt(self, weights: Weights, options: Options, *, owned: bool) -> None:
         self._options = options
         self._weights, self._impl = arrange(weights, options, owned=owned)
-        self._shortcuts = shortcuts.NONE
+        self._shortcuts, self._zero = shortcuts.NONE, zero_operand(weights.src_zero_point)
 
     def __call__(
         self,
@@ -71,27 +75,45 @@ class InnerProduct:
 
         For 8-bit src that is quantised afresh each time, `scale` and `src_zero_point` replace the layer's.
         """
-        operands, weights = (out, src, mul, add), self._weights
-        if scale is src_zero_point is None:
+        if type(src) is not ndarray and out is None and (torch := arrays.torch_of(src)):
+            src, mul, add = arrays.unwrapped(torch, src=src, mul=mul, add=add)
+            return arrays.to_tensor(
+                torch, self(src, None, mul=mul, add=add, scale=scale, src_zero_point=src_zero_point)
+            )
+
+        zero = self._zero if src_zero_point is None else self._safe_zero(src, src_zero_point)
+        operands = out, src, mul, add, zero
+        if scale is None:
             known = self._shortcuts
             found = known.lookup(known.address, id(operands), 0)
             if found == RAN:
                 return out
             if found >= 0 and (result := known.run(found, operands)) is not None:
                 return result
-            if out is None and arrays.is_tensor(src):
-                mul = arrays.view("mul", mul) if arrays.is_tensor(mul) else mul
-                add = arrays.view("add", add) if arrays.is_tensor(add) else add
-                return arrays.like(src, self(arrays.view("src", src), mul=mul, add=add))
-        else:
-            weights = weights.requantized(scale, None, src_zero_point)
 
-        call = check_call(src, weights, self._options, out, mul, add)
+        call = check_call(
+            src, self._weights.requantized(scale, None, src_zero_point), self._options, out, mul, add
+        )
         result, job = dispatch.execute(call, self._options, self._impl)
         result = arrays.like(src, result) if out is None else out
-        if weights is self._weights:
+        if scale is None:
             self._shortcuts = self._shortcuts.adding(job, operands, call.operands(call.out), result)
         return result
+
+    def _safe_zero(self, src: Any, zero_point: Any) -> Array | bool | None:
+        """A call's own zero point as an operand, or False if only the full checks can judge it."""
+        typed = isinstance(zero_point, ndarray | np.generic) and zero_point.dtype == getattr(
+            src, "dtype", None
+        )
+        if (
+            typed
+            and zero_point.size == 1
+            and zero_point.dtype.char in "bB"
+            and self._weights.type in BYTES
+            and self._weights.ic <= ALWAYS_EXACT_IC
+        ):
+            return zero_operand(zero_point.item())
+        return False
 
     def explain(self, src: Any, out: Any = None, *, mul: Any = None, add: Any = None) -> Plan:
         """The plan that this call would follow. Nothing is compiled or run."""

@@ -87,7 +87,9 @@ def _batched(src: Array, wei: Array, batch: tuple[int, ...], options: Options) -
         offsets += index[..., None] * (src.strides[axis], wei.strides[axis])
     problem = replace(call.problem, batch=offsets.size // 2)
     result = np.empty((*batch, problem.mb, problem.oc), arrays.dtype_of(problem.out))
-    if not dispatch.run_fresh(problem, options, [result, src, None, None, wei, *[None] * 4, offsets]):
+    if not dispatch.run_fresh(
+        problem, options, [result, src, None, None, None, wei, None, None, None, offsets]
+    ):
         for at in np.ndindex(batch):
             result[at] = fallback.compute(
                 replace(call, src=src[at], weights=replace(call.weights, data=wei[at]))

@@ -10,10 +10,11 @@ from brgemm.isa.vector import Lanes
 from brgemm.routine import Routine, lanes_of, signature
 
 TRANSPOSE_BLOCK = 128  # steps of a panel that stay in L1 while they are filled column by column
+Span = list[tuple[int, Lanes]]  # vectors side by side, each with the index of its first element
 
 
-def _span(f: Function, isa: Isa, count: int) -> list[tuple[int, Lanes]]:
-    """The fewest, smallest vectors that cover `count` elements, each with its first index."""
+def _span(f: Function, isa: Isa, count: int) -> Span:
+    """The fewest, smallest vectors that cover `count` elements."""
     lmul = next((lmul for lmul in isa.lmuls if lmul * isa.lanes >= count), isa.lmuls[-1])
     whole = lanes_of(f, isa, lmul)
     return [
@@ -22,7 +23,7 @@ def _span(f: Function, isa: Isa, count: int) -> list[tuple[int, Lanes]]:
     ]
 
 
-def _clipped(span: list[tuple[int, Lanes]], count: Value) -> list[tuple[int, Lanes]]:
+def _clipped(span: Span, count: Value) -> Span:
     """The same vectors, cut off after `count` elements."""
     f = count.f
     return [
@@ -49,7 +50,7 @@ class PackSrc(Routine):
         with f.when(f["zero"].ne(0)):
             zero.set(f["zero"].load("i16"))
 
-        def copy(src: Value, rows: Value, parts: list[tuple[int, Lanes]]) -> None:
+        def copy(src: Value, rows: Value, parts: Span) -> None:
             source, to = f.variable(src), f.variable(dst)
             with f.loop(rows):
                 for (first, lanes), (_, whole) in zip(parts, span, strict=True):
@@ -91,9 +92,9 @@ class PackWeights(Routine):
             self._decode(f, span)
         else:
             with f.when(f["n"].eq(self.width)):
-                self._copy(f, span)
+                self._copy(f, span, span)
             with f.when(f["n"] < self.width):
-                self._copy(f, _clipped(span, f["n"]))
+                self._copy(f, _clipped(span, f["n"]), span)
         return f
 
     @property
@@ -104,18 +105,18 @@ class PackWeights(Routine):
         x = lanes.load(row + index * ELEMENTS[self.source].size, self.source)
         return lanes.widen(x, self.source, self.operand)
 
-    def _copy(self, f: Function, span: list[tuple[int, Lanes]]) -> None:
+    def _copy(self, f: Function, span: Span, whole: Span) -> None:
         zeros = [f.variable(lanes.zero("int16")) for _, lanes in span]
         with f.when(f["zero"].ne(0)):
             for zero, (first, lanes) in zip(zeros, span, strict=True):
                 zero.set(lanes.load(f["zero"] + 2 * first, "int16"))
         with f.loop(f["k"]) as k:
             src, dst = f["src"] + k * f["stride"], f["dst"] + k * (self.width * self._size)
-            for zero, (first, lanes) in zip(zeros, span, strict=True):
+            for zero, (first, lanes), (_, row) in zip(zeros, span, whole, strict=True):
                 x = self._load(lanes, src, first)
-                lanes.first(None).store(dst + first * self._size, x - zero if self.operand == "int16" else x)
+                row.store(dst + first * self._size, x - zero if self.operand == "int16" else x)
 
-    def _decode(self, f: Function, span: list[tuple[int, Lanes]]) -> None:
+    def _decode(self, f: Function, span: Span) -> None:
         """Only a layer has word formats, and its panels are padded to their full width."""
         format, src, dst = FORMATS[self.source], f.variable(f["src"]), f.variable(f["dst"])
         f.keep_order = span[0][1].isa.arch == "riscv64"

@@ -17,6 +17,7 @@ from brgemm.primitives.problem import Problem
 from brgemm.primitives.shortcuts import Lookup
 from brgemm.primitives.tiles import Tiling, tilings
 from brgemm.routine import Routine
+from brgemm.runtime.pool import Worker
 
 GENERATED = ("direct", "packed", "dot")
 IMPLEMENTATIONS = (*GENERATED, "numpy")
@@ -108,6 +109,7 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
         m, n = max(share.rows for share in shares), max(share.columns for share in shares)
         _, blocks = best_blocks(problem, target, tiling, m, n)
     routines = routines_for(problem, target, tiling)
+    routines |= {"worker": Worker()} if len(shares) > 1 else {}
     cache.require(routines.values(), target.isa)
     schedule = Schedule(target, way, tiling, blocks, tuple(shares), routines, worth > 1)
     return Plan(problem, chosen, target.name, guards, declined, schedule)

@@ -89,7 +89,10 @@ def _tiles(problem: Problem, target: Target, operand: str, stage: PackWeights | 
         and mb * 2 * vectors * tuning.lmul <= WIDE_REGISTERS
         and mb <= 2
         and not (isa.in_order and problem.panel and format == operand)  # loads alone set the pace
-        and (isa.tile_rows(2 * vectors, tuning.lmul, spare) >= mb)
+        and (
+            isa.tile_rows(2 * vectors, tuning.lmul, spare) >= mb
+            or (mb == 1 and format == operand and isa.arch == "x86_64")
+        )
     ):
         vectors *= 2
     width = vectors * tuning.lmul * isa.lanes

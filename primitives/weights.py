@@ -1,5 +1,6 @@
 """Checked weights, with what belongs to each output channel, and the options of a call."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -138,14 +139,6 @@ class Weights:
     def panel(self) -> int:
         return self.data.shape[2] if self.data.ndim == 3 else 0
 
-    def extras(self) -> tuple[Array | None, ...]:
-        """The scale and the two zero points, as the driver takes them."""
-        return (
-            self.scale,
-            np.array([self.src_zero_point], np.int16) if self.src_zero_point else None,
-            self.zero_point,
-        )
-
     def rows(self) -> Array:
         """The stored row of each output channel, out of any panels."""
         if not self.panel:
@@ -158,6 +151,12 @@ class Weights:
 
     def matrix(self) -> Array:
         return quantize.decode(self.rows(), self.format, self.ic)
+
+
+@functools.cache
+def zero_operand(zero_point: int) -> Array | None:
+    """src's zero point, as the driver takes it."""
+    return np.array([zero_point], np.int16) if zero_point else None
 
 
 def _integers(name: str, values: Array, type: str) -> Array:
