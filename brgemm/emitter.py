@@ -11,7 +11,7 @@ from brgemm.isa.targets import Isa
 from brgemm.routine import Routine, lanes_of, signature
 
 # c = init + a @ b for `groups` tiles, between which each operand moves on. Strides are in bytes.
-# A kernel with prefetch touches `ahead`, moving on by `ahead_step`, at every other step.
+# A kernel with prefetch touches `ahead`, moving on by `ahead_step`, at every step.
 TILE_PARAMETERS = signature(
     "*a *b *init *c k n groups lda ldb ld_init ldc a_run b_panel "
     "a_move b_move init_move c_move *ahead ahead_step"
@@ -198,7 +198,7 @@ class Nest:
                     chores.pop(0)()
             if not f.keep_order:
                 f.barrier()
-            if self.ahead is not None and step % 2:
+            if self.ahead is not None:
                 self.lanes[0].prefetch(self.ahead)
                 self.ahead.set(self.ahead + f["ahead_step"])
 

@@ -83,10 +83,9 @@ def _pipeline(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, 
 
     def group(tile: Tile | Dot, rows: int) -> float:
         if isinstance(tile, Dot):
+            exposed = 0.6 if target.isa.in_order else 0.4  # this loop is not pipelined, nor its loads aligned
             sums, loads = rows * tile.columns, rows + tile.columns
-            step = tile.lmul * (
-                max(sums * costs.fma, loads * costs.load) + target.isa.in_order * sums * costs.fma * 0.6
-            )
+            step = tile.lmul * (max(sums * costs.fma, loads * costs.load) + sums * costs.fma * exposed)
             return (
                 ceil_div(k, tile.lmul * lanes) * max(step, costs.latency) + sums * costs.reduce + costs.tile
             )

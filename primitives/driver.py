@@ -19,7 +19,7 @@ _WORDS = """
     share pool shares share_bytes budget k depth mc nc ko kc width span
     tile_rows tile_full tile_last tail_rows tail_full tail_last
     src_stride src_size operand_size run pack_src packed_src
-    ldb tail_ldb wei_panel wei_column wei_16_steps tail_16_steps ahead_rate pack_wei staged keep
+    ldb tail_ldb wei_panel wei_column wei_16_steps tail_16_steps ahead ahead_rate pack_wei staged keep
     sums out_stride out_size out_batch finish finish_rows late_bias zeros
     mul_stride mul_size add_stride add_size numbers numbers_2
 """
@@ -180,7 +180,7 @@ class _Nest:
                         move.set(size * mr)
                 operands = a + m1 * a_row + k1 * a_step, b, init + m1 * ld_init, c + m1 * ldc
                 strides = lda, ldb, ld_init, ldc, a_run, job.wei_panel
-                prefetch = ahead + (m1 * steps * job.ahead_rate >> 8), mr * job.ahead_rate + 127 >> 7
+                prefetch = ahead + (m1 * steps * job.ahead_rate >> 8), mr * job.ahead_rate + 255 >> 8
                 f.call("void", kernel, *operands, steps, self.n, groups, *strides, *moves, *prefetch)
                 with f.when(finishing):
                     self._finish(sums + m1 * ld_sums, ld_sums, out + m1 * job.out_stride, self.row + m1, done)
@@ -201,7 +201,7 @@ class _Nest:
         return view
 
     def _weights(self, k: Value, steps: Value, whole: Value) -> tuple[Value, Value, Value]:
-        """One inner block of weights: its address, its row stride, and the same block of the next strip."""
+        """One inner block of weights: its address, its row stride, and what to prefetch meanwhile."""
         f, job = self.f, self.job
         strip = self.wei + self.column * job.wei_column
         b = f.variable(strip + (k * f.where(whole, job.wei_16_steps, job.tail_16_steps) / 16))
@@ -214,7 +214,7 @@ class _Nest:
                 f.call("void", job.pack_wei, b, ldb, staged, steps, self.n, zero)
             b.set(staged)
             ldb.set(pitch)
-        return b, ldb, strip + job.width * job.wei_column + (k * job.ahead_rate * job.mc >> 8)
+        return b, ldb, strip + job.ahead + (k * job.ahead_rate * job.mc >> 8)
 
     def _finish(self, sums: Value, ld_sums: Value, out: Value, row: Value, rows: Value) -> None:
         f, job, call, column = self.f, self.job, self.call, self.column
