@@ -18,7 +18,6 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import brgemm
-from brgemm.primitives.torch_offload import offload
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +31,7 @@ TEXT = "\n".join(" ".join(topics[name].split()) for name in ("objects", "execmod
 
 def offloaded(model, quantize=None):
     model = copy.deepcopy(model)
-    if not offload(model, quantize).taken:
+    if not brgemm.offload(model, quantize).taken:
         raise SystemExit(f"no layer has a kernel on {brgemm.host()}")
     return model
 

@@ -6,7 +6,7 @@ Needs torch and transformers, and downloads the model (90 MB) on the first run.
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from brgemm.primitives.torch_offload import offload
+import brgemm
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = ["The board has eight RISC-V cores.", "This computer has an octa-core CPU.", "It rained all day."]
@@ -22,7 +22,7 @@ def embed():
 
 
 stock = embed()
-print(offload(model))
+print(brgemm.offload(model))
 ours = embed()
 
 print(f"largest difference from stock PyTorch: {(ours - stock).abs().max():.1e}")

@@ -19,7 +19,7 @@ transformers = pytest.importorskip("transformers")
 from torch import nn  # noqa: E402
 from torch.nn.utils import parametrizations, prune  # noqa: E402
 
-from brgemm.primitives.torch_offload import offload  # noqa: E402
+from brgemm import offload  # noqa: E402
 
 pytestmark = pytest.mark.skipif(brgemm.host().name == "numpy", reason="this CPU has no kernels")
 

@@ -23,7 +23,7 @@ from transformers import BertConfig, DynamicCache, LlamaConfig
 from transformers.models.bert.modeling_bert import BertLayer
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
-from brgemm.primitives.torch_offload import offload
+import brgemm
 
 CONTEXT = 32  # tokens before the decode step
 TOLERANCES = {None: 1e-4, "int8": 0.02, "int4": 0.3}
@@ -69,7 +69,7 @@ def main(name="minilm"):
         print("metering stock")
         meter(call)
         for quantize in variants:
-            report = offload(layer, quantize)
+            report = brgemm.offload(layer, quantize)
             error = (call() - expected).abs().max()
             if report.left or not error < TOLERANCES[quantize]:
                 sys.exit(f"{report}\nthe largest error is {error}")
