@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import brgemm
-from brgemm.primitives.onnx_offload import OnnxSession
+from brgemm import OnnxSession
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 FILES = {"f32": "model", "quantised": "model_quantized"}

@@ -2,7 +2,8 @@
 
     python bench/x86.py [--json FILE] [SHAPE ...]
 
-Subjects take turns, several rounds over, and each figure is the median of the rounds' medians.
+Subjects take turns, several rounds over, and each figure is the best round's median: on a shared host,
+neighbours only ever add time.
 """
 
 import argparse
@@ -85,7 +86,7 @@ def measure(shape, rounds):
                 for name, call in calls[threads].items():
                     times[threads][name].append(median_seconds(call))
                     time.sleep(QUIET_SECONDS if threads > 1 and name not in ("layer", "oneshot") else 0.002)
-    return {t: {name: 1e6 * statistics.median(x) for name, x in row.items()} for t, row in times.items()}
+    return {t: {name: 1e6 * min(x) for name, x in row.items()} for t, row in times.items()}
 
 
 def call_costs():
@@ -113,7 +114,7 @@ def call_costs():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     peers = csv.DictReader((Path(__file__).parent / "meter/peers.csv").read_text().splitlines())

@@ -49,20 +49,6 @@ def torch_of(value: object) -> Any:
     return torch if torch is not None and isinstance(value, torch.Tensor) else None
 
 
-def unwrapped(torch: Any, **operands: Any) -> list[Any]:
-    """The operands, with tensors seen as ndarrays. An offloaded model does this in every call."""
-    found = []
-    for name, x in operands.items():
-        if type(x) is torch.Tensor and x.dtype is torch.float32:
-            try:
-                found.append(x.numpy())
-                continue
-            except (TypeError, RuntimeError):
-                pass  # `view` detaches it, or says what is wrong
-        found.append(x if x is None or not isinstance(x, torch.Tensor) else view(name, x))
-    return found
-
-
 def to_tensor(torch: Any, array: Array) -> Any:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

@@ -42,6 +42,12 @@ def write(path: Path, blob: bytes, mode: int = 0o666) -> None:
         file.write(_checksum(path, blob) + blob)
 
 
+def read(path: Path) -> bytes | None:
+    """An entry's blob, unless it is damaged."""
+    entry = path.read_bytes()
+    return entry[32:] if entry[:32] == _checksum(path, entry[32:]) else None
+
+
 def _private_folder() -> Path:
     """The disk cache. Its entries get run, so it must be a folder that nobody else can write to."""
     folder = files.cache_folder() / "kernels"
@@ -54,11 +60,8 @@ def _private_folder() -> Path:
 def _stored(routine: Routine, isa: Isa) -> bytes | None:
     for find in (files.bundle_folder, _private_folder):
         with suppress(OSError):
-            if folder := find():
-                path = folder / entry_name(routine, isa)
-                entry = path.read_bytes()
-                if entry[:32] == _checksum(path, entry[32:]):
-                    return entry[32:]
+            if (folder := find()) and (linked := read(folder / entry_name(routine, isa))):
+                return linked
     return None
 
 

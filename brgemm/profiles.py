@@ -18,8 +18,6 @@ def check(tuning: Tuning, isa: Isa) -> Tuning:
             raise invalid(name, getattr(tuning, name), f"must be one of {allowed}")
     groups = isa.registers // tuning.lmul
     integer("vectors", tuning.vectors, 1, min(4, groups // 4))
-    if isa.arch == "riscv64" and tuning.vectors == 3:  # weights are staged in whole register groups
-        raise invalid("vectors", tuning.vectors, "must be a power of two on RVV")
     integer("rows", tuning.rows, 1, min(MAX_ROWS, isa.tile_rows(tuning.vectors, tuning.lmul)))
     integer("inner_bytes", tuning.inner_bytes, KIB, 256 * KIB)
     integer("outer_bytes", tuning.outer_bytes, 4 * KIB, 4096 * KIB)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from brgemm.primitives.onnx_offload import OnnxSession
+from brgemm import OnnxSession
 
 model = onnx.parser.parse_model("""
     <ir_version: 9, opset_import: ["" : 20]>

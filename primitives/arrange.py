@@ -36,7 +36,7 @@ def arrange(weights: Weights, options: Options, *, owned: bool) -> tuple[Weights
         if impl != "numpy" and weights.oc * weights.ic:
             way = way_for(target, src, weights.type)
             if impl not in GENERATED:
-                impl = _choose(weights, target, way)
+                impl = choose_impl(weights, target, way)
             if impl == "packed":
                 return _packed(weights, target, way), impl
             if weights.type in QUANTIZED.values():
@@ -50,7 +50,7 @@ def arrange(weights: Weights, options: Options, *, owned: bool) -> tuple[Weights
     return replace(weights, data=data), "direct" if impl == "direct" else "dot"
 
 
-def _choose(weights: Weights, target: Target, way: Way) -> str:
+def choose_impl(weights: Weights, target: Target, way: Way) -> str:
     width = panel_width(target, way.packed)
     if weights.type not in FLOATS or weights.oc >= max(width, target.limits.small_oc):
         return "packed"

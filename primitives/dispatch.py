@@ -68,7 +68,7 @@ def job_for(problem: Problem, options: Options, operands: Operands, impl: str | 
         pass
     plan, job = plan_for(problem, options, impl), None
     try:
-        job = Job(plan, operands, options.threads) if plan.schedule else None
+        job = Job(plan, operands, options.threads, options.team) if plan.schedule else None
     except UnsupportedError as error:
         plan = on_numpy(problem, options.target, tolerate(error, options, problem.src, problem.weights))
     reason = f"{plan.threads} threads" if job else plan.declined["packed"]

@@ -16,7 +16,7 @@ from brgemm.runtime.pool import parallel_for
 OPERANDS = ("out", "src", "mul", "add", "src_zero", "wei", "bias", "scale", "wei_zero", "offsets")
 # Strides are in bytes. An address is 0 where its routine is not used.
 _WORDS = """
-    share pool shares share_bytes budget k depth mc nc ko kc width span
+    share pool team member shares share_bytes budget k depth mc nc ko kc width span
     tile_rows tile_full tile_last tail_rows tail_full tail_last
     src_stride src_size operand_size run pack_src packed_src
     ldb tail_ldb wei_panel wei_column wei_16_steps tail_16_steps ahead ahead_rate pack_wei staged keep
@@ -26,7 +26,7 @@ _WORDS = """
 FACTS = ("high", "low", "misaligned")  # of each operand: its extent, and the address bits that must be 0
 FIELDS = (*_WORDS.split(), *(f"{operand}_{fact}" for operand in OPERANDS for fact in FACTS))
 BOUNDS = ("batch", "batches", "row", "rows", "column", "columns")  # of each share, after the fields
-HEADER = ("job", "budget", "resume", "unfinished", *OPERANDS)
+HEADER = ("job", "budget", "resume", "unfinished", "claimed", *OPERANDS)
 HEADER_BYTES = COUNTERS_BYTES = 128
 STACK_BYTES = 32 * 1024
 DONE, UNFINISHED, REFUSED = range(3)
@@ -70,8 +70,29 @@ class Enter(Routine):
         header.budget.set(job.budget << f["slice"])
         header.resume.set(f["slice"])
         header.unfinished.set(DONE)
+        with f.when(job.team.ne(0)):
+            header.claimed.set(0)
+            # 0 asks for the usual number of threads. OpenMP would end those that a smaller team left out.
+            f.call("void", job.team, job.member, space, 0, 0)
+            f.leave(header.unfinished)
         parallel_for(f, isa, job.pool.get(), job.share.get(), space, job.shares.get())
         f.leave(header.unfinished)
+        return f
+
+
+@dataclass(frozen=True)
+class Member(Routine):
+    """One thread of an OpenMP team. It claims shares until none is left."""
+
+    def emit(self, isa: Isa) -> Function:
+        f = Function(signature("*space"))
+        header = Record(f["space"], HEADER)
+        job, again = Record(header.job.get(), FIELDS), f.variable(f.value(1, "i1"))
+        with f.repeat(again):
+            share = f.emit("i64", f"atomicrmw add {header.claimed.address}, i64 1 monotonic")
+            again.set(share < job.shares)
+            with f.when(share < job.shares):
+                f.call("void", job.share, f["space"], share)
         return f
 
 

@@ -49,7 +49,7 @@ _spaces: list[_Space] = []
 class Job:
     """A plan with its code loaded. It runs any operands of the geometry that it was made for."""
 
-    def __init__(self, plan: Plan, operands: Operands, threads: int | None) -> None:
+    def __init__(self, plan: Plan, operands: Operands, threads: int | None, team: int = 0) -> None:
         assert plan.schedule
         self.plan, schedule = plan, plan.schedule
         self._isa, self._shares, self._threads = schedule.target.isa, plan.threads, threads
@@ -60,6 +60,7 @@ class Job:
         fields |= (
             _geometry(plan.problem, schedule) | _operand_facts(operands) | {"pool": machine.pool_address}
         )
+        self._team = fields["team"] = team if self._shares > 1 and isinstance(machine, Native) else 0
         bounds = [word for share in schedule.shares for word in share]
         fields["zeros"] = 8 * (len(driver.FIELDS) + len(bounds))
         zeros = [0] * ceil_div(fields["span"], 2)  # the bias of a strip that has none
@@ -79,7 +80,8 @@ class Job:
         if self._cpus:
             if self._cpus != cpus.available(self._threads):
                 return False
-            self._machine.start_threads(self._shares, self._isa)
+            if not self._team:
+                self._machine.start_threads(self._shares, self._isa)
         try:
             space = _spaces.pop()
         except IndexError:

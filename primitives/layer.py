@@ -16,7 +16,7 @@ from brgemm.primitives.arrange import arrange
 from brgemm.primitives.checks import check_call
 from brgemm.primitives.plan import Plan
 from brgemm.primitives.quantize import quantize as quantize_rows
-from brgemm.primitives.shortcuts import RAN
+from brgemm.primitives.shortcuts import RAN, UNKNOWN
 from brgemm.primitives.weights import Options, Weights, zero_operand
 from brgemm.runtime.machine import Array
 
@@ -75,11 +75,12 @@ class InnerProduct:
 
         For 8-bit src that is quantised afresh each time, `scale` and `src_zero_point` replace the layer's.
         """
-        if type(src) is not ndarray and out is None and (torch := arrays.torch_of(src)):
-            src, mul, add = arrays.unwrapped(torch, src=src, mul=mul, add=add)
-            return arrays.to_tensor(
-                torch, self(src, None, mul=mul, add=add, scale=scale, src_zero_point=src_zero_point)
-            )
+        if (
+            type(src) is not ndarray
+            and out is scale is src_zero_point is None
+            and (torch := arrays.torch_of(src))
+        ):
+            return arrays.to_tensor(torch, self._on_tensor(torch, src, mul, add))
 
         zero = self._zero if src_zero_point is None else self._safe_zero(src, src_zero_point)
         operands = out, src, mul, add, zero
@@ -114,6 +115,28 @@ class InnerProduct:
         ):
             return zero_operand(zero_point.item())
         return False
+
+    def use_team(self, team: int) -> None:
+        """For `offload`: run on an OpenMP runtime's threads. See `Options.team`; it is not saved."""
+        self._options, self._shortcuts = replace(self._options, team=team), shortcuts.NONE
+
+    def _on_tensor(self, torch: Any, src: Any, mul: Any, add: Any) -> Any:
+        """An offloaded model comes here for every layer, so a repeated float32 call takes the fewest steps."""
+        try:
+            if src.dtype is torch.float32:
+                sides = mul if mul is None else mul.numpy(), add if add is None else add.numpy()
+                operands, known = (None, src.numpy(), *sides, self._zero), self._shortcuts
+                found = known.lookup(known.address, id(operands), 0)
+            else:
+                found = UNKNOWN
+        except (AttributeError, TypeError, RuntimeError):  # not a tensor that NumPy can view as it is
+            found = UNKNOWN
+        if found >= 0 and (result := known.run(found, operands)) is not None:
+            return result
+        mul, add = (
+            arrays.view(name, x) if arrays.torch_of(x) else x for name, x in (("mul", mul), ("add", add))
+        )
+        return self(arrays.view("src", src), mul=mul, add=add)
 
     def explain(self, src: Any, out: Any = None, *, mul: Any = None, add: Any = None) -> Plan:
         """The plan that this call would follow. Nothing is compiled or run."""

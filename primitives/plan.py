@@ -11,7 +11,7 @@ from brgemm.isa.capabilities import QUANTIZED, Way, way_for
 from brgemm.isa.elements import accumulator
 from brgemm.isa.targets import Target
 from brgemm.primitives.cost import Blocks, best_blocks, cycles
-from brgemm.primitives.driver import Enter, Share
+from brgemm.primitives.driver import Enter, Member, Share
 from brgemm.primitives.partition import Rectangle, partition
 from brgemm.primitives.problem import Problem
 from brgemm.primitives.shortcuts import Lookup
@@ -21,6 +21,7 @@ from brgemm.runtime.pool import Worker
 
 GENERATED = ("direct", "packed", "dot")
 IMPLEMENTATIONS = (*GENERATED, "numpy")
+THREAD_ROUTINES: dict[str, Routine] = {"worker": Worker(), "member": Member()}
 DIRECT_MARGIN = 1.25  # weights that pass the guards stay in place unless packing is clearly faster
 
 
@@ -109,7 +110,7 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
         m, n = max(share.rows for share in shares), max(share.columns for share in shares)
         _, blocks = best_blocks(problem, target, tiling, m, n)
     routines = routines_for(problem, target, tiling)
-    routines |= {"worker": Worker()} if len(shares) > 1 else {}
+    routines |= THREAD_ROUTINES if len(shares) > 1 else {}
     cache.require(routines.values(), target.isa)
     schedule = Schedule(target, way, tiling, blocks, tuple(shares), routines, worth > 1)
     return Plan(problem, chosen, target.name, guards, declined, schedule)

@@ -29,6 +29,7 @@ class Options:
     activation: Activation = None
     out_dtype: str | None = None
     out_zero_point: int = 0
+    team: int = 0  # the address of an OpenMP runtime's GOMP_parallel, whose threads stand in for the pool
 
     @classmethod
     def check(

@@ -16,7 +16,7 @@ onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnx.backend.test")  # Debian's build fails to import after ONNX Runtime
 onnxruntime = pytest.importorskip("onnxruntime")
 
-from brgemm.primitives.onnx_offload import OnnxSession  # noqa: E402
+from brgemm import OnnxSession  # noqa: E402
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("kernels_only")]
 PRODUCTS = {"Gemm", "MatMul", "MatMulInteger"}

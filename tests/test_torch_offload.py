@@ -360,6 +360,18 @@ def test_packs_once_and_follows_the_thread_count():
     assert layers[2].explain(x).threads == 1
 
 
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="PyTorch has no OpenMP threads")
+def test_threads_are_pytorchs_own():
+    layer, x = nn.Linear(1024, 1024), torch.randn(64, 1024)
+    stock, _ = pair(layer)
+    with mock.patch("brgemm.runtime.native.Native.start_threads") as start, watched() as (layers, _):
+        results = layer(x), layer(x)
+    if layers[0].explain(x).threads == 1:
+        pytest.skip("there is one CPU")
+    assert not start.called
+    close(results, (stock(x),) * 2)
+
+
 def test_to_a_type_with_no_kernel_and_back(x):
     model = mlp()
     offload(model)

@@ -78,11 +78,6 @@ def test_a_fast_but_wrong_candidate_is_passed_over(monkeypatch):
         best_on(monkeypatch, lambda tuning: 1, exact=lambda tuning: False)
 
 
-def test_an_rvv_panel_must_fill_whole_register_groups():
-    with pytest.raises(brgemm.InvalidArgumentError, match="power of two"):
-        profiles.check(replace(X60.tuning, lmul=1, vectors=3), X60.isa)
-
-
 @needs_kernels
 def test_a_trial_notices_a_wrong_result(monkeypatch):
     monkeypatch.setattr(trial, "WORKLOAD", [(Shape(5, 40, 40), True)])

@@ -16,7 +16,7 @@ import onnxruntime
 from onnx import helper
 from subjects import meter
 
-from brgemm.primitives.onnx_offload import OnnxSession
+from brgemm import OnnxSession
 
 TOKENS, WIDTH = 16, 384
 STATES, RESULT = (f"/encoder/layer.{i}/output/LayerNorm/Add_1_output_0" for i in (0, 1))

@@ -10,12 +10,11 @@ from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE, Capability, way_for
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.primitives.arrange import panel_packer
-from brgemm.primitives.plan import routines_for
+from brgemm.primitives.plan import THREAD_ROUTINES, routines_for
 from brgemm.primitives.problem import Problem
 from brgemm.primitives.tiles import WIDE_REGISTERS, Tiling, tilings
 from brgemm.routine import Routine
 from brgemm.runtime.guest import Server
-from brgemm.runtime.pool import Worker
 
 LARGE = 4096
 ZERO_POINTS = [frozenset(names.split()) for names in ("", "src_zero", "wei_zero", "src_zero wei_zero")]
@@ -27,7 +26,7 @@ def rows(target: Target) -> list[Capability]:
 
 
 def runtime(target: Target) -> set[Routine]:
-    return {Worker(), Server()} if target.isa.arch == "riscv64" else {Worker()}
+    return {*THREAD_ROUTINES.values(), *([Server()] if target.isa.arch == "riscv64" else [])}
 
 
 def routines(target: Target, row: Capability) -> set[Routine]:

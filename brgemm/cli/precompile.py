@@ -79,8 +79,7 @@ def _is_entry(path: Path) -> bool:
     """The checksum proves that a file is ours to delete, and that it is whole."""
     if not (re.fullmatch(r"[0-9a-f]{32}\.bin", path.name) and path.is_file()):
         return False
-    entry = path.read_bytes()
-    return entry[:32] == cache._checksum(path, entry[32:])
+    return cache.read(path) is not None
 
 
 def _fill(folder: Path, target: Target, present: set[Path]) -> set[Path]:

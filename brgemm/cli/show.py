@@ -67,7 +67,7 @@ def _in_layer(problem: Problem, checked: Options, sample: case.Case) -> tuple[Pr
     except UnsupportedError:
         return problem, None  # the planner will say why
     weights = Weights(sample.wei, (problem.oc, problem.ic), problem.weights, problem.format)
-    impl = checked.impl if checked.impl in GENERATED else arrange._choose(weights, checked.target, way)
+    impl = checked.impl if checked.impl in GENERATED else arrange.choose_impl(weights, checked.target, way)
     if impl == "packed":
         return layouts.in_panels(problem, checked.target), impl
     if problem.weights in QUANTIZED.values():

@@ -1,5 +1,7 @@
 """The packed copy of one module's weights, and whether it is still good."""
 
+import ctypes
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -61,11 +63,21 @@ class Packed:
                 activation=activation,
                 quantize=settings.quantize,
             )
+            layer.use_team(_openmp())
             plan = layer.explain(weight.new_empty(1, weight.shape[1]))
             if plan.impl == "numpy":
                 layer, self.obstacle = None, plan.declined["packed"]
         self.layers[activation] = layer
         return layer
+
+
+@functools.cache
+def _openmp() -> int:
+    """PyTorch's way to run on its own threads, or 0. They spin between operators, and would starve ours."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if function is None or not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _version(tensor: Tensor) -> int | None:
