@@ -62,7 +62,11 @@ class Avx2(Lanes):
     def fma(self, total: Value, a: Value, b: Value, operand: str, *, keep_tail: bool = False) -> Value:
         # Masked loads fill inactive lanes with zeros, which keeps the tail as it is.
         if operand == "float32":
-            return self.f.call(total.type, "@llvm.fma", total.like(a), b, total)
+            # The constrained form cannot sink past a barrier, where it would make a full tile spill.
+            modes = 'metadata !"round.dynamic"', 'metadata !"fpexcept.strict"'
+            return self.f.call(
+                total.type, "@llvm.experimental.constrained.fma", total.like(a), b, total, *modes
+            )
         # With the high half of each lane of b zero, pmaddwd is a widening multiply.
         pairs = "<16 x i16>"
         if a.type.startswith("<"):

@@ -121,7 +121,7 @@ class InnerProduct:
         self._options, self._shortcuts = replace(self._options, team=team), shortcuts.NONE
 
     def _on_tensor(self, torch: Any, src: Any, mul: Any, add: Any) -> Any:
-        """An offloaded model comes here for every layer, so a repeated float32 call takes the fewest steps."""
+        """An offloaded model comes here for every layer, so a repeated float32 call is kept short."""
         try:
             if src.dtype is torch.float32:
                 sides = mul if mul is None else mul.numpy(), add if add is None else add.numpy()
