@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from brgemm.emitter import TILE_PARAMETERS
+from brgemm.emitter import TILE_PARAMETERS, row_pointers, tiles
 from brgemm.isa.elements import ELEMENTS, accumulator
 from brgemm.isa.ir import Function, Value, Variable
 from brgemm.isa.targets import Isa
@@ -24,23 +24,20 @@ class Dot(Routine):
     def emit(self, isa: Isa) -> Function:
         f = Function(TILE_PARAMETERS)
         whole, type = lanes_of(f, isa, self.lmul), accumulator(self.operand)
-        a, c = f.variable(f["a"]), f.variable(f["c"])
-        b_rows = [f["b"] + j * f["ldb"] for j in range(self.columns)]
-        bias = [(f["init"] + 4 * j).load(ELEMENTS[type].ir) for j in range(self.columns)]
-
         f.keep_order = isa.in_order
-
-        with f.loop(f["groups"]):
-            rows = [f.variable(row) for row in (*b_rows, *(a + i * f["lda"] for i in range(self.rows)))]
-            sums = [[f.variable(whole.zero(type)) for _ in b_rows] for _ in range(self.rows)]
+        for at in tiles(f):
+            a_rows, b_rows = (
+                row_pointers(at["a"], f["lda"], self.rows),
+                row_pointers(at["b"], f["ldb"], self.columns),
+            )
+            sums = [[f.variable(whole.zero(type)) for _ in b_rows] for _ in a_rows]
             for _, lanes in whole.sweep(f["k"]):
-                self._step(lanes, rows[self.columns :], rows[: self.columns], sums)
+                self._step(lanes, a_rows, b_rows, sums)
             totals = [[whole.sum(total.get()) for total in row] for row in sums]
-            for row in totals:
+            bias = [(at["init"] + 4 * j).load(ELEMENTS[type].ir) for j in range(self.columns)]
+            for c, row in zip(row_pointers(at["c"], f["ldc"], self.rows), totals, strict=True):
                 for j, total in enumerate(row):
                     (c + 4 * j).store(total + bias[j])
-                c.set(c + f["ldc"])
-            a.set(a + f["a_move"])
         return f
 
     def _step(

@@ -36,14 +36,27 @@ class Tile(Routine):
     def emit(self, isa: Isa) -> Function:
         f = Function(TILE_PARAMETERS)
         nest = Nest(f, isa, self, f["n"], f.variable(f["ahead"]) if self.prefetch else None)
-        at = {name: f.variable(f[name]) for name in ("a", "b", "init", "c")}
-        with f.loop(f["groups"]):
+        for at in tiles(f):
             nest.load(at["init"], f["ld_init"])
             nest.multiply(Operands(at["a"], f["lda"], f["a_run"], at["b"], f["ldb"], f["b_panel"]), f["k"])
             nest.store(at["c"], f["ldc"])
-            for name, pointer in at.items():
-                pointer.set(pointer + f[f"{name}_move"])
         return f
+
+
+def tiles(f: Function) -> Iterator[dict[str, Variable]]:
+    """Emit the caller's loop body for each of `groups` tiles, with that tile's operands."""
+    at = {name: f.variable(f[name]) for name in ("a", "b", "init", "c")}
+    with f.loop(f["groups"]):
+        yield at
+        for name, pointer in at.items():
+            pointer.set(pointer + f[f"{name}_move"])
+
+
+def row_pointers(first: Value, stride: Int, count: int) -> list[Variable]:
+    rows = [first.f.variable(first)]
+    while len(rows) < count:
+        rows.append(first.f.variable(rows[-1] + stride))
+    return rows
 
 
 def temporaries(isa: Isa, format: str, operand: str) -> int:
@@ -108,10 +121,7 @@ class Nest:
         """Add one product over k >= 1 steps. Each sum takes its terms in order, whatever the tile."""
         f, tile, format = self.f, self.tile, self.format
         self.at, self.left = at, f.variable(k)
-        self.a_rows = [f.variable(at.a)]
-        for _ in range(1, tile.rows):
-            self.a_rows.append(f.variable(self.a_rows[-1] + at.lda))
-        self.b_rows = [f.variable(at.b), f.variable(at.b + at.ldb)]
+        self.a_rows, self.b_rows = row_pointers(at.a, at.lda, tile.rows), row_pointers(at.b, at.ldb, 2)
         size = self.lanes[0].width * ELEMENTS[format.stored].size
         self.columns = [
             (j // tile.panel * at.b_panel if j >= tile.panel else 0) + j % tile.panel * size

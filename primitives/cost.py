@@ -46,16 +46,11 @@ def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int
     size = ELEMENTS[tiling.tile.operand].size
     column = k * (size if tiling.pack_wei else FORMATS[problem.format].size)
     quantum = max(tuning.unroll, FORMATS[problem.format].steps)
-    if (
-        isinstance(tiling.tile, Tile)
-        and not tiling.pack_wei
-        and width * column <= tuning.inner_bytes
-        and n > width
-    ):
+    shallow = isinstance(tiling.tile, Dot) or width * column <= tuning.inner_bytes
+    if shallow and n > width and not tiling.pack_wei:
         for most in (tuning.inner_bytes, tuning.outer_bytes):
-            yield Blocks(
-                min(m, tiling.rows), _even(n, most / max(column, 4 * tiling.rows), width), k, k, across=True
-            )
+            nc = _even(n, most / max(column, 4 * tiling.rows), width)
+            yield Blocks(min(m, tiling.rows), nc, k, k, across=True)
     for mc in dict.fromkeys(_even(m, most, tiling.rows) for most in (MOST_ROWS, 128, 64, 32, STREAMS)):
         if isinstance(tiling.tile, Dot):
             depths = [(k, k)]
@@ -156,9 +151,13 @@ def _memory(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m:
         total += (strips + column_blocks) * traffic(m * k * a, mr * kc * a, between_strips)
     else:
         total += (strips - column_blocks) * traffic(m * k * a, kc * a, between_strips)
-        crowding = (mr + 1) * gcd(problem.src_stride, PAGE) / PAGE / caches.ways
-        if mr > 1 and crowding > 1 and not isinstance(tiling.tile, Dot):
-            total += strips * m * k * 0.1 * costs.l2[1]  # the rows of a tile evict each other
+        for tile, count in ((tiling.tile, n // width), (tiling.tail, 1)):
+            if (
+                isinstance(tile, Tile)
+                and (tile.rows + 1) * gcd(problem.src_stride, PAGE) >= PAGE * caches.ways
+            ):
+                # The tile's rows share their sets with each other and the weights, and are evicted mid-line.
+                total += count * m * k * 0.02 * tile.rows * costs.l2[1]
 
     outer = ceil_div(k, ko)
     total += traffic(m * n * out, (nc if mc <= STREAMS or n <= width else width) * out, everything)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from brgemm.primitives.checks import Call
 from brgemm.primitives.executor import Job, Operands
 from brgemm.primitives.plan import GENERATED, Plan, make_plan, on_numpy
 from brgemm.primitives.problem import Problem
+from brgemm.primitives.shortcuts import Shortcuts
 from brgemm.primitives.weights import Options
 from brgemm.runtime import cpus
 from brgemm.runtime.machine import Array
@@ -89,24 +90,40 @@ def suit_layout(call: Call, impl: str | None) -> Call:
     return replace(call, problem=problem, weights=replace(call.weights, data=data))
 
 
+def learn(
+    known: Shortcuts, given: tuple[Any, ...], call: Call, options: Options, impl: str | None = None
+) -> Shortcuts | None:
+    """`known` with a shortcut for this call, if a job in this process can use the caller's own arrays."""
+    problem = call.problem
+    for raw, view in zip(given, call.operands(call.out), strict=False):
+        if raw is not None and not (type(raw) is np.ndarray and np.may_share_memory(raw, view)):
+            return None
+    matrix = _new_result(problem) if call.out is None else _as_matrix(call.out, problem)
+    operands = call.operands(matrix)
+    if matrix is None or not (job := job_for(problem, options, operands, impl)) or not job.lookup:
+        return None
+    result = arrays.like(given[1], matrix.reshape(call.shape)) if call.out is None else call.out
+    return known.adding(job, given, operands[len(given) :], result)
+
+
 def execute(call: Call, options: Options, impl: str | None = None) -> tuple[Array, Job | None]:
-    """The result, which is `call.out` if there is one, and the job if it wrote there directly."""
+    """The result, which is `call.out` if there is one, and the job that computed it."""
     problem, out = call.problem, call.out
-    matrix = None if out is None else _as_matrix(out, problem)
-    if matrix is not None:
+    if out is not None and (matrix := _as_matrix(out, problem)) is not None:
         operands = call.operands(matrix)
-        job = job_for(problem, options, operands, impl)
-        if job and job(operands):
-            assert out is not None
+        if (job := job_for(problem, options, operands, impl)) and job(operands):
             return out, job
 
-    result = np.empty((problem.mb, problem.oc), arrays.dtype_of(problem.out))
+    result = _new_result(problem)
     job = run_fresh(problem, options, call.operands(result), impl)
     result = (result if job else fallback.compute(call)).reshape(call.shape)
-    if out is None:
-        return result, job
-    out[...] = result
-    return out, None
+    if out is not None:
+        out[...] = result
+    return result if out is None else out, job
+
+
+def _new_result(problem: Problem) -> Array:
+    return np.empty((problem.mb, problem.oc), arrays.dtype_of(problem.out))
 
 
 def run_fresh(problem: Problem, options: Options, operands: Operands, impl: str | None = None) -> Job | None:

@@ -7,10 +7,10 @@ from typing import Any
 from brgemm import arrays
 from brgemm.activations import Activation
 from brgemm.errors import InvalidArgumentError
-from brgemm.primitives import dispatch, shortcuts
+from brgemm.primitives import dispatch
 from brgemm.primitives.checks import Call, check_call
 from brgemm.primitives.plan import Plan
-from brgemm.primitives.shortcuts import RAN, Shortcuts
+from brgemm.primitives.shortcuts import NONE, Shortcuts
 from brgemm.primitives.weights import Options, Weights
 
 # What os.environ keeps its bytes in. Its own `get` takes a tenth of a small call.
@@ -43,6 +43,7 @@ def inner_product(
     """
     operands = out, src, mul, add, None, wei, bias
     key: Any = None
+    known = NONE
     if scale is src_zero_point is wei_zero_point is out_zero_point is None:
         key = (
             threads,
@@ -53,24 +54,20 @@ def inner_product(
             out_dtype,
         )
         try:
-            known = _shortcuts[key]
-        except (KeyError, TypeError):
-            pass
-        else:
-            found = known.lookup(known.address, id(operands), 0)
-            if found == RAN:
-                return out
-            if found >= 0 and (result := known.run(found, operands)) is not None:
-                return result
+            known = _shortcuts.get(key, known)
+        except TypeError:  # an unhashable option, which the checks will name
+            key = None
+        if (result := known.run(operands)) is not None:
+            return result
 
     options = Options.check(target, threads, impl, activation, out_dtype, out_zero_point)
     call = _check(src, wei, bias, options, out, mul, add, scale, src_zero_point, wei_zero_point)
-    result, job = dispatch.execute(call, options)
-    result = arrays.like(src, result) if out is None else out
-    if key:
-        known = _shortcuts.get(key, shortcuts.NONE).adding(job, operands, call.operands(call.out), result)
-        dispatch.remember(_shortcuts, key, known)
-    return result
+    if key and (learnt := dispatch.learn(known, operands, call, options)):
+        dispatch.remember(_shortcuts, key, learnt)
+        if (result := learnt.run(operands)) is not None:
+            return result
+    result, _ = dispatch.execute(call, options)
+    return arrays.like(src, result) if out is None else out
 
 
 def explain(src: Any, wei: Any, bias: Any = None, **options: Any) -> Plan:

@@ -16,7 +16,6 @@ from brgemm.primitives.arrange import arrange
 from brgemm.primitives.checks import check_call
 from brgemm.primitives.plan import Plan
 from brgemm.primitives.quantize import quantize as quantize_rows
-from brgemm.primitives.shortcuts import RAN, UNKNOWN
 from brgemm.primitives.weights import Options, Weights, zero_operand
 from brgemm.runtime.machine import Array
 
@@ -84,37 +83,27 @@ class InnerProduct:
 
         zero = self._zero if src_zero_point is None else self._safe_zero(src, src_zero_point)
         operands = out, src, mul, add, zero
-        if scale is None:
-            known = self._shortcuts
-            found = known.lookup(known.address, id(operands), 0)
-            if found == RAN:
-                return out
-            if found >= 0 and (result := known.run(found, operands)) is not None:
-                return result
+        if scale is None and (result := self._shortcuts.run(operands)) is not None:
+            return result
 
-        call = check_call(
-            src, self._weights.requantized(scale, None, src_zero_point), self._options, out, mul, add
-        )
-        result, job = dispatch.execute(call, self._options, self._impl)
-        result = arrays.like(src, result) if out is None else out
-        if scale is None:
-            self._shortcuts = self._shortcuts.adding(job, operands, call.operands(call.out), result)
-        return result
+        weights = self._weights.requantized(scale, None, src_zero_point)
+        call = check_call(src, weights, self._options, out, mul, add)
+        if scale is None and (
+            known := dispatch.learn(self._shortcuts, operands, call, self._options, self._impl)
+        ):
+            self._shortcuts = known
+            if (result := known.run(operands)) is not None:
+                return result
+        result, _ = dispatch.execute(call, self._options, self._impl)
+        return arrays.like(src, result) if out is None else out
 
     def _safe_zero(self, src: Any, zero_point: Any) -> Array | bool | None:
         """A call's own zero point as an operand, or False if only the full checks can judge it."""
-        typed = isinstance(zero_point, ndarray | np.generic) and zero_point.dtype == getattr(
-            src, "dtype", None
-        )
-        if (
-            typed
-            and zero_point.size == 1
-            and zero_point.dtype.char in "bB"
-            and self._weights.type in BYTES
-            and self._weights.ic <= ALWAYS_EXACT_IC
-        ):
-            return zero_operand(zero_point.item())
-        return False
+        if not isinstance(zero_point, ndarray | np.generic) or type(src) is not ndarray:
+            return False
+        in_range = zero_point.size == 1 and zero_point.dtype == src.dtype and src.dtype.char in "bB"
+        exact = self._weights.type in BYTES and self._weights.ic <= ALWAYS_EXACT_IC
+        return zero_operand(zero_point.item()) if in_range and exact else False
 
     def use_team(self, team: int) -> None:
         """For `offload`: run on an OpenMP runtime's threads. See `Options.team`; it is not saved."""
@@ -122,17 +111,20 @@ class InnerProduct:
 
     def _on_tensor(self, torch: Any, src: Any, mul: Any, add: Any) -> Any:
         """An offloaded model comes here for every layer, so a repeated float32 call is kept short."""
-        try:
-            if src.dtype is torch.float32:
-                sides = mul if mul is None else mul.numpy(), add if add is None else add.numpy()
-                operands, known = (None, src.numpy(), *sides, self._zero), self._shortcuts
-                found = known.lookup(known.address, id(operands), 0)
+        if src.dtype is torch.float32:
+            try:
+                operands = (
+                    None,
+                    src.numpy(),
+                    mul if mul is None else mul.numpy(),
+                    add if add is None else add.numpy(),
+                    self._zero,
+                )
+            except (AttributeError, TypeError, RuntimeError):
+                pass  # one is not a tensor that NumPy can view as it is
             else:
-                found = UNKNOWN
-        except (AttributeError, TypeError, RuntimeError):  # not a tensor that NumPy can view as it is
-            found = UNKNOWN
-        if found >= 0 and (result := known.run(found, operands)) is not None:
-            return result
+                if (result := self._shortcuts.run(operands)) is not None:
+                    return result
         mul, add = (
             arrays.view(name, x) if arrays.torch_of(x) else x for name, x in (("mul", mul), ("add", add))
         )

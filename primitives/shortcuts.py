@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -135,46 +136,43 @@ class _Entry:
 
 
 class Shortcuts:
-    """An unchanging table, so a thread that holds one can use it while another thread replaces it.
+    """An unchanging table, so a thread that holds one can use it while another thread replaces it."""
 
-    A call is `lookup(address, id(operands), 0)` with a tuple that starts with `out`, then `run` if need be.
-    """
-
-    __slots__ = ("_entries", "_words", "address", "lookup")
+    __slots__ = ("_address", "_entries", "_lookup", "_words")
 
     def __init__(self, entries: Sequence[_Entry] = (), given: int = 0) -> None:
         self._entries = entries
         head = [object.__basicsize__, tuple.__basicsize__, id(None), id(np.ndarray), given, len(entries)]
         self._words = np.array([*head, *(entry.address for entry in entries)], np.int64)
-        self.address = self._words.ctypes.data
-        self.lookup: Any = lambda *_: UNKNOWN
+        self._address = self._words.ctypes.data
+        self._lookup: Any = lambda *_: UNKNOWN
         if entries:
-            self.lookup = ffi.cast("int64_t (*)(int64_t, int64_t, int64_t)", entries[0].job.lookup)
+            self._lookup = ffi.cast("int64_t (*)(int64_t, int64_t, int64_t)", entries[0].job.lookup)
 
-    def run(self, index: int, operands: tuple[Any, ...]) -> Any:
-        """The result, or None if the job refused the operands."""
+    def run(self, operands: tuple[Any, ...]) -> Any:
+        """The result for the first operands, in the driver's order; or None if they need the full checks."""
+        index = self._lookup(self._address, id(operands), 0)
+        if index == RAN:
+            return operands[0]
+        if index == UNKNOWN:
+            return None
         entry = self._entries[index]
         if operands[0] is None:
             operands = (np.empty(entry.shape, entry.dtype), *operands[1:])
         if entry.job.small:
-            done = self.lookup(self.address, id(operands), index + 1) == DONE
+            done = self._lookup(self._address, id(operands), index + 1) == DONE
         else:
-            done = entry.job.run(lambda space: self.lookup(self.address, id(operands), space + index + 1))
+            done = entry.job.run(partial(self._start, operands, index))
         return operands[0] if done else None
 
-    def adding(
-        self, job: Job | None, given: Sequence[Any], checked: Sequence[Array | None], result: Any
-    ) -> Shortcuts:
-        """With a shortcut for a call that has just run, if the job used the caller's own arrays.
+    def _start(self, operands: tuple[Any, ...], index: int, space: int) -> int:
+        return int(self._lookup(self._address, id(operands), space + index + 1))
 
-        `checked` is all the job's operands. Those beyond the `given` ones are the same in every call.
-        """
-        if not (job and job.lookup) or type(result) is not np.ndarray:
-            return self
-        for raw, view in zip(given, checked, strict=False):
-            if raw is not None and not (type(raw) is np.ndarray and np.may_share_memory(raw, view)):
-                return self
-        entry = _Entry(job, given, checked[len(given) :], result)
+    def adding(
+        self, job: Job, given: Sequence[Any], fixed: Sequence[Array | None], result: Array
+    ) -> Shortcuts:
+        """With an entry for operands like the `given` ones. The job's other operands are always `fixed`."""
+        entry = _Entry(job, given, fixed, result)
         others = [old for old in self._entries[: REMEMBERED - 1] if old.signature != entry.signature]
         return Shortcuts([entry, *others], len(given))
 

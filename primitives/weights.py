@@ -123,7 +123,7 @@ class Weights:
         if bias.shape != (self.oc,):
             raise invalid("the shape of bias", bias.shape, f"must be ({self.oc},), one value for each OC")
         if self.type in BYTES and bias.dtype.kind in "iu":
-            bias = _integers("bias", bias, "int32").astype(np.int32)
+            bias = _integers("bias", bias, "int32").astype(np.int32, copy=False)
         elif arrays.type_name(bias.dtype) in ("float16", "bfloat16"):
             bias = arrays.cast(bias, np.dtype(np.float32))
         return np.ascontiguousarray(bias)
