@@ -81,39 +81,36 @@ def _tiles(problem: Problem, target: Target, operand: str, stage: PackWeights | 
     most = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, isa.tile_rows(panel, tuning.lmul, spare))
     if most < 1 or (FORMATS[format].block and mb > most):
         return
-    # With few rows, several panels side by side keep more sums and more streams in flight.
-    vectors, size = panel, ELEMENTS[FORMATS[format].stored].size
-    narrow_end = problem.panel and last_pitch(problem.oc, problem.panel, size) < problem.panel
-    while (
-        not (stage or narrow_end)
-        and mb * 2 * vectors * tuning.lmul <= WIDE_REGISTERS
-        and mb <= 2
-        and not (isa.in_order and problem.panel and format == operand)  # loads alone set the pace
-        and (
-            isa.tile_rows(2 * vectors, tuning.lmul, spare) >= mb
-            or (mb == 1 and format == operand and isa.arch == "x86_64")
-        )
-    ):
-        vectors *= 2
-    width = vectors * tuning.lmul * isa.lanes
+    vectors = panel if stage else _widened(problem, target, operand)
+    width, prefetch = vectors * tuning.lmul * isa.lanes, tuning.prefetch and vectors == panel
     converts = problem.src != operand or "src_zero" in problem.operands or problem.depth != problem.ic
-    pack = PackSrc(problem.src, operand, tuning.unroll)
 
     for rows in sorted({min(mb, most), ceil_div(mb, ceil_div(mb, most))}, reverse=True):
-        prefetch = tuning.prefetch and mb > 2
         tile = Tile(
             rows, vectors, tuning.lmul, False, panel, tuning.unroll, operand, format, operand, prefetch
         )
         tail = edge(tile, isa, problem.oc % width)
-        if not converts:
-            # Rows that are read in place can be grouped otherwise for the tail, whose sums take less room.
-            taller = (
-                tail
-                and isa.arch == "riscv64"
-                and min(MAX_ROWS, mb, isa.tile_rows(tail.vectors, tail.lmul, spare))
-            )
-            yield Tiling(
-                tile, tail and replace(tail, rows=max(rows, (taller or 0) // rows * rows)), width, None, stage
-            )
         if converts or (mb > 1 and problem.ic >= target.limits.small_ic):
-            yield Tiling(tile, tail, width, pack, stage)
+            yield Tiling(tile, tail, width, PackSrc(problem.src, operand, tuning.unroll), stage)
+        if converts:
+            continue
+        if tail and isa.arch == "riscv64":
+            # Rows that are read in place can be grouped otherwise for the tail, whose sums take less room.
+            room = min(MAX_ROWS, mb, isa.tile_rows(tail.vectors, tail.lmul, spare))
+            tail = replace(tail, rows=max(rows, room // rows * rows))
+        yield Tiling(tile, tail, width, None, stage)
+
+
+def _widened(problem: Problem, target: Target, operand: str) -> int:
+    """A tile's vectors. With a row or two, panels side by side keep more sums and more streams in flight."""
+    isa, lmul, mb, native = target.isa, target.tuning.lmul, problem.mb, problem.format == operand
+    vectors, size = panel_vectors(target, problem.format), ELEMENTS[FORMATS[problem.format].stored].size
+    narrow_end = problem.panel and last_pitch(problem.oc, problem.panel, size) < problem.panel
+    load_bound = problem.panel and native and isa.in_order
+    if mb > 2 or narrow_end or load_bound:
+        return vectors
+    # On x86, a weight that is used once goes from memory straight into its multiply-add.
+    spare = 0 if mb == 1 and native and isa.arch == "x86_64" else temporaries(isa, problem.format, operand)
+    while mb * 2 * vectors * lmul <= WIDE_REGISTERS and isa.tile_rows(2 * vectors, lmul, spare) >= mb:
+        vectors *= 2
+    return vectors
