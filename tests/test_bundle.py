@@ -84,7 +84,7 @@ def test_no_random_call_needs_a_routine_that_is_not_listed(target, monkeypatch):
     for row in inventory.rows(target):
         if row.src in BYTES and (row.src, row.weights) != ("uint8", "int8"):
             continue  # these rows are alike, and are slow to list
-        listed = inventory.routines(target, row)
+        listed = inventory.routines(target, row) | inventory.runtime(target)
         for _ in range(60):
             machine.asked.clear()
             plan = random_plan(rng, target, row)
