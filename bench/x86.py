@@ -9,6 +9,7 @@ neighbours only ever add time.
 import argparse
 import csv
 import json
+import random
 import re
 import statistics
 import time
@@ -22,7 +23,8 @@ import torch
 
 import brgemm
 
-QUIET_SECONDS = 0.15  # OpenBLAS's idle threads spin for about 0.1 s, and OpenMP's for less
+# Long enough for idle threads to stop spinning: OpenBLAS's take about 0.1 s, and OpenMP's a few milliseconds.
+QUIET_SECONDS = {"numpy": 0.15, "linear": 0.03, "onednn": 0.03, "numba": 0.03}
 PEERS = ("numpy", "linear", "onednn")
 
 
@@ -65,7 +67,7 @@ def subjects(shape, threads):
     return calls
 
 
-def median_seconds(call, duration=0.03):
+def median_seconds(call, duration=0.02):
     times, end = [], time.perf_counter() + duration
     while len(times) < 7 or time.perf_counter() < end:
         start = time.perf_counter()
@@ -74,19 +76,24 @@ def median_seconds(call, duration=0.03):
     return statistics.median(times)
 
 
-def measure(shape, rounds):
-    """Microseconds, by thread count and subject."""
-    calls = {threads: subjects(shape, threads) for threads in (1, 2)}
-    times = {threads: {name: [] for name in calls[threads]} for threads in calls}
+def measure(shapes, rounds):
+    """Microseconds, by shape, thread count and subject. A round visits them all, to spread out the noise."""
+    calls = {(shape, threads): subjects(shape, threads) for shape in shapes for threads in (1, 2)}
+    best = {shape: {1: {}, 2: {}} for shape in shapes}
+    blas, rng = threadpoolctl.ThreadpoolController().select(user_api="blas"), random.Random(0)
     for _ in range(rounds):
-        for threads in calls:
+        for (shape, threads), named in calls.items():
             torch.set_num_threads(threads)
             numba.set_num_threads(threads)
-            with threadpoolctl.threadpool_limits(threads, "blas"):
-                for name, call in calls[threads].items():
-                    times[threads][name].append(median_seconds(call))
-                    time.sleep(QUIET_SECONDS if threads > 1 and name not in ("layer", "oneshot") else 0.002)
-    return {t: {name: 1e6 * min(x) for name, x in row.items()} for t, row in times.items()}
+            with blas.limit(limits=threads):
+                for name in rng.sample(list(named), len(named)):
+                    row, microseconds = best[shape][threads], 1e6 * median_seconds(named[name])
+                    row[name] = min(row.get(name, microseconds), microseconds)
+                    time.sleep(QUIET_SECONDS.get(name, 0.002) if threads > 1 else 0)
+    return {
+        shape: {t: {name: row[name] for name in calls[shape, t]} for t, row in rows.items()}
+        for shape, rows in best.items()
+    }
 
 
 def call_costs():
@@ -114,15 +121,12 @@ def call_costs():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     peers = csv.DictReader((Path(__file__).parent / "meter/peers.csv").read_text().splitlines())
     with torch.inference_mode():
-        results = {
-            shape: measure(shape, args.rounds)
-            for shape in args.shapes or dict.fromkeys(row["shape"] for row in peers)
-        }
+        results = measure(args.shapes or list(dict.fromkeys(row["shape"] for row in peers)), args.rounds)
 
     for threads in (1, 2):
         print(f"\n{threads} thread(s), microseconds")

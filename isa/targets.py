@@ -140,7 +140,7 @@ def _tuning(isa: Isa, caches: Caches) -> Tuning:
 IN_ORDER = Costs(1, 2, 10, 5, 25, 40, 400, (4, 20), (20, 180), 8, 60_000)
 OUT_OF_ORDER = Costs(0.5, 1, 5, 6, 12, 10, 120, (4, 20), (20, 180), 8, 60_000)
 # Fitted loosely on one Zen 3 core, where prefetching hides most of a stream.
-X86 = Costs(0.5, 0.5, 3, 4, 3, 15, 100, (0.2, 2), (3, 20), 2, 30_000)
+X86 = Costs(0.5, 0.5, 3, 4, 3, 15, 100, (0.05, 1), (2, 15), 2, 30_000)
 
 
 def _core(name: str, isa: Isa, costs: Costs, caches: Caches | None = None) -> Target:

@@ -59,6 +59,8 @@ def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int
             # Each strip's weights pass through L2 beside src, and push it out.
             ko = _even(k, tuning.outer_bytes / ((mc + width // 2) * size), quantum)
             depths = [(ko, _even(ko, tuning.inner_bytes / (width * column / k), quantum) if reused else ko)]
+            if problem.panel and not tiling.pack_wei and (mc + width) * k * size <= target.caches.l2:
+                depths.append((k, k))  # for a core that streams from L2 at full speed
             if problem.oc_contiguous and k > 8 and not tiling.pack_src:
                 depths.append((8, 8))  # few enough rows of weights to stream them side by side
         for ko, kc in depths:

@@ -82,6 +82,7 @@ class _Worker:
             except OSError as error:
                 raise ExecutionError(f"{qemu} did not start: {error}") from error
         self.close = weakref.finalize(self, _release, self.process, self.channel, files, os.getpid())
+        self.close.atexit = False  # daemon threads may still be calling; it ends when its socket closes
         resource.prlimit(self.process.pid, resource.RLIMIT_CORE, (0, 0))
         self.loaded, self.threads, self.base, self.size = 0, 1, 0, 0
         self._map(CODE, CODE_SIZE, mmap.PROT_EXEC, self.code)
