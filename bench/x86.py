@@ -96,6 +96,13 @@ def measure(shapes, rounds):
     }
 
 
+def scaling(shape, pairs=60):
+    """Two threads over one. The cores' speeds drift apart, so it is the median of close pairs."""
+    one, two = (subjects(shape, threads)["layer"] for threads in (1, 2))
+    time.sleep(QUIET_SECONDS["numpy"])
+    return statistics.median(median_seconds(one, 0.01) / median_seconds(two, 0.01) for _ in range(pairs))
+
+
 def call_costs():
     src, wei = np.ones((1, 8), np.float32), np.ones((8, 8), np.float32)
     ours, theirs = (
@@ -138,7 +145,7 @@ def main():
             print(
                 f"{shape:17}" + "".join(f" {name} {us:7.1f}" for name, us in row.items()),
                 *(f"| {name} {values[-1]:.2f}x" for name, values in ratios.items()),
-                f"| scaling {by_threads[1]['layer'] / row['layer']:.2f}" * (threads > 1),
+                f"| scaling {scaling(shape):.2f}" if threads > 1 else "",
             )
         for name, values in ratios.items():
             print(f"{name}: geometric mean {statistics.geometric_mean(values):.2f}, worst {min(values):.2f}")

@@ -47,6 +47,7 @@ class Native(Machine):
     def __init__(self) -> None:
         super().__init__()
         self._threads: list[ctypes.c_ulong] = []
+        self._allowed: set[int] = set()  # the workers' CPUs
         self._lock = threading.RLock()
         self.pool_address = _pages(mmap.PAGESIZE)
         self._control = ffi.cast("int64_t *", self.pool_address)
@@ -82,6 +83,22 @@ class Native(Machine):
                     if libc("pthread_create", ctypes.addressof(thread), 0, worker, self.pool_address):
                         break  # the caller runs the shares that nobody claims
                     self._threads.append(thread)
+                self._allowed = set()
+                self._steer()
+        elif self._control[pool.SLEEPERS]:
+            self._steer()
+
+    def _steer(self) -> None:
+        """Keep the workers off the caller's CPU. Linux often wakes them there, and is slow to move them."""
+        cpus = os.sched_getaffinity(0)
+        allowed = cpus - {_libc.sched_getcpu()} or cpus
+        if allowed != self._allowed:
+            words = max(allowed) // 64 + 1
+            mask = ctypes.create_string_buffer(sum(1 << cpu for cpu in allowed).to_bytes(8 * words, "little"))
+            with self._lock:
+                for thread in self._threads:
+                    libc("pthread_setaffinity_np", thread.value, 8 * words, ctypes.addressof(mask))
+                self._allowed = allowed
 
     def _stop(self) -> None:
         """End the workers before a fork. The next threaded call starts new ones."""
