@@ -16,7 +16,7 @@ from brgemm.runtime.pool import parallel_for
 OPERANDS = ("out", "src", "mul", "add", "src_zero", "wei", "bias", "scale", "wei_zero", "offsets")
 # Strides are in bytes. An address is 0 where its routine is not used.
 _WORDS = """
-    share pool team member shares share_bytes budget k depth mc nc ko kc width span
+    share pool team member shares pieces share_bytes budget k depth mc nc ko kc width span
     tile_rows tile_full tile_last tail_rows tail_full tail_last
     src_stride src_size operand_size run pack_src packed_src
     ldb tail_ldb wei_panel wei_column wei_16_steps tail_16_steps ahead ahead_rate pack_wei staged keep
@@ -25,9 +25,10 @@ _WORDS = """
 """
 FACTS = ("high", "low", "misaligned")  # of each operand: its extent, and the address bits that must be 0
 FIELDS = (*_WORDS.split(), *(f"{operand}_{fact}" for operand in OPERANDS for fact in FACTS))
-BOUNDS = ("batch", "batches", "row", "rows", "column", "columns")  # of each share, after the fields
-HEADER = ("job", "budget", "resume", "unfinished", "claimed", *OPERANDS)
+BOUNDS = ("batch", "batches", "row", "rows", "column", "columns")  # of each piece, after the fields
+HEADER = ("job", "budget", "resume", "unfinished", "claimed", "next_piece", *OPERANDS)
 HEADER_BYTES = COUNTERS_BYTES = 128
+LEVELS = 5  # of resumable loops
 STACK_BYTES = 32 * 1024
 DONE, UNFINISHED, REFUSED = range(3)
 
@@ -56,6 +57,7 @@ class Enter(Routine):
         space = f.where(f["space"].eq(0), f.stack(f"[{STACK_BYTES} x i8]"), f["space"])
         job, header = Record(f["job"], FIELDS), Record(space, HEADER)
         with f.when(f["slice"].eq(0)):
+            header.next_piece.set(job.shares)
             out = f["operands"].load()
             start, end = out + job.out_low, out + job.out_high
             with f.loop(len(OPERANDS)) as i:
@@ -98,7 +100,7 @@ class Member(Routine):
 
 @dataclass(frozen=True)
 class Share(Routine):
-    """One thread's rectangle of the output.
+    """One thread's work: a rectangle of the output, then any that no other thread has taken.
 
     A strip is `mc` rows by `span` columns, over one outer K block. It is one tile wide, and the kernel runs
     down it; or, for shallow problems, many tiles wide, and the kernel runs across. The counters of the
@@ -123,19 +125,26 @@ class _Nest:
         counter = Variable(self.own + 8 * level)
         with self.f.loop(total, step, counter) as start:
             yield start, self.f.min(step, total - start)
-        if level:  # the outermost counter stays at its end, to say that the share is done
-            counter.set(0)
+        counter.set(0)
 
     def _optional(self, base: Value, offset: Value) -> Value:
         return self.f.where(base.ne(0), base + offset, 0)
 
     def emit(self) -> None:
         f, job, call = self.f, self.job, self.call
-        bounds = Record(job.address + 8 * len(FIELDS) + f["share"] * (8 * len(BOUNDS)), BOUNDS)
-        budget = f.variable(call.budget)
+        piece, budget = Variable(self.own + 8 * LEVELS), f.variable(call.budget)
         with f.when(call.resume.eq(0)):
-            for level in range(5):
+            piece.set(f["share"])
+            for level in range(LEVELS):
                 (self.own + 8 * level).store(0)
+        again = f.variable(piece < job.pieces)
+        with f.repeat(again):
+            self._piece(Record(job.address + 8 * len(FIELDS) + piece * (8 * len(BOUNDS)), BOUNDS), budget)
+            piece.set(f.emit("i64", f"atomicrmw add {call.next_piece.address}, i64 1 monotonic"))
+            again.set(piece < job.pieces)
+
+    def _piece(self, bounds: Record, budget: Variable) -> None:
+        f, job, call = self.f, self.job, self.call
         with self._blocks(0, bounds.batches, 1) as (index, _):
             batch = bounds.batch + index
             src, self.wei = f.variable(call.src), f.variable(call.wei)

@@ -61,7 +61,7 @@ class Job:
             _geometry(plan.problem, schedule) | _operand_facts(operands) | {"pool": machine.pool_address}
         )
         self._team = fields["team"] = team if self._shares > 1 and isinstance(machine, Native) else 0
-        bounds = [word for share in schedule.shares for word in share]
+        bounds = [word for piece in schedule.pieces for word in piece]
         fields["zeros"] = 8 * (len(driver.FIELDS) + len(bounds))
         zeros = [0] * ceil_div(fields["span"], 2)  # the bias of a strip that has none
         self.record = np.array([*(fields.get(name, 0) for name in driver.FIELDS), *bounds, *zeros], np.int64)
@@ -161,6 +161,7 @@ def _geometry(problem: Problem, schedule: Schedule) -> dict[str, int]:
         numbers = np.array([first, second, problem.out_zero_point, 0], np.float32).view(np.int64)
     return fields | {
         "shares": len(schedule.shares),
+        "pieces": len(schedule.pieces),
         "share_bytes": end,
         "budget": ceil_div(FIRST_SLICE[schedule.target.isa.arch], blocks.mc * span * blocks.ko),
         "strips": problem.batch

@@ -1,12 +1,13 @@
 """Splits an output among threads. A pure function: IC is never split, so the bits cannot change."""
 
 from collections.abc import Callable
-from itertools import pairwise, product
+from itertools import pairwise, product, zip_longest
 from typing import NamedTuple
 
 from brgemm.primitives.problem import ceil_div
 
 Sizes = tuple[int, int, int]  # batch, rows, columns
+PIECES_OVERHEAD = 1.02
 
 
 class Rectangle(NamedTuple):
@@ -43,3 +44,29 @@ def partition(
 
     cuts = (_cut(*axis) for axis in zip(sizes, units, min(grids, key=slowest), strict=True))
     return [Rectangle(*batch, *row, *column) for batch, row, column in product(*cuts)]
+
+
+def subdivide(
+    shares: list[Rectangle], tile: tuple[int, int], most: int, cost: Callable[[int, int], float]
+) -> list[Rectangle]:
+    """Each share in up to `most` pieces, if that is nearly free, so that a slow core holds up only a piece.
+
+    The first piece of every share comes first, then the second, and so on.
+    """
+
+    def total(rectangles: list[Rectangle]) -> float:
+        return sum(r.batches * cost(r.rows, r.columns) for r in rectangles)
+
+    def cut(share: Rectangle, parts: int) -> list[Rectangle]:
+        return [
+            r._replace(batch=share.batch + r.batch, row=share.row + r.row, column=share.column + r.column)
+            for r in partition((share.batches, share.rows, share.columns), tile, parts, cost)
+        ]
+
+    for parts in (parts for parts in (4, 2) if parts <= most):
+        pieces = [
+            piece for turn in zip_longest(*(cut(share, parts) for share in shares)) for piece in turn if piece
+        ]
+        if total(pieces) <= PIECES_OVERHEAD * total(shares):
+            return pieces
+    return shares

@@ -12,7 +12,7 @@ from brgemm.isa.elements import accumulator
 from brgemm.isa.targets import Target
 from brgemm.primitives.cost import Blocks, best_blocks, cycles
 from brgemm.primitives.driver import Enter, Member, Share
-from brgemm.primitives.partition import Rectangle, partition
+from brgemm.primitives.partition import Rectangle, partition, subdivide
 from brgemm.primitives.problem import Problem
 from brgemm.primitives.shortcuts import Lookup
 from brgemm.primitives.tiles import Tiling, tilings
@@ -33,7 +33,8 @@ class Schedule:
     way: Way
     tiling: Tiling
     blocks: Blocks
-    shares: tuple[Rectangle, ...]
+    shares: tuple[Rectangle, ...]  # one for each thread
+    pieces: tuple[Rectangle, ...]  # the shares cut finer, for threads that finish early to take
     routines: dict[str, Routine]  # by their names in the driver's record
     scalable: bool  # there is work for more than one thread
 
@@ -100,19 +101,17 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
     del declined[chosen]
 
     worth = int(problem.batch * cost / target.costs.thread)
-    shares = partition(
-        (problem.batch, problem.mb, problem.oc),
-        (tiling.rows, tiling.width),
-        max(1, min(cpus, worth)),
-        functools.cache(functools.partial(cycles, problem, target, tiling, blocks)),
-    )
+    estimate = functools.cache(functools.partial(cycles, problem, target, tiling, blocks))
+    sizes, tile = (problem.batch, problem.mb, problem.oc), (tiling.rows, tiling.width)
+    pieces = shares = partition(sizes, tile, max(1, min(cpus, worth)), estimate)
     if len(shares) > 1:
-        m, n = max(share.rows for share in shares), max(share.columns for share in shares)
+        pieces = subdivide(shares, tile, worth // (4 * len(shares)), estimate)
+        m, n = max(piece.rows for piece in pieces), max(piece.columns for piece in pieces)
         _, blocks = best_blocks(problem, target, tiling, m, n)
     routines = routines_for(problem, target, tiling)
     routines |= THREAD_ROUTINES if len(shares) > 1 else {}
     cache.require(routines.values(), target.isa)
-    schedule = Schedule(target, way, tiling, blocks, tuple(shares), routines, worth > 1)
+    schedule = Schedule(target, way, tiling, blocks, tuple(shares), tuple(pieces), routines, worth > 1)
     return Plan(problem, chosen, target.name, guards, declined, schedule)
 
 

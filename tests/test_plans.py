@@ -141,8 +141,10 @@ def test_every_tile_has_one_owner_and_the_load_is_even(sizes, threads):
 @pytest.mark.parametrize("target", ["spacemit-x60", "xuantie-c920v2"])
 def test_real_plans_load_many_threads_evenly(target, shape, threads):
     mb, _, oc = shape
-    shares = plan(*shape, "C", target=target, threads=threads).schedule.shares
+    schedule = plan(*shape, "C", target=target, threads=threads).schedule
+    shares = schedule.shares
     assert (owners(shares, (1, mb, oc)) == 1).all()
+    assert (owners(schedule.pieces, (1, mb, oc)) == 1).all()
     assert max(share.rows * share.columns for share in shares) <= 1.25 * mb * oc / threads
 
 

@@ -12,6 +12,7 @@ from support import BOTH, assert_exact, finish, needs_avx2, operands, product, r
 import brgemm
 from brgemm import selection
 from brgemm.isa.targets import TARGETS
+from brgemm.primitives import executor, partition
 
 
 @pytest.mark.parametrize("target", BOTH)
@@ -155,3 +156,16 @@ def test_a_qemu_that_will_not_start_is_quoted(variant, monkeypatch, tmp_path):
     monkeypatch.setenv("BRGEMM_QEMU", str(qemu))
     with pytest.raises(brgemm.ExecutionError, match="unknown CPU"):
         brgemm.inner_product(*operands(2, 3, 4), target=variant("rvv256"))
+
+
+@pytest.mark.parametrize("target", BOTH)
+def test_pieces_are_taken_and_resumed_across_slices(target, monkeypatch):
+    monkeypatch.setattr(executor, "FIRST_SLICE", dict.fromkeys(executor.FIRST_SLICE, 1))
+    monkeypatch.setattr(executor, "SLICE_SECONDS", 0)  # so that every slice is two strips long
+    monkeypatch.setattr(partition, "PIECES_OVERHEAD", 2)
+    rng = np.random.default_rng(0)
+    src, wei = (rng.integers(-4, 5, (rows, 701)).astype(np.float32) for rows in (101, 403))
+    layer = brgemm.InnerProduct(wei, target=target, threads=3, impl="jit")
+    schedule = layer.explain(src).schedule
+    assert len(schedule.pieces) > len(schedule.shares) > 1
+    assert np.array_equal(layer(src), src.astype(float) @ wei.T)
