@@ -133,7 +133,9 @@ def _tuning(isa: Isa, caches: Caches) -> Tuning:
     else:
         lmul, vectors = 1, 2
     rows = min(MAX_ROWS, isa.tile_rows(vectors, lmul, 2 // vectors))
-    return Tuning(rows, lmul, vectors, 16, caches.l1 // 2, caches.l2 * 3 // 8, isa.arch == "x86_64")
+    # Pages fall unevenly on a cache's sets, so a block gets under half. In L1, 8 ways even that out.
+    inner = caches.l1 // 2 if caches.ways >= 8 else caches.l1 * 3 // 8
+    return Tuning(rows, lmul, vectors, 16, inner, caches.l2 * 7 // 16, isa.arch == "x86_64")
 
 
 # Vector costs are rvv-bench's X60 figures and LLVM's P670 model; miss costs follow the K1's latencies.

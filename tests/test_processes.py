@@ -1,6 +1,5 @@
 """Ctrl-C, interpreter exit, a cold start under many threads, and the QEMU worker's life."""
 
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import brgemm
 from brgemm import selection
 from brgemm.isa.targets import TARGETS
 from brgemm.primitives import executor, partition
+from brgemm.runtime.probe import read
 
 
 @pytest.mark.parametrize("target", BOTH)
@@ -138,7 +138,11 @@ def test_a_forked_child_gets_its_own_worker_and_none_outlives_its_owner():
     """)
     workers = set(printed.split())
     assert len(workers) == 2
-    assert not any(os.path.exists(f"/proc/{pid}") for pid in workers)
+    # A worker ends when it finds its socket closed. Once it has, it has no command line.
+    deadline = time.monotonic() + 20
+    while any(read(f"/proc/{pid}/cmdline") for pid in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_missing_qemu_is_named(variant, monkeypatch, tmp_path):
