@@ -138,7 +138,10 @@ class Nest:
                     continue
             again = f.variable(self.left >= count)
             with f.repeat(again):
-                self._iteration(count)
+                if count == 1 and self.early_b:
+                    self._lone_step()
+                else:
+                    self._iteration(count)
                 again.set(self.left >= count)
 
     def _load_a(self, address: Value) -> Value:
@@ -155,6 +158,21 @@ class Nest:
     def _a_offset(self, step: int) -> Int:
         runs, within = divmod(step, self.tile.unroll)
         return (runs * self.at.a_run if runs else 0) + within * ELEMENTS[self.tile.a].size
+
+    def _lone_step(self) -> None:
+        """This loop mostly runs once, so it branches round its loads instead of overlapping them."""
+        b = [self._widen_b(x.get(), j) for j, x in enumerate(self.b)]
+        for a, row in zip(self.a, self.sums, strict=True):
+            for total, lanes, y in zip(row, self.lanes, b, strict=True):
+                total.set(lanes.fma(total.get(), a.get(), y, self.tile.operand))
+        self.left.set(self.left - 1)
+        with self.f.when(self.left > 0):
+            self.b_rows[0].set(self.b_rows[0] + self.at.ldb)
+            for j, x in enumerate(self.b):
+                x.set(self._load_b(self.b_rows[0], j))
+            for a, pointer in zip(self.a, self.a_rows, strict=True):
+                pointer.set(pointer + self._a_offset(1))
+                a.set(self._load_a(pointer))
 
     def _iteration(self, count: int) -> None:
         f, tile, format, ldb = self.f, self.tile, self.format, self.at.ldb

@@ -48,7 +48,7 @@ def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int
     quantum = max(tuning.unroll, FORMATS[problem.format].steps)
     shallow = isinstance(tiling.tile, Dot) or width * column <= tuning.inner_bytes
     if shallow and n > width and not tiling.pack_wei:
-        for most in (tuning.inner_bytes, tuning.outer_bytes):
+        for most in (target.caches.l1 / 2, tuning.outer_bytes):
             nc = _even(n, most / max(column, 4 * tiling.rows), width)
             yield Blocks(min(m, tiling.rows), nc, k, k, across=True)
     for mc in dict.fromkeys(_even(m, most, tiling.rows) for most in (MOST_ROWS, 128, 64, 32, STREAMS)):
@@ -59,6 +59,9 @@ def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int
             # Each strip's weights pass through L2 beside src, and push it out.
             ko = _even(k, tuning.outer_bytes / ((mc + width // 2) * size), quantum)
             depths = [(ko, _even(ko, tuning.inner_bytes / (width * column / k), quantum) if reused else ko)]
+            if tiling.pack_wei and tiling.pack_wei.transposed:
+                # Each block starts every row of weights afresh, so a deeper one can be worth its misses.
+                depths.append((ko, _even(ko, target.caches.l1 / 2 / (width * size), quantum)))
             if problem.panel and not tiling.pack_wei and (mc + width) * k * size <= target.caches.l2:
                 depths.append((k, k))  # for a core that streams from L2 at full speed
             if problem.oc_contiguous and k > 8 and not tiling.pack_src:
@@ -93,7 +96,7 @@ def _pipeline(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, 
 
     total = (
         ceil_div(m, blocks.mc)
-        * (2 * ceil_div(n, blocks.nc) if blocks.across else ceil_div(n, tiling.width))
+        * (ceil_div(n, blocks.nc) + bool(tiling.tail) if blocks.across else ceil_div(n, tiling.width))
         * calls
         * costs.strip
     )
@@ -123,7 +126,9 @@ def _memory(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m:
         # Pages fall unevenly on a cache's sets, so misses begin well before it is full.
         l1, l2 = (min(1, max(0, (reach / cache - 0.6) / 0.7)) for cache in (caches.l1, caches.l2))
         lines, jumps = size / min(run, LINE), size / run
-        near, far = (lines * line + jumps * (jump + costs.tlb) for line, jump in (costs.l2, costs.memory))
+        near, far = (
+            (lines - jumps) * line + jumps * (jump + costs.tlb / 2) for line, jump in (costs.l2, costs.memory)
+        )
         return (l1 - l2) * near + l2 * far
 
     if problem.panel:
@@ -162,6 +167,6 @@ def _memory(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m:
                 total += count * m * k * 0.02 * tile.rows * costs.l2[1]
 
     outer = ceil_div(k, ko)
-    total += traffic(m * n * out, (nc if mc <= STREAMS or n <= width else width) * out, everything)
+    total += traffic(m * n * out, (nc if mc <= STREAMS or n <= 2 * width else width) * out, everything)
     total += outer * (ceil_div(ko, kc) - 1) * traffic(m * n * 4, inf, mc * (width * 4 + kc * a) + block)
     return total + min(outer, 2 * outer - 2) * traffic(m * n * 4, inf, nc * (mc * 4 + ko * wei))

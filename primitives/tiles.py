@@ -66,8 +66,10 @@ def _dots(problem: Problem, target: Target, operand: str) -> Iterator[Tiling]:
     # One LMUL for every tile, since it fixes the order of summation. LMUL 1 loads at two thirds the rate.
     lmul = min(2, target.isa.lmuls[-1])
     groups = DOT_GROUPS if problem.src == problem.format == operand else DOT_GROUPS - 3
-    for rows in range(1, min(4 if problem.oc > 1 else 6, problem.mb) + 1):
-        columns = min(problem.oc, (groups - rows) // (rows + 1))
+    # In a fixed order, the rows that pass by a lone column take turns in two groups.
+    tallest = 4 if problem.oc > 1 else groups - 5 if target.isa.in_order else 6
+    for rows in range(1, min(tallest, problem.mb) + 1):
+        columns = max(1, min(problem.oc, (groups - rows) // (rows + 1)))
         tile = Dot(rows, columns, lmul, problem.src, problem.format, operand)
         yield Tiling(
             tile, replace(tile, columns=problem.oc % columns) if problem.oc % columns else None, columns
