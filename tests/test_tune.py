@@ -44,7 +44,8 @@ def best_on(monkeypatch, speed, *, start=X60.tuning, exact=lambda tuning: True):
 
 
 def test_each_setting_moves_to_a_clear_gain(monkeypatch):
-    wanted = {"rows": 12, "lmul": 2, "unroll": 8, "prefetch": True, "inner_bytes": 8192, "outer_bytes": 98304}
+    wanted = {"rows": 12, "lmul": 2, "unroll": 8, "prefetch": True}
+    wanted |= {name: getattr(X60.tuning, name) // 2 for name in ("inner_bytes", "outer_bytes")}
     best = best_on(monkeypatch, lambda t: 1.1 ** sum(getattr(t, name) == x for name, x in wanted.items()))
     assert best == replace(X60.tuning, **wanted)
 
