@@ -6,8 +6,9 @@ import mmap
 import os
 import platform
 import threading
+import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import _cffi_backend
@@ -41,6 +42,15 @@ def _pages(size: int) -> int:
     """Memory that is never unmapped, so that no thread can outlive it, even at interpreter exit."""
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     return _checked("mmap", libc("mmap", 0, size, access, flags, -1, 0))
+
+
+def _join(thread: int, clock: int) -> None:
+    """Wait until a thread is gone. QEMU lets a join return while holding a lock that a fork would inherit."""
+    libc("pthread_join", thread, 0)
+    deadline = time.monotonic() + 1
+    with suppress(OSError):  # its clock goes when it does
+        while time.clock_gettime(clock) >= 0 and time.monotonic() < deadline:
+            os.sched_yield()
 
 
 class Native(Machine):
@@ -104,12 +114,13 @@ class Native(Machine):
         """End the workers before a fork. The next threaded call starts new ones."""
         self._lock.acquire()
         if self._threads:
+            clocks = [time.pthread_getcpuclockid(thread.value) for thread in self._threads]
             self._control[pool.QUIT] = 1
             self._control[pool.EPOCH] += 1
             futex = pool.FUTEX[platform.machine()]
             libc("syscall", futex, self.pool_address + 8 * pool.EPOCH, pool.FUTEX_WAKE, pool.MAX_THREADS)
             while self._threads:
-                libc("pthread_join", self._threads.pop().value, 0)
+                _join(self._threads.pop().value, clocks.pop())
 
     def _resume(self) -> None:
         self._control[pool.QUIT] = 0

@@ -225,10 +225,13 @@ def test_concurrent_callers_each_get_their_own(threaded):
 
 def child_computes(layer, src, expected):
     if pid := os.fork():
-        return os.waitpid(pid, 0)[1] == 0
+        deadline = time.monotonic() + 60
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            if time.monotonic() > deadline:
+                os.kill(pid, signal.SIGKILL)
+            time.sleep(0.01)
+        return ended[1] == 0
     try:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(60)
         os._exit(0 if (layer(src) == expected).all() and len(native()._threads) == 2 else 1)
     finally:
         os._exit(2)
