@@ -10,6 +10,7 @@ from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE, Capability, way_for
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.primitives.arrange import panel_packer
+from brgemm.primitives.dynamic import QuantizeTensor
 from brgemm.primitives.plan import THREAD_ROUTINES, routines_for
 from brgemm.primitives.problem import Problem
 from brgemm.primitives.tiles import WIDE_REGISTERS, Tiling, tilings
@@ -26,7 +27,9 @@ def rows(target: Target) -> list[Capability]:
 
 
 def runtime(target: Target) -> set[Routine]:
-    return {*THREAD_ROUTINES.values(), *([Server()] if target.isa.arch == "riscv64" else [])}
+    """What belongs to no one row of the capability table."""
+    server = [Server()] if target.isa.arch == "riscv64" else []
+    return {*THREAD_ROUTINES.values(), QuantizeTensor(target.tuning.lmul), *server}
 
 
 def routines(target: Target, row: Capability) -> set[Routine]:

@@ -1,4 +1,4 @@
-"""Runs a matched pattern as an `InnerProduct`."""
+"""Runs the matched patterns."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from brgemm.errors import InvalidArgumentError, UnsupportedError
+from brgemm.primitives.dynamic import TensorQuantizer
 from brgemm.primitives.layer import InnerProduct
 from brgemm.primitives.onnx_offload.graph import Graph
-from brgemm.primitives.onnx_offload.patterns import Match
+from brgemm.primitives.onnx_offload.patterns import Match, Quantizer
 from brgemm.runtime.machine import Array
 
 
@@ -46,6 +47,18 @@ class Packer:
         return layer
 
 
+class QuantizerStep:
+    def __init__(self, quantizer: Quantizer, kernel: TensorQuantizer) -> None:
+        self.reads, self.writes = quantizer.reads, quantizer.writes
+        self._kernel, self._factors = kernel, quantizer.factors
+
+    def run(self, values: dict[str, Any], _options: Any) -> None:
+        y, scale, zero_point = self._kernel(values[self.reads[0]])
+        with np.errstate(all="ignore"):
+            scales = [np.asarray(scale * factor) for factor in self._factors]
+        values.update(zip(self.writes, (y, scale, zero_point, *scales), strict=True))
+
+
 class LayerStep:
     def __init__(self, match: Match, layer: InnerProduct) -> None:
         self.reads, self.writes = match.reads, match.writes
@@ -63,6 +76,8 @@ class LayerStep:
             src = src.swapaxes(-1, -2)
         if self._alpha != 1:
             mul = np.float32(self._alpha) * (1 if mul is None else mul.astype(np.float32))
+        if mul is not None and not mul.ndim and src.ndim and not self._transpose_result:
+            mul = np.full(self._oc, mul)  # a layer can read a row in place, and so skip its checks
         if add is not None and self._beta != 1:
             add = add * np.float32(self._beta)
         zero_point = values.get(self._zero_point)

@@ -6,15 +6,18 @@ Everything runs in the earliest stage that it can, which gives the fewest sessio
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeAlias
 
 from brgemm.primitives.onnx_offload import patterns
 from brgemm.primitives.onnx_offload.graph import Graph, Node
-from brgemm.primitives.onnx_offload.patterns import Match
+from brgemm.primitives.onnx_offload.patterns import Match, Quantizer
+
+Ours: TypeAlias = Match | Quantizer
 
 
 @dataclass
 class Stage:
-    layers: list[Match] = field(default_factory=list)
+    layers: list[Ours] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)  # the session's, but for those that make constants
     exports: list[str] = field(default_factory=list)  # what later steps, or the caller, want of it
 
@@ -25,20 +28,21 @@ class Stage:
 class _Times:
     """When each value is ready. Stage s runs its layers at time 2s, and its session at 2s + 1."""
 
-    def __init__(self, graph: Graph, matches: Sequence[Match]) -> None:
+    def __init__(self, graph: Graph, ours: Sequence[Ours]) -> None:
         self._graph = graph
         self._ready: dict[str, int] = {}
-        self.units: dict[Match | Node, int] = {}
-        owners = {node: match for match in matches for node in match.nodes}
+        self.units: dict[Ours | Node, int] = {}
+        owners = {node: unit for unit in ours for node in unit.nodes}
         for node in graph.nodes:
-            match = owners.get(node)
-            if match and node is match.nodes[-1]:
-                time = max(map(self.for_layer, match.reads))
-                self._place(match, time + time % 2)
-            elif not match and not graph.static.issuperset(node.writes):
+            unit = owners.get(node)
+            # A match may read at its last node, and a quantiser is read from its first.
+            if unit and node is unit.nodes[-1 if isinstance(unit, Match) else 0]:
+                time = max(map(self.for_layer, unit.reads))
+                self._place(unit, time + time % 2)
+            elif not unit and not graph.static.issuperset(node.writes):
                 self._place(node, max((self._ready.get(name, 0) for name in node.reads), default=0) | 1)
 
-    def _place(self, unit: Match | Node, time: int) -> None:
+    def _place(self, unit: Ours | Node, time: int) -> None:
         self.units[unit] = time
         self._ready.update(dict.fromkeys(unit.writes, time))
 
@@ -51,22 +55,22 @@ class _Times:
         return self.for_layer(name) <= self.units[match]
 
 
-def fuse_neighbours(graph: Graph, matches: Sequence[Match]) -> None:
+def fuse_neighbours(graph: Graph, ours: Sequence[Ours]) -> None:
     """Add the gates and residuals that would not hold a layer back: waiting could cost a session."""
-    times, claimed = _Times(graph, matches), {node for match in matches for node in match.nodes}
-    for match in matches:
+    times, claimed = _Times(graph, ours), {node for unit in ours for node in unit.nodes}
+    for match in (unit for unit in ours if isinstance(unit, Match)):
         patterns.extend(graph, match, partial(times.in_time, match), claimed)
         claimed.update(match.nodes)
 
 
-def stages(graph: Graph, matches: Sequence[Match], constants: Collection[str]) -> list[Stage]:
+def stages(graph: Graph, ours: Sequence[Ours], constants: Collection[str]) -> list[Stage]:
     """`constants` are the values that the caller has at hand."""
-    units = _Times(graph, matches).units
+    units = _Times(graph, ours).units
     result = [Stage() for _ in range(max(units.values(), default=0) // 2 + 1)]
     wanted = dict(graph.outputs)
     made_at = {name: time for unit, time in units.items() for name in unit.writes}
     for unit, time in units.items():
-        if isinstance(unit, Match):
+        if not isinstance(unit, Node):
             result[time // 2].layers.append(unit)
             wanted.update(dict.fromkeys(unit.reads))
         else:

@@ -1,7 +1,7 @@
 """The patterns: a product with constant weights, then whatever a layer's epilogue can do after it.
 
-    Gemm or MatMul   [Add a bias]  [activation]  [Mul]  [Add]
-    MatMulInteger    [Cast to float              [Mul]  [Add]]
+    Gemm or MatMul                           [Add a bias]  [activation]  [Mul]  [Add]
+    [DynamicQuantizeLinear]  MatMulInteger   [Cast to float              [Mul]  [Add]]
 
 A node joins a match only if nothing else needs the value that it consumes.
 """
@@ -63,6 +63,25 @@ class Match:
     def absorb(self, what: str, *nodes: Node) -> None:
         self.nodes += nodes
         self.fusions.append(what)
+
+
+@dataclass(eq=False)
+class Quantizer:
+    """A DynamicQuantizeLinear, and the Mul nodes that join its scale to each layer's.
+
+    Several layers may share it, so it is a step of its own. All its results stay readable.
+    """
+
+    nodes: list[Node]
+    factors: list[Array]  # the constant of each Mul
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.nodes[0].reads
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(name for node in self.nodes for name in node.writes)
 
 
 def _product(graph: Graph, node: Node, types: Collection[str], *, either_side: bool = True) -> Match:
@@ -140,6 +159,21 @@ def match_at(graph: Graph, node: Node) -> Match:
         match.activation, nodes = found
         match.absorb(str(match.activation), *nodes)
     return match
+
+
+def quantizers(graph: Graph, matches: Collection[Match]) -> list[Quantizer]:
+    """Those that make a match's src."""
+    found = []
+    for node in dict.fromkeys(graph.writer.get(match.src) for match in matches):
+        if node and node.op == "DynamicQuantizeLinear" and (len(node.inputs), len(node.writes)) == (1, 3):
+            found.append(quantizer := Quantizer([node], []))
+            for reader in graph.readers[scale := node.writes[1]]:
+                if reader.op == "Mul" and len(reader.inputs) == 2 and len(reader.writes) == 1:
+                    factor = graph.constant(reader.inputs[reader.inputs[0] == scale])
+                    if factor is not None and factor.dtype == np.float32:
+                        quantizer.nodes.append(reader)
+                        quantizer.factors.append(factor)
+    return found
 
 
 def extend(graph: Graph, match: Match, ready: Callable[[str], bool], claimed: Collection[Node]) -> None:

@@ -1,23 +1,25 @@
 """A graph as a list of steps."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper
 
+from brgemm import selection
 from brgemm.errors import InvalidArgumentError, UnsupportedError
+from brgemm.primitives.dynamic import TensorQuantizer
 from brgemm.primitives.layer import InnerProduct
 from brgemm.primitives.onnx_offload import partition, patterns
 from brgemm.primitives.onnx_offload.graph import Graph, Node
-from brgemm.primitives.onnx_offload.layers import LayerStep, Packer
-from brgemm.primitives.onnx_offload.patterns import PRODUCTS, Match
+from brgemm.primitives.onnx_offload.layers import LayerStep, Packer, QuantizerStep
+from brgemm.primitives.onnx_offload.patterns import PRODUCTS, Match, Quantizer
 from brgemm.primitives.onnx_offload.remainder import SessionStep, tensor_type
 from brgemm.primitives.onnx_offload.summary import describe
 from brgemm.runtime import cpus
 
-Step: TypeAlias = LayerStep | SessionStep
+Step: TypeAlias = LayerStep | QuantizerStep | SessionStep
 Route: TypeAlias = list[tuple[Step, list[str]]]  # each step, and the values that are dead after it
 REMEMBERED = 64  # routes
 BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
@@ -39,18 +41,27 @@ class Program:
                     layers[match] = packer.pack(match)
                 except UnsupportedError as error:
                     reasons[node] = str(error)
-        partition.fuse_neighbours(graph, list(layers))
+        quantizers = patterns.quantizers(graph, layers)
+        partition.fuse_neighbours(graph, [*layers, *quantizers])
         try:
-            self._build(graph, layers, cpus.available(threads))
+            self._build(graph, layers, quantizers, target, cpus.available(threads))
         except _CannotCut as error:
             reasons.update((match.nodes[0], str(error)) for match in layers)
-            layers = {}
-            self._build(graph, layers, cpus.available(threads))
+            layers, quantizers = {}, []
+            self._build(graph, layers, quantizers, target, cpus.available(threads))
         self._routes: dict[tuple[str, ...], Route] = {}
-        self.report = describe(graph, layers, reasons)
+        self.report = describe(graph, layers, quantizers, reasons)
 
-    def _build(self, graph: Graph, layers: Mapping[Match, InnerProduct], threads: int) -> None:
-        direct = [*graph.outputs, *(name for match in layers for name in match.reads)]
+    def _build(
+        self,
+        graph: Graph,
+        layers: Mapping[Match, InnerProduct],
+        quantizers: Sequence[Quantizer],
+        target: str | None,
+        threads: int,
+    ) -> None:
+        ours: list[partition.Ours] = [*layers, *quantizers]
+        direct = [*graph.outputs, *(name for unit in ours for name in unit.reads)]
         self._constants = {name: x for name in direct if (x := graph.constant(name)) is not None}
         self._given = {*self._constants, *graph.inputs}
         self._steps: list[Step] = []
@@ -58,11 +69,15 @@ class Program:
         for name, x in self._constants.items():
             types[name] = tensor_type(helper.np_dtype_to_tensor_dtype(x.dtype), x.ndim)
 
-        stages = partition.stages(graph, list(layers), self._constants)
+        stages = partition.stages(graph, ours, self._constants)
         for index, stage in enumerate(stages):
-            for match in stage.layers:
-                types[match.writes[0]] = _result_type(match, types)
-                self._steps.append(LayerStep(match, layers[match]))
+            for unit in stage.layers:
+                if isinstance(unit, Match):
+                    types[unit.writes[0]] = _result_type(unit, types)
+                    self._steps.append(LayerStep(unit, layers[unit]))
+                else:
+                    types |= _quantized_types(unit, types)
+                    self._steps.append(QuantizerStep(unit, TensorQuantizer(selection.resolve(target))))
             if stage.exports:
                 self._steps.append(step := SessionStep(graph, stage, types, threads))
                 types |= step.portable_types()
@@ -99,3 +114,11 @@ def _result_type(match: Match, types: Mapping[str, onnx.TypeProto]) -> onnx.Type
             raise InvalidArgumentError(f"node {match.name}: {name!r} does not suit {match.dtype} weights")
     ranks = [len(types[name].tensor_type.shape.dim) for name in (match.src, match.mul, match.add) if name]
     return tensor_type(element, max(*ranks, match.rank) if all(ranks) else 0)
+
+
+def _quantized_types(quantizer: Quantizer, types: Mapping[str, onnx.TypeProto]) -> dict[str, onnx.TypeProto]:
+    x, byte, real = types[quantizer.reads[0]].tensor_type, onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT
+    if x.elem_type != real:
+        raise InvalidArgumentError(f"node {quantizer.nodes[0].name}: {quantizer.reads[0]!r} must be float32")
+    results = [(byte, len(x.shape.dim)), (real, 0), (byte, 0), *((real, k.ndim) for k in quantizer.factors)]
+    return {name: tensor_type(*result) for name, result in zip(quantizer.writes, results, strict=True)}

@@ -6,12 +6,19 @@ import onnx
 
 from brgemm.primitives.layer import InnerProduct
 from brgemm.primitives.onnx_offload.graph import Graph, Node
-from brgemm.primitives.onnx_offload.patterns import PRODUCTS, Match
+from brgemm.primitives.onnx_offload.patterns import PRODUCTS, Match, Quantizer
 from brgemm.primitives.report import Fusion, Left, Report, Taken
 
 
-def describe(graph: Graph, layers: Mapping[Match, InnerProduct], reasons: Mapping[Node, str]) -> Report:
-    taken = {node for match in layers for node in match.nodes}
+def describe(
+    graph: Graph,
+    layers: Mapping[Match, InnerProduct],
+    quantizers: Sequence[Quantizer],
+    reasons: Mapping[Node, str],
+) -> Report:
+    taken = {node for units in (layers, quantizers) for unit in units for node in unit.nodes}
+    quantized = {quantizer.writes[0] for quantizer in quantizers}
+    fusions = {match: ["quantize"] * (match.src in quantized) + match.fusions for match in layers}
     functions = {(f.domain, f.name): f.node for f in graph.model.proto.functions}
 
     def products_within(node: Node) -> Iterator[Node]:
@@ -32,7 +39,7 @@ def describe(graph: Graph, layers: Mapping[Match, InnerProduct], reasons: Mappin
             left.append(Left(node.name, f"no pattern starts with {node.op}"))
     return Report(
         tuple(Taken(m.name, f"{m.nodes[0].op}, {m.shape[1]} -> {m.shape[0]}, {m.dtype}") for m in layers),
-        tuple(Fusion(match.name, ", ".join(match.fusions)) for match in layers if match.fusions),
+        tuple(Fusion(match.name, ", ".join(what)) for match, what in fusions.items() if what),
         tuple(left),
         sum(layer.nbytes for layer in set(layers.values())),
     )

@@ -1,0 +1,244 @@
+"""OnnxSession's constants, cuts, feeds and errors."""
+
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from graphs import (
+    PRODUCTS,
+    OnnxSession,
+    activated,
+    compare,
+    model_of,
+    onnx,
+    onnxruntime,
+)
+from support import ROOT, assert_exact, floats, needs_kernels
+
+from brgemm import ExecutionError, InvalidArgumentError, UnsupportedError
+
+pytestmark = [needs_kernels, pytest.mark.usefixtures("kernels_only")]
+
+
+def test_weights_from_constant_nodes(remainder):
+    body = """c = Constant<value=float[2, 8] {1, 2, 3, 4, 5, 6, 7, 8, 8, 7, 6, 5, 4, 3, 2, 1}>()
+              t = Transpose(c) i = Identity(t) y = MatMul(x, i)"""
+    compare(model_of(body))
+    assert not remainder
+
+
+def test_shared_constants(remainder):
+    body = "c = Neg(b) p = MatMul(x, w) q = Sub(p, c) r = MatMul(q, w) s = Sub(r, c) y = Gemm(s, w, c)"
+    twice = compare(model_of(body), tolerance=2e-4).report
+    assert not PRODUCTS.intersection(op for ops in remainder for op in ops)
+    assert twice.nbytes == OnnxSession(model_of("y = MatMul(x, w)")).report.nbytes
+
+
+def test_an_initializer_can_be_overridden(remainder):
+    signature = "(float[n, 8] x, float[8, 8] w, float[8] b) => (float[n, 8] y)"
+    x, w, b = floats(3, 8), floats(8, 8), floats(8)
+    model = activated("y = Relu(q)", signature)
+    session = compare(model, {"x": x})
+    assert not remainder
+    assert [value.name for value in session.get_inputs()] == ["x"]
+    assert [value.name for value in session.get_overridable_initializers()] == ["w", "b"]
+    compare(model, {"x": x, "w": w}, {"x": x}, {"x": x, "b": b}, {"x": x, "w": w, "b": b})
+
+
+def test_initializers_of_old_models_are_constant():
+    signature = "(float[n, 8] x, float[8, 8] w, float[8] b) => (float[n, 8] y)"
+    session = compare(model_of("p = MatMul(x, w) y = Sub(p, b)", signature, ir=3, opset=8))
+    assert session.report.taken
+    with pytest.raises(InvalidArgumentError, match="'b': must be one of x"):
+        session.run(None, {"x": floats(1, 8), "b": floats(8)})
+
+
+def test_external_data(tmp_path, remainder):
+    model, x = model_of("p = MatMul(x, w) y = Sub(p, b)"), floats(3, 8)
+    expected = compare(model).run(None, {"x": x})
+    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, location="d", size_threshold=0)
+    assert_exact(OnnxSession(path).run(None, {"x": x}), expected)
+    assert remainder[-1] == ["Sub"]
+
+    (links := tmp_path / "links").mkdir()  # as in Hugging Face's cache
+    for name in ("m.onnx", "d"):
+        (links / name).symlink_to(tmp_path / name)
+    assert_exact(OnnxSession(links / "m.onnx").run(None, {"x": x}), expected)
+
+    (tmp_path / "d").unlink()
+    with pytest.raises(InvalidArgumentError, match="'w' cannot be read"):
+        OnnxSession(path)
+
+
+def test_a_loop_reads_outer_values():
+    body = """p = MatMul(x, w)
+              l = Loop<body=step(int64 i, bool go, float[] s) => (bool on, float[] t) {
+                  on = Identity(go) inner = MatMul(s, w) t = Add(inner, p) }>(count, , x)
+              y = MatMul(l, w)"""
+    report = compare(model_of(body, count=np.int64(2), w=floats(8, 8) / 3)).report
+    assert [row.name for row in report.taken] == ["p", "y"]
+    assert [(row.name, row.reason) for row in report.left] == [("inner", "it is inside the Loop l")]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("v = com.microsoft.QuickGelu(x)", "r = Neg(v)"),
+        ("v = SequenceConstruct(x, x)", "r = SequenceAt(v, zero)"),
+        ("v = SequenceEmpty()", "s = SequenceInsert(v, p) r = SequenceAt(s, zero)"),
+        ("v = Cast<to=8>(x)", "r = Cast<to=1>(v)"),
+        ("v = Size(x)", "r = Cast<to=1>(v)"),
+    ],
+)
+def test_values_of_any_type_cross_a_cut(before, after, remainder):
+    # The If makes the second half wait for the layer.
+    body = f"""{before} a = Abs(x) p = MatMul(a, w) m = ReduceMax<keepdims=0>(p) go = Equal(m, m)
+               y = If<then_branch=t() => (float[] o) {{ {after} o = Add(r, p) }},
+                      else_branch=e() => (float[] k) {{ k = Neg(p) }}>(go)"""
+    assert compare(model_of(body, zero=np.int64(0))).report.taken
+    assert len(remainder) == 2
+
+
+def test_a_type_that_cannot_cross_leaves_the_graph_whole():
+    body = """v = Cast<to=16>(x) a = Abs(x) p = MatMul(a, w) s = Shape(p) r = Reshape(v, s)
+              f = Cast<to=1>(r) y = Add(f, p)"""
+    report = compare(model_of(body)).report
+    assert not report.taken
+    assert "'v' cannot pass" in report.left[0].reason
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("t = Transpose(x) y = MatMul(x, t)", "no constant weights"),
+        ("n = Neg(w) y = MatMul(x, n)", "computed by other nodes"),
+        ("d = Cast<to=11>(x) p = MatMul(d, wide) y = Cast<to=1>(p)", "float64"),
+        ('y = Einsum<equation="ij,jk->ik">(x, w)', "no pattern starts with Einsum"),
+    ],
+)
+def test_a_graph_with_no_match_runs_in_one_session(body, reason, remainder):
+    report = compare(model_of(body, wide=floats(8, 8, dtype=float))).report
+    assert (len(report.taken), len(report.left), len(remainder)) == (0, 1, 1)
+    assert reason in str(report)
+
+
+def test_outputs_in_any_order_belong_to_the_caller():
+    signature = "(float[n, 8] x) => (float[n, 8] y, float[n, 8] z, float[n, 8] x, float[8] b, float[8] c)"
+    model, feed = model_of("y = MatMul(x, w) z = Neg(y) c = Neg(b)", signature), {"x": floats(3, 8)}
+    session, stock = compare(model), onnxruntime.InferenceSession(model.SerializeToString())
+    for names in (["z", "y"], ["x"], ["b", "c", "z"], ("y",), [], None):
+        for actual, expected in zip(session.run(names, feed), stock.run(names, feed), strict=True):
+            np.testing.assert_allclose(actual, expected, 2e-5, 2e-5)
+            assert not np.shares_memory(actual, feed["x"])
+            actual.fill(np.nan)
+    for ours, theirs in (
+        (session.get_inputs(), stock.get_inputs()),
+        (session.get_outputs(), stock.get_outputs()),
+    ):
+        assert [(x.name, x.shape, x.type) for x in ours] == [(x.name, x.shape, x.type) for x in theirs]
+
+
+def test_feeds_may_be_lists_views_or_ort_values(remainder):
+    session, x = OnnxSession(model_of("y = MatMul(x, w)")), floats(3, 8)
+    expected = session.run(None, {"x": x})
+    for feed in (x.tolist(), np.asfortranarray(x), onnxruntime.OrtValue.ortvalue_from_numpy(x)):
+        assert_exact(session.run(None, {"x": feed}), expected)
+    assert not remainder
+
+
+def test_threads_share_a_session():
+    session = OnnxSession(model_of("a = Abs(x) p = MatMul(a, w) y = Cos(p)"))
+    feeds = [{"x": floats(1 + i % 5, 8)} for i in range(100)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda feed: session.run(None, feed), feeds))
+    for feed, result in zip(feeds, results, strict=True):
+        assert_exact(result, session.run(None, feed))
+
+
+def test_idle_sessions_do_not_spin():
+    session = OnnxSession(model_of("a = Erf(x) p = MatMul(a, w) y = Erf(p)"), threads=2)
+    for step in session._program._steps[::2]:
+        options = step._session.get_session_options()
+        assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+
+
+@pytest.mark.parametrize(
+    ("names", "feeds", "message"),
+    [
+        (["q"], {"x": floats(1, 8)}, "'q': must be one of y"),
+        ("y", {"x": floats(1, 8)}, "must be a list of names"),
+        (None, [floats(1, 8)], "must map"),
+        (None, {}, "lacks x"),
+        (None, {"x": floats(1, 8), "z": 1}, "'z': must be one of x"),
+        (None, {"x": np.ones((1, 8))}, "the type of x is 'float64'"),
+        (None, {"x": None}, "the type of x"),
+        (None, {"x": [[1], [1, 2]]}, "must be an array of float32"),
+        (None, {"x": floats(8)}, "the shape of x"),
+        (None, {"x": floats(1, 7)}, "the shape of x"),
+    ],
+)
+def test_bad_calls(names, feeds, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        OnnxSession(model_of("y = MatMul(x, w)")).run(names, feeds)
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "message"),
+    [
+        ("y = MatMul(r, w)", InvalidArgumentError, "node y: the shape of src"),
+        ("y = Gemm(x, w, r)", InvalidArgumentError, "node y: the shape of C"),
+        ("p = MatMul(x, w) y = Add(p, r)", InvalidArgumentError, "node p: .*broadcast"),
+        ("s = Shape(r) y = Reshape(x, s)", ExecutionError, "Reshape"),
+    ],
+)
+def test_shapes_that_fail_inside_the_graph(body, error, message):
+    session = OnnxSession(model_of(body, "(float[] x, float[] r) => (float[] y)"))
+    with pytest.raises(error, match=message):
+        session.run(None, {"x": floats(3, 8), "r": floats(3, 7)})
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = MatMul(nothing, w)", "'nothing', which nothing defines"),
+        ("p = MatMul(y, w) y = Neg(p)", "cycle"),
+        ("y = MatMul(x, w) y = Neg(x)", "twice"),
+        ("d = Cast<to=11>(x) y = MatMul(d, w)", "'d' does not suit float32 weights"),
+        ("y = Nonsense(x)", "Nonsense"),
+        ("y = MatMul(x)", "refuses"),
+    ],
+)
+def test_bad_graphs(body, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        OnnxSession(model_of(body))
+
+
+def test_an_operator_that_onnx_runtime_lacks():
+    with pytest.raises(UnsupportedError, match="Tanh"):
+        OnnxSession(model_of("h = Cast<to=16>(x) t = Tanh(h) y = Cast<to=1>(t)"))
+
+
+def test_bad_arguments(tmp_path):
+    (tmp_path / "empty").touch()
+    (tmp_path / "text").write_text("not a model")
+    for path in (*(tmp_path / name for name in ("absent", "empty", "text", "")), None, 0, b"\xff"):
+        with pytest.raises(InvalidArgumentError, match="path is"):
+            OnnxSession(path)
+    with pytest.raises(InvalidArgumentError, match="target is"):
+        OnnxSession(model_of("y = Neg(x)"), "z80")
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("file", ["model", "model_quantized"])
+def test_minilm(file, remainder):
+    bench = runpy.run_path(ROOT / "bench/onnx_models.py")
+    path = bench["download"](file)
+    session = OnnxSession(path)
+    difference, _, cosine = bench["accuracy"](onnxruntime.InferenceSession(path), session)
+    assert cosine > 0.99
+    assert file != "model" or difference < 1e-4
+    operators = [op for ops in remainder for op in ops]
+    assert len(session.report.taken) == 36
+    assert sum(op in PRODUCTS for op in operators) == 12  # attention's
+    assert file != "model" or "Erf" not in operators

@@ -1,0 +1,207 @@
+"""An offloaded model as it is changed, copied, trained and transformed."""
+
+import copy
+import io
+import weakref
+from unittest import mock
+
+import pytest
+from models import (
+    IC,
+    OC,
+    by_hand,
+    causal_lm,
+    close,
+    mlp,
+    nn,
+    on_kernels,
+    on_pytorch,
+    pair,
+    torch,
+    watched,
+)
+from support import needs_kernels
+
+from brgemm import offload
+
+pytestmark = needs_kernels
+
+
+def test_parameters_and_state_dict_are_untouched():
+    model = mlp()
+    parameters = list(model.parameters())
+    stock, _ = pair(model, quantize="int4")
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert isinstance(model[0], nn.Linear)
+    close(model.state_dict(), stock.state_dict(), 0)
+
+
+def step(model, **options):
+    with torch.enable_grad():
+        model(torch.randn(4, IC)).sum().backward()
+    torch.optim.Adam(model.parameters(), lr=0.1, **options).step()
+
+
+CHANGES = {
+    "load_state_dict": lambda model: model.load_state_dict(mlp().state_dict()),
+    "load_state_dict, assigning": lambda model: model.load_state_dict(mlp().state_dict(), assign=True),
+    "new weight": lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(OC, IC))),
+    "new bias": lambda model: setattr(model[2], "bias", nn.Parameter(torch.randn(IC))),
+    "new data": lambda model: setattr(model[0].weight, "data", torch.randn(OC, IC)),
+    "weight in place": lambda model: model[0].weight[3].add_(1),
+    "bias in place": lambda model: model[0].bias.zero_(),
+    "to and back": lambda model: model.bfloat16().float(),
+    "optimizer": step,
+    "fused optimizer": lambda model: step(model, fused=True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_packed_copy_follows(change, x):
+    model = mlp()
+    offload(model)
+    before = model(x)
+    CHANGES[change](model)
+    after = on_kernels(model, x, fused=True)
+    assert not torch.equal(after, before)
+    close(after, by_hand(model, x))
+
+
+def test_packs_once_and_follows_the_thread_count():
+    layer, threads = nn.Linear(1024, 1024), torch.get_num_threads()
+    x = torch.randn(64, 1024)
+    offload(layer)
+    with watched() as (layers, _):
+        layer(x), layer.eval().to("cpu")(x[:3])
+        try:
+            torch.set_num_threads(1)
+            layer(x)
+        finally:
+            torch.set_num_threads(threads)
+    assert layers[0] is layers[1]
+    assert layers[2].explain(x).threads == 1
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="PyTorch has no OpenMP threads")
+def test_threads_are_pytorchs_own():
+    layer, x = nn.Linear(1024, 1024), torch.randn(64, 1024)
+    stock, _ = pair(layer)
+    with mock.patch("brgemm.runtime.native.Native.start_threads") as start, watched() as (layers, _):
+        results = layer(x), layer(x)
+    if layers[0].explain(x).threads == 1:
+        pytest.skip("there is one CPU")
+    assert not start.called
+    close(results, (stock(x),) * 2)
+
+
+def test_to_a_type_with_no_kernel_and_back(x):
+    model = mlp()
+    offload(model)
+    close(on_pytorch(model.double(), x.double()), by_hand(model, x.double()))
+    close(on_kernels(model.float(), x), by_hand(model, x))
+    assert on_pytorch(model.to("meta"), x.to("meta")).is_meta
+
+
+def test_offloading_again_starts_afresh(x):
+    model = mlp()
+    first = offload(model)
+    offload(model, "int4")
+    model[0].weight.data.mul_(2)
+    assert offload(model) == first
+    close(on_kernels(model, x, fused=True), by_hand(model, x))
+    assert not offload(model, target="numpy").taken
+    assert [type(module) for module in model.modules()] == [nn.Sequential, nn.Linear, nn.GELU, nn.Linear]
+
+
+def test_weights_made_in_inference_mode(x):
+    with torch.inference_mode():
+        model = mlp()
+        assert "inference mode" in offload(model).taken[0].what
+        close(on_kernels(model, x), by_hand(model, x))
+        model.load_state_dict(mlp().state_dict())
+        close(on_kernels(model, x), by_hand(model, x))
+
+
+def reloaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
+def test_copies_are_offloaded_and_independent(duplicate, x):
+    model = mlp()
+    offload(model, "int8")
+    expected, other = model(x), duplicate(model)
+    model[0].weight.zero_()
+    close(on_kernels(other, x, fused=True), expected, 0)
+
+
+def test_deleting_a_model_frees_it_at_once(x):
+    model = mlp()
+    offload(model)
+    model(x)
+    layer = weakref.ref(model[0])
+    del model
+    assert layer() is None
+
+
+def test_gradients_are_pytorchs(ids):
+    model = causal_lm()
+    stock, _ = pair(model, quantize="int4")
+    with torch.enable_grad():
+        for each in (model, stock):
+            on_pytorch(each, ids).logits.square().sum().backward()
+    close([p.grad for p in model.parameters()], [p.grad for p in stock.parameters()], 0)
+
+
+@pytest.mark.parametrize("trained", ["x", "up_proj", "gate_proj"])
+def test_gradients_reach_through_frozen_layers(trained, x):
+    model = causal_lm().model.layers[0].mlp.requires_grad_(False)
+    stock, _ = pair(model)
+    with torch.enable_grad():
+        on_kernels(model, x, fused=True)
+        gradients = []
+        for each in (model, stock):
+            leaf = (x if trained == "x" else getattr(each, trained).weight).requires_grad_()
+            gradients += torch.autograd.grad(each(x).sum(), leaf)
+    close(*gradients, 1e-4)
+
+
+def test_dropout_still_drops_in_training_mode(x):
+    model = causal_lm("gpt2", resid_pdrop=0.5).transformer.h[0].mlp
+    stock, _ = pair(model)
+    torch.manual_seed(1)
+    expected = stock.train()(x)
+    torch.manual_seed(1)
+    close(on_kernels(model.train(), x, fused=True), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda model: torch.autocast("cpu")(model.forward),
+        lambda model: torch.jit.trace(model, torch.zeros(2, 5, IC), check_trace=False),
+        lambda model: torch.compile(model, backend="eager", fullgraph=True),
+        lambda model: torch.export.export(model, (torch.zeros(2, 5, IC),)).module(),
+        lambda model: lambda x: torch.func.jvp(model, (x,), (x,)),
+        torch.fx.symbolic_trace,
+        torch.vmap,
+    ],
+    ids=["autocast", "trace", "compile", "export", "jvp", "fx", "vmap"],
+)
+def test_transforms_get_pytorchs_operators(transform, x):
+    model = mlp()
+    stock, _ = pair(model, quantize="int4")
+    close(transform(model)(x), transform(stock)(x))
+
+
+def test_bad_input_gets_pytorchs_error(x):
+    model = mlp()
+    offload(model)
+    for bad in (x[..., 1:], x.double(), x.long()):
+        with pytest.raises(RuntimeError, match="mat1 and mat2"):
+            model(bad)
+    close(model[0](x[0].to_sparse()), model[0](x[0]))
