@@ -11,7 +11,7 @@ from brgemm.isa.targets import Isa
 from brgemm.routine import Routine, lanes_of, signature
 
 # c = init + a @ b for `groups` tiles, between which each operand moves on. Strides are in bytes.
-# A kernel with prefetch touches `ahead`, moving on by `ahead_step`, at every step.
+# A kernel with prefetch touches `ahead`, which moves on by `ahead_step` for every step.
 TILE_PARAMETERS = signature(
     "*a *b *init *c k n groups lda ldb ld_init ldc a_run b_panel "
     "a_move b_move init_move c_move *ahead ahead_step"
@@ -31,7 +31,7 @@ class Tile(Routine):
     a: str = "float32"
     b: str = "float32"  # a name in FORMATS
     operand: str = "float32"
-    prefetch: bool = False
+    prefetch: int = 0  # steps from one prefetch to the next, or 0 for none
 
     def emit(self, isa: Isa) -> Function:
         f = Function(TILE_PARAMETERS)
@@ -72,7 +72,7 @@ def edge(tile: Tile, isa: Isa, columns: int) -> Tile | None:
     lmul = min(lmul, tile.lmul)
     vectors, rest = divmod(columns, lmul * isa.lanes)
     ragged = bool(rest) or isa.arch == "riscv64"  # where it is free, one kernel serves both cases
-    return replace(tile, vectors=vectors + bool(rest), lmul=lmul, ragged=ragged, prefetch=False)
+    return replace(tile, vectors=vectors + bool(rest), lmul=lmul, ragged=ragged, prefetch=0)
 
 
 @dataclass(frozen=True)
@@ -226,9 +226,9 @@ class Nest:
                     chores.pop(0)()
             if not f.keep_order:
                 f.barrier()
-            if self.ahead is not None:
+            if self.ahead is not None and step % tile.prefetch == 0:
                 self.lanes[0].prefetch(self.ahead)
-                self.ahead.set(self.ahead + f["ahead_step"])
+                self.ahead.set(self.ahead + f["ahead_step"] * min(tile.prefetch, count))
 
         self.left.set(left())
         for i, pointer in enumerate(self.a_rows):

@@ -10,7 +10,7 @@ from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import LINE, PAGE, Target
 from brgemm.primitives.problem import Problem, ceil_div, round_up
-from brgemm.primitives.tiles import Tiling
+from brgemm.primitives.tiles import PACES, Tiling
 
 STREAMS = 12  # rows that a hardware prefetcher can follow at once, beside the other operands
 MOST_ROWS = 256  # in a block: by then, fetching the weights again costs a few percent
@@ -39,6 +39,13 @@ def best_blocks(problem: Problem, target: Target, tiling: Tiling, m: int, n: int
         for blocks in _candidates(problem, target, tiling, m, n)
     )
     return min(costs, key=lambda pair: pair[0])
+
+
+def prefetch_pace(problem: Problem, tiling: Tiling, blocks: Blocks) -> int:
+    """Steps between prefetches. The row groups of a strip share the work of fetching the next one."""
+    if blocks.across and problem.mb >= PACES[-1] * tiling.tile.rows:
+        return 0  # all but the first of many passes find the weights in cache
+    return max(pace for pace in PACES if pace <= max(1, blocks.mc // tiling.tile.rows))
 
 
 def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int) -> Iterator[Blocks]:

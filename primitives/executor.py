@@ -23,7 +23,7 @@ from brgemm.runtime.native import Native
 # Python sees Ctrl-C only between slices. The first is short even under QEMU, and they double from there.
 FIRST_SLICE = {"riscv64": 2**25, "x86_64": 2**29}  # multiply-adds a thread
 SLICE_SECONDS = 0.05
-PREFETCH_BYTES = 1024  # about DRAM's latency times one core's bandwidth
+PREFETCH_BYTES = 8192  # about a busy DRAM's latency times one core's bandwidth
 FINISH_ROWS = 24  # few enough that their sums are still in L1
 
 Operands = Sequence[Array | None]  # in the order of driver.OPERANDS; absent ones may be left off the end
@@ -187,7 +187,7 @@ def _geometry(problem: Problem, schedule: Schedule) -> dict[str, int]:
         "wei_16_steps": int(16 * step),
         # While a strip is computed the next is prefetched, at so many 256ths of a byte a row and step. A lone
         # row group uses weights as fast as they come, so it only runs a little ahead in its own panel.
-        "ahead": PREFETCH_BYTES if problem.panel and problem.mb == tiling.tile.rows else int(width * column),
+        "ahead": PREFETCH_BYTES if problem.panel and blocks.mc == tiling.tile.rows else int(width * column),
         "ahead_rate": int(256 * width * format.size / blocks.mc),
         "out_batch": problem.mb * problem.oc * ELEMENTS[problem.out].size,
         "finish_rows": round_up(FINISH_ROWS, tiling.rows),

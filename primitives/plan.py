@@ -10,7 +10,7 @@ from brgemm.errors import UnsupportedError
 from brgemm.isa.capabilities import QUANTIZED, Way, way_for
 from brgemm.isa.elements import accumulator
 from brgemm.isa.targets import Target
-from brgemm.primitives.cost import Blocks, best_blocks, cycles
+from brgemm.primitives.cost import Blocks, best_blocks, cycles, prefetch_pace
 from brgemm.primitives.driver import Enter, Member, Share
 from brgemm.primitives.partition import Rectangle, partition, subdivide
 from brgemm.primitives.problem import Problem
@@ -108,6 +108,7 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
         pieces = subdivide(shares, tile, worth // (4 * len(shares)), estimate)
         m, n = max(piece.rows for piece in pieces), max(piece.columns for piece in pieces)
         _, blocks = best_blocks(problem, target, tiling, m, n)
+    tiling = tiling.paced(prefetch_pace(problem, tiling, blocks))
     routines = routines_for(problem, target, tiling)
     routines |= THREAD_ROUTINES if len(shares) > 1 else {}
     cache.require(routines.values(), target.isa)

@@ -13,6 +13,7 @@ from brgemm.primitives.problem import Problem, ceil_div, last_pitch
 
 DOT_GROUPS = 16  # register groups for a dot tile's sums and operands
 WIDE_REGISTERS = 8  # sums that hide a multiply-add's latency
+PACES = (0, 1, 2, 4)  # the values of Tile.prefetch
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,12 @@ class Tiling:
     def rows(self) -> int:
         """Blocks and shares are multiples of this, so that only the very last row group is short."""
         return (self.tail or self.tile).rows
+
+    def paced(self, steps: int) -> "Tiling":
+        """With that many steps between prefetches, if the tile makes any."""
+        if isinstance(self.tile, Tile) and self.tile.prefetch:
+            return replace(self, tile=replace(self.tile, prefetch=steps))
+        return self
 
     def kernels(self, rows: int, columns: int) -> dict[str, Tile | Dot]:
         """The micro-kernels that an output of this size needs, by their names in the driver's record."""
@@ -84,7 +91,7 @@ def _tiles(problem: Problem, target: Target, operand: str, stage: PackWeights | 
     if most < 1 or (FORMATS[format].block and mb > most):
         return
     vectors = panel if stage else _widened(problem, target, operand)
-    width, prefetch = vectors * tuning.lmul * isa.lanes, tuning.prefetch and vectors == panel
+    width, prefetch = vectors * tuning.lmul * isa.lanes, int(tuning.prefetch and vectors == panel)
     converts = problem.src != operand or "src_zero" in problem.operands or problem.depth != problem.ic
 
     for rows in sorted({min(mb, most), ceil_div(mb, ceil_div(mb, most))}, reverse=True):

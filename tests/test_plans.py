@@ -200,3 +200,12 @@ def test_verbose_setting(verbose, tmp_path):
     code = "sys.stderr = sys.stdout; brgemm.inner_product(ones(2, 3), ones(4, 3))"
     printed = run_python(code, BRGEMM_VERBOSE=verbose, BRGEMM_CACHE_DIR=tmp_path)
     assert ("compiled" in printed and "mb2ic3oc4" in printed) if verbose == "1" else not printed
+
+
+@needs_avx2
+@pytest.mark.parametrize(("groups", "ic", "pace"), [(1, 700, 1), (2, 700, 2), (5, 700, 4), (20, 13, 0)])
+def test_row_groups_share_the_prefetching(groups, ic, pace):
+    src, wei, bias = operands(groups * TARGETS["avx2"].tuning.rows, ic, 512)
+    layer = brgemm.InnerProduct(wei, bias, target="avx2", threads=1, impl="packed")
+    assert layer.explain(src).schedule.tiling.tile.prefetch == pace
+    assert_exact(layer(src), product(src, wei, bias))

@@ -13,7 +13,7 @@ from brgemm.primitives.arrange import panel_packer
 from brgemm.primitives.dynamic import QuantizeTensor
 from brgemm.primitives.plan import THREAD_ROUTINES, routines_for
 from brgemm.primitives.problem import Problem
-from brgemm.primitives.tiles import WIDE_REGISTERS, Tiling, tilings
+from brgemm.primitives.tiles import PACES, WIDE_REGISTERS, Tiling, tilings
 from brgemm.routine import Routine
 from brgemm.runtime.guest import Server
 
@@ -42,7 +42,8 @@ def routines(target: Target, row: Capability) -> set[Routine]:
             # Many widths share a tiling, and a tiling is all that the kernels know of OC.
             if (key := (tiling, problem.mb, problem.oc < tiling.width)) not in seen:
                 seen.add(key)
-                found.update(routines_for(problem, target, tiling).values())
+                for paced in {tiling.paced(steps) for steps in PACES}:
+                    found.update(routines_for(problem, target, paced).values())
     # The epilogue is a routine of its own, the same beside any tiling.
     for finished in _epilogues(problem, row):
         found.update(routines_for(finished, target, tiling).values())
