@@ -35,6 +35,7 @@ CASES = [
         if name != "gelu"
     ),
 ]
+OUTPUT = np.empty(2**24, np.uint8)
 
 for case in sys.argv[1:] or CASES:
     name, shape = case.split(":")
@@ -45,7 +46,8 @@ for case in sys.argv[1:] or CASES:
     src, rows = rng.integers(-7, 8, (mb, ic), np.int8), rng.integers(-7, 8, (7, ic), np.int8)
     wei = np.resize(cast(rows, dtype_of(wei_type)), (oc, ic))
     layer = brgemm.InnerProduct(wei, threads=1, impl="jit", **options)
-    out = np.empty((mb, oc), dtype_of("int32" if name == "int8" else src_type))
+    # Every case writes to the same address, since an output's alignment moves the figures by a few percent.
+    out = np.ndarray((mb, oc), dtype_of("int32" if name == "int8" else src_type), OUTPUT)
     meter(partial(layer, cast(src, dtype_of(src_type)), out=out))
 
     expected = (src.astype(np.int32) @ rows.T)[:, np.arange(oc) % 7]
