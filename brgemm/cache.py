@@ -23,10 +23,14 @@ _usable: set[tuple[Routine, Isa]] = set()
 @functools.cache
 def generator() -> str:
     """The generator's version: a digest of its source, which nobody can forget to raise."""
-    package = Path(__file__).parent
-    folders = (package / name for name in (".", "runtime", "isa", "primitives"))
-    sources = (path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py")))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
+    return source_digest(Path(files.__file__).parent)
+
+
+def source_digest(package: Path) -> str:
+    """Covers every Python file under `package`, in symlinked folders too."""
+    walk = os.walk(package, followlinks=True)
+    paths = sorted(Path(folder, name) for folder, _, names in walk for name in names if name.endswith(".py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
 
 
 def entry_name(routine: Routine, isa: Isa) -> str:
