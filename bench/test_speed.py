@@ -7,10 +7,10 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import brgemm
-from brgemm import selection
 from brgemm.cli import benchdnn
 from brgemm.cli.bench import SHAPES
 from brgemm.cli.info import emulated
+from brgemm.runtime import selection
 
 pytestmark = pytest.mark.skipif(emulated(selection.resolve(None)), reason="emulated times mean nothing")
 

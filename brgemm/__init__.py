@@ -3,19 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from brgemm.activations import Clamp, LeakyRelu
-from brgemm.descriptor import Descriptor
+from brgemm import moved
 from brgemm.errors import BrgemmError, ExecutionError, InvalidArgumentError, UnsupportedError
-from brgemm.kernels import Kernel, kernel
+from brgemm.kernels.activations import Clamp, LeakyRelu
+from brgemm.kernels.descriptor import Descriptor
+from brgemm.primitives.batch_reduce import Kernel, kernel
+from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.inner_product import explain, inner_product
 from brgemm.primitives.layer import InnerProduct
 from brgemm.primitives.matmul import matmul
-from brgemm.primitives.plan import Plan
-from brgemm.selection import capabilities, host, targets
+from brgemm.runtime.selection import capabilities, host, targets
 
 if TYPE_CHECKING:
-    from brgemm.primitives.onnx_offload import OnnxSession as OnnxSession
-    from brgemm.primitives.torch_offload import offload as offload
+    from brgemm.frontends.onnx import OnnxSession as OnnxSession
+    from brgemm.frontends.torch import offload as offload
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,12 +41,18 @@ __all__ = [
 # These import a framework, so they load on first use, and `import *` leaves them out.
 _EXTRAS = {"offload": "torch", "OnnxSession": "onnx"}
 
+moved.install()
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_EXTRAS})
+
 
 def __getattr__(name: str) -> Any:
     if name not in _EXTRAS:
         raise AttributeError(f"module 'brgemm' has no attribute {name!r}")
     try:
-        return getattr(importlib.import_module(f"brgemm.primitives.{_EXTRAS[name]}_offload"), name)
+        return getattr(importlib.import_module(f"brgemm.frontends.{_EXTRAS[name]}"), name)
     except ModuleNotFoundError as error:
         raise UnsupportedError(
             f"brgemm.{name} needs {error.name}: install the `{_EXTRAS[name]}` extra"

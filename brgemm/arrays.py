@@ -2,12 +2,13 @@
 
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
-from brgemm.runtime.machine import Array
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 # NumPy has no bfloat16 and ml_dtypes is optional, so inside the library it is this record of bits.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)

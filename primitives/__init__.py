@@ -1,1 +1,1 @@
-"""The inner product and what is built on it: checks, planning, the tile driver and the executor."""
+"""One module for each public operation."""

@@ -5,13 +5,13 @@ from os import environ
 from typing import Any
 
 from brgemm import arrays
-from brgemm.activations import Activation
 from brgemm.errors import InvalidArgumentError
-from brgemm.primitives import dispatch
-from brgemm.primitives.checks import Call, check_call
-from brgemm.primitives.plan import Plan
-from brgemm.primitives.shortcuts import NONE, Shortcuts
-from brgemm.primitives.weights import Options, Weights
+from brgemm.kernels.activations import Activation
+from brgemm.primitives.gemm import dispatch
+from brgemm.primitives.gemm.checks import Call, check_call
+from brgemm.primitives.gemm.plan import Plan
+from brgemm.primitives.gemm.weights import Options, Weights
+from brgemm.runtime.shortcuts import NONE, Shortcuts
 
 # What os.environ keeps its bytes in. Its own `get` takes a tenth of a small call.
 _environment: dict[bytes, bytes] = vars(environ)["_data"]

@@ -8,16 +8,17 @@ import numpy as np
 from numpy import ndarray
 
 from brgemm import arrays
-from brgemm.activations import Activation
+from brgemm.arrays import Array
 from brgemm.errors import choice, invalid
 from brgemm.isa.capabilities import BYTES, FLOATS, QUANTIZED
-from brgemm.primitives import dispatch, shortcuts, storage
-from brgemm.primitives.arrange import arrange
-from brgemm.primitives.checks import check_call
-from brgemm.primitives.plan import Plan
-from brgemm.primitives.quantize import quantize as quantize_rows
-from brgemm.primitives.weights import Options, Weights, zero_operand
-from brgemm.runtime.machine import Array
+from brgemm.kernels.activations import Activation
+from brgemm.primitives.gemm import dispatch, storage
+from brgemm.primitives.gemm.arrange import arrange
+from brgemm.primitives.gemm.checks import check_call
+from brgemm.primitives.gemm.plan import Plan
+from brgemm.primitives.gemm.quantize import quantize as quantize_rows
+from brgemm.primitives.gemm.weights import Options, Weights, zero_operand
+from brgemm.runtime import shortcuts
 
 ALWAYS_EXACT_IC = (2**31 - 1) // 255**2  # whatever the zero points
 

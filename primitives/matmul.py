@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from brgemm import arrays
+from brgemm.arrays import Array
 from brgemm.errors import invalid
 from brgemm.isa.capabilities import FLOATS
-from brgemm.primitives import dispatch, fallback
-from brgemm.primitives.checks import check_call, check_out
+from brgemm.primitives.gemm import dispatch, fallback
+from brgemm.primitives.gemm.checks import check_call, check_out
+from brgemm.primitives.gemm.weights import Options, Weights
 from brgemm.primitives.inner_product import inner_product
-from brgemm.primitives.weights import Options, Weights
-from brgemm.runtime.machine import Array
 
 
 def matmul(

@@ -32,7 +32,7 @@ def kernels_only(monkeypatch):
     def refuse(call):
         pytest.fail(f"NumPy computed {call.problem}")
 
-    monkeypatch.setattr("brgemm.primitives.fallback.compute", refuse)
+    monkeypatch.setattr("brgemm.primitives.gemm.fallback.compute", refuse)
 
 
 @pytest.fixture

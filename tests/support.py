@@ -14,6 +14,7 @@ import pytest
 import brgemm
 
 ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"  # what releases wrote. Never write those files again
 SERIAL = itertools.count()
 IMPLS = ["direct", "packed", "dot"]
 

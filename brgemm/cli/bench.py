@@ -13,13 +13,13 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import brgemm
-from brgemm import arrays, files, selection
+from brgemm import arrays, files
 from brgemm.cli import benchdnn, case, options, reference, timing
 from brgemm.cli.benchdnn import Shape
 from brgemm.cli.info import describe, emulated
 from brgemm.cli.output import progress, require_writable
-from brgemm.primitives.weights import Options
-from brgemm.runtime import cpus
+from brgemm.primitives.gemm.weights import Options
+from brgemm.runtime import cpus, selection
 
 # Those on which the peer libraries were measured.
 SHAPES = """

@@ -11,12 +11,12 @@ import numpy as np
 
 import brgemm
 from brgemm import arrays
+from brgemm.arrays import Array
 from brgemm.cli.benchdnn import Shape
 from brgemm.cli.options import parse_activation
 from brgemm.errors import InvalidArgumentError, choice
 from brgemm.isa.capabilities import BYTES, FLOATS
-from brgemm.primitives.plan import Plan
-from brgemm.runtime.machine import Array
+from brgemm.primitives.gemm.plan import Plan
 
 TYPES = (*FLOATS, "float64", *BYTES)
 BYTES_AN_ELEMENT = 32  # an operand, its packed copy, and the float64 copies that check the result

@@ -8,14 +8,16 @@ from dataclasses import fields
 from pathlib import Path
 
 import brgemm
-from brgemm import compiler, files, selection
+from brgemm import files
 from brgemm.cli import options
 from brgemm.cli.info import describe
 from brgemm.cli.output import make_folder, require_writable
-from brgemm.descriptor import PARAMETERS, Descriptor
 from brgemm.errors import invalid
 from brgemm.isa.targets import Target
-from brgemm.kernels import Kernel
+from brgemm.jit import compiler
+from brgemm.kernels.descriptor import PARAMETERS, Descriptor
+from brgemm.primitives.batch_reduce import Kernel
+from brgemm.runtime import selection
 
 # Those of C23 and of C++, whose programs may include the header too, and names that compilers claim.
 KEYWORDS = """

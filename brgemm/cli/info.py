@@ -4,11 +4,12 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 import brgemm
-from brgemm import cache, compiler, files, selection
+from brgemm import files
 from brgemm.cli import options
 from brgemm.errors import UnsupportedError
 from brgemm.isa.targets import Target, Tuning
-from brgemm.runtime import cpus, probe
+from brgemm.jit import cache, compiler
+from brgemm.runtime import cpus, probe, selection
 from brgemm.runtime.emulator import find_qemu
 
 

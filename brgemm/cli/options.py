@@ -4,11 +4,12 @@ import argparse
 import math
 from argparse import ArgumentParser
 
-from brgemm import activations, selection
-from brgemm.activations import Activation, Clamp, LeakyRelu
 from brgemm.errors import invalid
 from brgemm.isa.capabilities import QUANTIZED
-from brgemm.primitives.plan import IMPLEMENTATIONS
+from brgemm.kernels import activations
+from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
+from brgemm.primitives.gemm.plan import IMPLEMENTATIONS
+from brgemm.runtime import selection
 
 ACTIVATIONS = ", ".join([*activations.NAMES, "clamp:LO:HI", "leaky_relu:SLOPE"])
 PROBLEM = "as benchdnn spells it, such as mb32ic768oc3072"

@@ -10,13 +10,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from brgemm import cache, compiler, profiles, selection
-from brgemm.cli import inventory, options
+from brgemm.cli import options
 from brgemm.cli.info import describe
 from brgemm.cli.output import make_folder, progress, require_writable
 from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from brgemm.isa.targets import TARGETS, Target
-from brgemm.runtime import cpus
+from brgemm.jit import cache, compiler, profiles
+from brgemm.primitives.gemm import inventory
+from brgemm.runtime import cpus, selection
 
 MOST_PROCESSES = 16  # each holds its own LLVM
 

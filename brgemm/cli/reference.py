@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from brgemm import activations, arrays
+from brgemm import arrays
+from brgemm.arrays import Array
 from brgemm.cli.case import Case
 from brgemm.errors import ExecutionError
 from brgemm.isa.capabilities import BYTES
-from brgemm.primitives import quantize
-from brgemm.primitives.problem import Problem
-from brgemm.runtime.machine import Array
+from brgemm.kernels import activations
+from brgemm.primitives.gemm import quantize
+from brgemm.primitives.gemm.problem import Problem
 
 # A type's rounding error: relative, and absolute near zero.
 ROUNDING = {

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from brgemm import arrays, files
+from brgemm.arrays import Array
 from brgemm.cli import benchdnn, case, options, reference
 from brgemm.cli.info import where
 from brgemm.cli.output import require_writable
 from brgemm.errors import InvalidArgumentError
-from brgemm.runtime.machine import Array
 
 
 def declare(parser: ArgumentParser) -> None:

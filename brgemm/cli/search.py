@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from brgemm import profiles
 from brgemm.cli import trial
 from brgemm.cli.info import describe_tuning
 from brgemm.errors import ExecutionError, InvalidArgumentError
 from brgemm.isa.targets import MAX_ROWS, Isa, Target, Tuning
+from brgemm.jit import profiles
 
 CLEAR_GAIN = 1.03  # two timings of one tuning differ by about 1%
 SCALES = (0.5, 2, 0.75, 1.5, 0.25, 4)

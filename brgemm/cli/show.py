@@ -3,16 +3,17 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from brgemm import compiler, selection
-from brgemm.cli import benchdnn, case, layouts, options
+from brgemm.cli import benchdnn, case, options
 from brgemm.errors import UnsupportedError
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.isa.targets import Isa
-from brgemm.primitives import arrange, dispatch
-from brgemm.primitives.plan import GENERATED, Plan
-from brgemm.primitives.problem import Problem
-from brgemm.primitives.weights import Options, Weights
-from brgemm.routine import Routine
+from brgemm.jit import compiler
+from brgemm.jit.routine import Routine
+from brgemm.primitives.gemm import arrange, dispatch, layouts
+from brgemm.primitives.gemm.plan import GENERATED, Plan
+from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.gemm.weights import Options, Weights
+from brgemm.runtime import selection
 
 
 def declare(parser: ArgumentParser) -> None:

@@ -10,10 +10,10 @@ import numpy as np
 from brgemm.cli import timing
 from brgemm.cli.benchdnn import Shape
 from brgemm.isa.targets import Target, Tuning
-from brgemm.primitives import dispatch
-from brgemm.primitives.arrange import arrange
-from brgemm.primitives.checks import check_call
-from brgemm.primitives.weights import Options, Weights
+from brgemm.primitives.gemm import dispatch
+from brgemm.primitives.gemm.arrange import arrange
+from brgemm.primitives.gemm.checks import check_call
+from brgemm.primitives.gemm.weights import Options, Weights
 
 # From one row to many, with ragged edges, and whether each is a layer or a one-off call.
 WORKLOAD = (

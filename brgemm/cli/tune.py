@@ -3,12 +3,14 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
-from brgemm import compiler, files, profiles, selection
+from brgemm import files
 from brgemm.cli import options, search
 from brgemm.cli.info import describe, describe_tuning, emulated
 from brgemm.cli.output import progress, require_writable
 from brgemm.errors import UnsupportedError
 from brgemm.isa.targets import Target
+from brgemm.jit import compiler, profiles
+from brgemm.runtime import selection
 
 
 def declare(parser: ArgumentParser) -> None:

@@ -14,11 +14,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from brgemm import cache
+from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, UnsupportedError
 from brgemm.isa.targets import PAGE, Isa
+from brgemm.jit import cache
 from brgemm.runtime import guest, pool
-from brgemm.runtime.machine import ARGUMENTS, Array, Machine, extent
+from brgemm.runtime.machine import ARGUMENTS, Machine, extent
 
 # Code has the same address in every worker, so that what was prepared outlives a crash.
 CODE, CODE_SIZE = 1 << 32, 64 << 20

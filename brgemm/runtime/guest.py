@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from brgemm.isa.ir import Function
 from brgemm.isa.targets import PAGE, Isa
-from brgemm.routine import Routine, signature
+from brgemm.jit.routine import Routine, signature
 from brgemm.runtime.machine import ARGUMENTS
 from brgemm.runtime.pool import MAX_THREADS
 

@@ -3,15 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
 
-import numpy as np
-
-from brgemm import cache, compiler
+from brgemm.arrays import Array
 from brgemm.isa.targets import Isa
-from brgemm.routine import Routine
+from brgemm.jit import cache, compiler
+from brgemm.jit.routine import Routine
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 ARGUMENTS = 8  # at most, in a call from Python
 
 

@@ -13,10 +13,11 @@ from typing import Any
 
 import _cffi_backend
 
+from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
 from brgemm.isa.targets import Isa
 from brgemm.runtime import pool
-from brgemm.runtime.machine import ARGUMENTS, Array, Machine
+from brgemm.runtime.machine import ARGUMENTS, Machine
 
 RISCV_FLUSH_ICACHE = 259
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from brgemm.isa.ir import Function, Int, Value, Variable
 from brgemm.isa.targets import Isa
-from brgemm.routine import Routine, signature
+from brgemm.jit.routine import Routine, signature
 
 MAX_THREADS = 256
 # Words of the control block. `syscall` is the address of a function like libc's.

@@ -12,10 +12,12 @@ warnings.simplefilter("error")
 import numpy as np  # noqa: E402
 
 import brgemm  # noqa: E402
-from brgemm import activations, files, selection  # noqa: E402
+from brgemm import files  # noqa: E402
 from brgemm.cli import case, reference  # noqa: E402
 from brgemm.cli.benchdnn import Shape  # noqa: E402
 from brgemm.isa.capabilities import QUANTIZED  # noqa: E402
+from brgemm.kernels import activations  # noqa: E402
+from brgemm.runtime import selection  # noqa: E402
 
 generator = np.random.default_rng(0)
 plans = []

@@ -1,0 +1,1 @@
+"""Front ends, which take over the work of whole models from their frameworks."""

@@ -1,0 +1,85 @@
+"""From a routine to LLVM IR, assembly or an object file. The only module that imports llvmlite."""
+
+import functools
+import os
+import threading
+from typing import Any
+
+from brgemm.errors import UnsupportedError
+from brgemm.isa.targets import Isa
+from brgemm.jit.routine import Routine
+
+OLDEST_LLVM = 22  # older ones do not declare the RVV intrinsics by themselves
+
+# LLVM's global context is not thread-safe, and must not be forked half-way through a change.
+LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+@functools.cache
+def _load() -> tuple[Any, str]:
+    try:
+        from llvmlite import binding
+    except (ImportError, OSError) as error:
+        return None, f"llvmlite cannot be imported ({error})"
+    if binding.llvm_version_info[0] < OLDEST_LLVM:
+        return None, f"llvmlite has LLVM {binding.llvm_version_info[0]}, and the kernels need llvmlite 0.50"
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding, ""
+
+
+def llvm() -> Any:
+    with LOCK:
+        binding, obstacle = _load()
+    if obstacle:
+        raise UnsupportedError(
+            f"{obstacle}; install it, or run `brgemm precompile` on another machine and set BRGEMM_BUNDLE"
+        )
+    return binding
+
+
+@functools.cache
+def _machine(isa: Isa) -> Any:
+    # A named CPU would bring in extensions unasked, so the features are spelt out.
+    features = [f"+{name}" for name in sorted(isa.extensions)]
+    if isa.arch == "riscv64":
+        features += ["+m", "+a", "+f", "+d", "+c", f"+zvl{isa.vlen}b", "+zicbop", "-relax"]
+        options = {"cpu": "generic-rv64", "abiname": "lp64d"}
+    else:
+        options = {"cpu": "x86-64"}
+    target = llvm().Target.from_triple(f"{isa.arch}-unknown-linux-gnu")
+    return target.create_target_machine(
+        features=",".join(features), reloc="pic", codemodel="small", **options
+    )
+
+
+def _module(routine: Routine, isa: Isa, name: str) -> Any:
+    binding, function = llvm(), routine.emit(isa)
+    module = binding.parse_assembly(function.text(name, f'"tune-cpu"="{isa.schedule}"'))
+    module.name, module.triple = name, _machine(isa).triple
+    module.data_layout = str(_machine(isa).target_data)
+    module.verify()
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(_machine(isa), binding.create_pipeline_tuning_options()))
+    if function.keep_order:
+        module.get_function(name).add_function_attribute("optnone")
+    return module
+
+
+def ir(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> str:
+    with LOCK:
+        return str(_module(routine, isa, name))
+
+
+def assembly(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> str:
+    with LOCK:
+        return str(_machine(isa).emit_assembly(_module(routine, isa, name)))
+
+
+def object_file(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> bytes:
+    with LOCK:
+        return bytes(_machine(isa).emit_object(_module(routine, isa, name)))

@@ -1,0 +1,34 @@
+"""Module paths of earlier releases. Pickles record them, so each must go on leading to its classes."""
+
+import importlib
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+NEW_PATHS = {
+    "brgemm.activations": "brgemm.kernels.activations",
+    "brgemm.descriptor": "brgemm.kernels.descriptor",
+    "brgemm.primitives.report": "brgemm.frontends.report",
+    "brgemm.primitives.torch_offload": "brgemm.frontends.torch",
+    "brgemm.primitives.torch_offload.blocks": "brgemm.frontends.torch.blocks",
+    "brgemm.primitives.torch_offload.linear": "brgemm.frontends.torch.linear",
+    "brgemm.primitives.torch_offload.mixin": "brgemm.frontends.torch.mixin",
+    "brgemm.primitives.torch_offload.packed": "brgemm.frontends.torch.packed",
+}
+
+
+class _Redirect(MetaPathFinder, Loader):
+    """Imports an old path as a module that holds the new one's names."""
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(fullname, self, is_package=True) if fullname in NEW_PATHS else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        names = vars(importlib.import_module(NEW_PATHS[module.__name__]))
+        vars(module).update({name: value for name, value in names.items() if not name.startswith("__")})
+
+
+def install() -> None:
+    # First in line, since an upgrade can leave an old folder behind, with only its bytecode in it.
+    sys.meta_path.insert(0, _Redirect())

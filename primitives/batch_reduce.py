@@ -1,0 +1,240 @@
+"""Public batch-reduce kernels: checked calls from Python, and function pointers for native callers."""
+
+import ctypes
+import functools
+from typing import Any
+
+import numpy as np
+
+from brgemm import arrays
+from brgemm.arrays import Array
+from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
+from brgemm.isa.capabilities import way_for
+from brgemm.isa.elements import ELEMENTS, accumulator
+from brgemm.isa.targets import Target
+from brgemm.jit import compiler
+from brgemm.kernels import activations
+from brgemm.kernels.descriptor import PARAMETERS, BatchReduce, Descriptor
+from brgemm.runtime import selection
+from brgemm.runtime.native import ffi
+
+
+def kernel(descriptor: Descriptor, target: str | None = None) -> "Kernel":
+    """The kernel for a descriptor. It is compiled when first called or asked for its address."""
+    if not isinstance(descriptor, Descriptor):
+        raise invalid("descriptor", descriptor, "must be a brgemm.Descriptor")
+    return _kernel(descriptor, selection.resolve(target))
+
+
+class Kernel:
+    def __init__(self, descriptor: Descriptor, target: Target) -> None:
+        self.descriptor, self.target, self._target = descriptor, target.name, target
+        self._way = way_for(target, descriptor.dtype, descriptor.b_dtype) if target.isa.arch else None
+
+    @functools.cached_property
+    def routine(self) -> BatchReduce:
+        """Raises UnsupportedError on the target `numpy`, where a kernel can be called but has no code."""
+        d = self.descriptor
+        return BatchReduce(d, self._target.tuning, way_for(self._target, d.dtype, d.b_dtype).operand)
+
+    @property
+    def ir(self) -> str:
+        return compiler.ir(self.routine, self._target.isa)
+
+    @property
+    def asm(self) -> str:
+        return compiler.assembly(self.routine, self._target.isa)
+
+    @property
+    def parameters(self) -> list[tuple[str, str]]:
+        """The C type and the name of each parameter."""
+        d = self.descriptor
+        a, b, c, bias = (ELEMENTS[type].c for type in (d.dtype, d.b_dtype, d.out_dtype, accumulator(d.dtype)))
+        table = "const *" if d.batch == "address" else ""
+        pointers = {
+            "a": f"const {a} *{table}",
+            "b": f"const {b} *{table}",
+            "c": f"{c} *",
+            "bias": f"const {bias} *",
+        }
+        return [
+            (pointers.get(word[1:], "const int64_t *"), word[1:]) if word[0] == "*" else ("int64_t ", word)
+            for word in PARAMETERS[d.batch].split()
+        ]
+
+    @property
+    def address(self) -> int:
+        """The function's address in this process, good until the process ends."""
+        routine = self.routine
+        if not selection.in_process(self._target):
+            raise UnsupportedError(
+                f"{self.target} does not run in this process, so it has no function pointer"
+            )
+        return selection.machine(self._target).address(routine, self._target.isa)
+
+    @property
+    def cffi(self) -> Any:
+        """A cffi function pointer. It checks nothing."""
+        return ffi.cast(f"void (*)({', '.join(type for type, _ in self.parameters)})", self.address)
+
+    @property
+    def ctypes(self) -> Any:
+        """A ctypes function pointer that takes addresses, which numba can call. It checks nothing."""
+        types = [ctypes.c_void_p if "*" in type else ctypes.c_int64 for type, _ in self.parameters]
+        return ctypes.CFUNCTYPE(None, *types)(self.address)
+
+    def __call__(self, a: Any, b: Any, c: Any, *, offsets: Any = None, bias: Any = None) -> Any:
+        """Check every bound, run, and return `c`."""
+        d = self.descriptor
+        if (offsets is None) == (d.batch == "offset"):
+            raise invalid(
+                "offsets", offsets, f'must be given exactly when batch is "offset", and it is "{d.batch}"'
+            )
+        if (bias is None) == d.bias:
+            raise invalid(
+                "bias", bias, f"must be given exactly when the descriptor has one, and bias={d.bias}"
+            )
+        if bias is not None:
+            bias = _typed("bias", bias, accumulator(d.dtype))
+            if bias.shape != (d.n,):
+                raise invalid("the shape of bias", bias.shape, f"must be ({d.n},)")
+            bias = bias.copy()
+        try:
+            a_offsets, b_offsets = (None, None) if offsets is None else offsets
+        except (TypeError, ValueError):
+            raise invalid("offsets", offsets, "must be a pair: (a_offsets, b_offsets)") from None
+        left = _Batch("a", a, d.dtype, (d.m, d.k, d.lda), d.batch, a_offsets)
+        right = _Batch("b", b, d.b_dtype, (d.k, d.n, d.ldb), d.batch, b_offsets)
+        if left.count != right.count:
+            raise InvalidArgumentError(
+                f"a has {left.count} matrices and b has {right.count}: they must be as many"
+            )
+        if d.longest_sum is not None and left.count * d.k > d.longest_sum:
+            raise invalid("count * k", left.count * d.k, f"int32 can overflow beyond {d.longest_sum}")
+
+        given = arrays.writable("c", c)
+        _typed("c", given, d.out_dtype)
+        given = _window("c", given, (d.m, d.n, d.ldc), 2)
+        if not self._way:
+            given[...] = _on_numpy(d, given, left, right, bias)
+            return c
+        shared = any(np.may_share_memory(given, x) for x in (*left.arrays, *right.arrays))
+        out = _with_stride(given, d.ldc, copy=shared)
+        self._run(out, left, right, bias)
+        if out is not given:
+            given[...] = out
+        return c
+
+    def _run(self, out: Array, a: "_Batch", b: "_Batch", bias: Array | None) -> None:
+        machine, batch = selection.machine(self._target, self._way), self.descriptor.batch
+        function = machine.address(self.routine, self._target.isa)
+        with machine.mapped([out, bias, a.table, b.table, *a.arrays, *b.arrays]) as (
+            c,
+            at_bias,
+            a_table,
+            b_table,
+            *data,
+        ):
+            if batch == "address":
+                machine.write(a_table, np.array(data[: a.count], np.int64).tobytes())
+                machine.write(b_table, np.array(data[a.count :], np.int64).tobytes())
+                machine.call(function, a_table, b_table, c, a.count, at_bias)
+            else:
+                steps = (a.stride, b.stride) if batch == "stride" else (a_table, b_table)
+                machine.call(function, *data, c, a.count, *steps, at_bias)
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.descriptor}, target={self.target!r})"
+
+
+_kernel = functools.lru_cache(1024)(Kernel)
+
+
+class _Batch:
+    """One side of a call, checked against its (rows, columns, leading dimension)."""
+
+    def __init__(
+        self, name: str, value: Any, type: str, matrix: tuple[int, int, int], kind: str, offsets: Any
+    ) -> None:
+        rows, columns, ld = matrix
+        self._kind, self._matrix, self.stride, self.table = kind, matrix, 0, None
+        if kind == "address":
+            if not hasattr(value, "__len__") or getattr(value, "ndim", 3) != 3:
+                raise invalid(name, value, "must be a list of matrices")
+            self.arrays = [_with_stride(_window(name, _typed(name, x, type), matrix, 2), ld) for x in value]
+            self.count, self.table = len(value), np.zeros(len(value), np.int64)
+        elif kind == "stride":
+            stack = _with_stride(_window(name, _typed(name, value, type), matrix, 3), ld)
+            self.arrays, self.count, self.stride = [stack], len(stack), stack.strides[0] // stack.itemsize
+        else:
+            flat, starts = _typed(name, value, type).ravel(), arrays.read("offsets", offsets)
+            last = flat.size - ((rows - 1) * ld + columns)
+            if starts.ndim != 1 or (starts.size and starts.dtype.kind not in "iu"):
+                raise invalid(f"{name}'s offsets", offsets, "must be a list of integers")
+            if (outside := starts[(starts < 0) | (starts.astype(np.float64) > last)]).size:
+                raise invalid(
+                    f"an offset into {name}",
+                    int(outside[0]),
+                    f"must be from 0 to {last}, to fit",
+                )
+            self.arrays, self.count, self.table = [flat], len(starts), starts.astype(np.int64)
+
+    def matrix(self, i: int) -> Array:
+        if self._kind != "offset":
+            return self.arrays[i] if self._kind == "address" else np.asarray(self.arrays[0][i])
+        assert self.table is not None
+        (rows, columns, ld), flat = self._matrix, self.arrays[0][self.table[i] :]
+        return np.lib.stride_tricks.as_strided(flat, (rows, columns), (ld * flat.itemsize, flat.itemsize))
+
+
+def _on_numpy(d: Descriptor, c: Array, a: _Batch, b: _Batch, bias: Array | None) -> Array:
+    float32, integers = np.dtype(np.float32), accumulator(d.dtype) == "int32"
+    working = np.dtype(np.float64) if integers else float32  # exact for any int32 sum, and has a BLAS
+    y: Array = np.zeros(c.shape, working)
+    with np.errstate(all="ignore"):
+        for i in range(a.count):
+            left, right = arrays.cast(a.matrix(i), working), arrays.cast(b.matrix(i), working)
+            y += (left - d.a_zero_point) @ (right - d.b_zero_point)
+        if integers and bias is not None:
+            y, bias = y + bias, None
+        if d.out_dtype == "int32":
+            return (y + d.beta * c).astype(np.int64).astype(np.int32)
+        y = arrays.cast(y, float32) * d.alpha
+        y = y + arrays.cast(c, float32) * d.beta if d.beta else y
+        name, *parameters = activations.split(d.activation)
+        y = activations.FUNCTIONS[name](y if bias is None else y + bias, *parameters)
+        return arrays.rounded(y, d.out_dtype, d.out_zero_point)
+
+
+def _typed(name: str, value: Any, type: str) -> Array:
+    limits = ELEMENTS[type].limits
+    array = arrays.read(name, value, None if limits else arrays.dtype_of(type))
+    if limits and isinstance(value, list | tuple) and array.dtype.kind == "i":
+        if ((array < limits[0]) | (array > limits[1])).any():
+            raise invalid(name, value, f"must hold integers that fit {type}")
+        array = array.astype(type)
+    if arrays.type_name(array.dtype) != type:
+        raise invalid(
+            f"the type of {name}", arrays.type_name(array.dtype), f"must be the descriptor's {type}"
+        )
+    return array
+
+
+def _window(name: str, array: Array, matrix: tuple[int, int, int], ndim: int) -> Array:
+    """The part that the kernel uses, of an array as wide as the matrix or as its leading dimension."""
+    rows, columns, ld = matrix
+    if array.ndim != ndim or array.shape[-2:] not in ((rows, columns), (rows, ld)):
+        raise invalid(
+            f"the shape of {name}", array.shape, f"must be ({'count, ' * (ndim == 3)}{rows}, {columns})"
+        )
+    return array[..., :columns]
+
+
+def _with_stride(array: Array, ld: int, *, copy: bool = False) -> Array:
+    """The array itself if its rows are `ld` elements apart, else a copy in which they are."""
+    fits = arrays.has_rows(array) and (array.shape[-2] == 1 or array.strides[-2] == ld * array.itemsize)
+    if fits and array.dtype.isnative and array.flags.aligned and not copy:
+        return array
+    spaced = np.empty((*array.shape[:-1], ld), array.dtype.newbyteorder("="))[..., : array.shape[-1]]
+    spaced[...] = array
+    return spaced
