@@ -1,20 +1,36 @@
 """From what users pass to ndarrays that a kernel can read, and back."""
 
-import sys
+from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
+from brgemm import tensors
 from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
+from brgemm.isa.elements import ELEMENTS, element
+from brgemm.tensors import BFLOAT16 as BFLOAT16
+from brgemm.tensors import torch_of
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-# NumPy has no bfloat16 and ml_dtypes is optional, so inside the library it is this record of bits.
-BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)
-_NAMES = {np.dtype(name): name for name in ("float32", "float16", "int8", "uint8", "int32")} | {
-    BFLOAT16: "bfloat16"
-}
+
+class Tensor(Protocol):
+    """A PyTorch tensor, which cannot be named without importing PyTorch."""
+
+    def data_ptr(self) -> int: ...
+
+
+class SupportsDlpack(Protocol):
+    def __dlpack_device__(self) -> object: ...
+
+
+AnyTensor = TypeVar("AnyTensor", bound=Tensor)
+ArrayLike: TypeAlias = npt.ArrayLike | Tensor | SupportsDlpack
+DTypeLike: TypeAlias = npt.DTypeLike | Hashable  # a NumPy, ml_dtypes or PyTorch type, or its name
+
+_NAMES = {BFLOAT16 if name == "bfloat16" else np.dtype(name): name for name in ELEMENTS}
 
 
 def type_name(dtype: np.dtype[Any]) -> str:
@@ -44,25 +60,13 @@ def parse_type(name: str, value: Any) -> str:
         raise invalid(name, value, "must be a data type") from None
 
 
-def torch_of(value: object) -> Any:
-    """The torch module if `value` is a tensor, else None. It is never imported here."""
-    torch = sys.modules.get("torch")
-    return torch if torch is not None and isinstance(value, torch.Tensor) else None
-
-
-def to_tensor(torch: Any, array: Array) -> Any:
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
 def view(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array:
     """`value` as an ndarray, in its own memory unless it is a list or a number, which take `list_type`."""
     try:
         if isinstance(value, np.ndarray | np.generic):
             array = np.asarray(value)
         elif torch_of(value):
-            array = _from_tensor(value)
+            array = tensors.view(value)
         elif hasattr(value, "__dlpack__"):
             array = np.from_dlpack(value)
         else:
@@ -81,16 +85,6 @@ def view(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array
         if array.dtype != BFLOAT16 and array.dtype.name != "bfloat16":
             raise invalid(f"the type of {name}", str(array.dtype), "must be a number type")
         return array.view(BFLOAT16)
-    return array
-
-
-def _from_tensor(tensor: Any) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.requires_grad or tensor.is_neg() or tensor.is_conj():
-        tensor = tensor.detach().resolve_neg().resolve_conj()
-    array: Array = (
-        tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype is torch.bfloat16 else tensor.numpy()
-    )
     return array
 
 
@@ -126,10 +120,10 @@ def float_type(*values: Any) -> np.dtype[Any] | None:
     return None
 
 
-def like(src: object, result: Array) -> Any:
+def _like(src: object, result: Array) -> Any:
     """`result` as the kind of array that `src` is."""
     if torch := torch_of(src):
-        return to_tensor(torch, result)
+        return tensors.copy_of(torch, result)
     if result.dtype == BFLOAT16 and getattr(src, "dtype", None) != BFLOAT16:
         try:
             import ml_dtypes
@@ -137,6 +131,11 @@ def like(src: object, result: Array) -> Any:
             raise UnsupportedError("a bfloat16 result needs ml_dtypes, or a PyTorch src") from error
         return result.view(ml_dtypes.bfloat16)
     return result
+
+
+def returned(result: Array, *, like: object, out: Any = None) -> Array | Tensor:
+    """What an operation returns: the caller's `out`, or else `result` as the kind of array that `like` is."""
+    return _like(like, result) if out is None else out  # type: ignore[no-any-return]
 
 
 def cast(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -156,11 +155,18 @@ def cast(array: Array, dtype: np.dtype[Any]) -> Array:
 
 def rounded(y: Array, name: str, zero_point: int) -> Array:
     """Results in their output type. 8-bit ones are rounded half to even, shifted and saturated."""
-    if name in ("int8", "uint8"):
+    if element(name).is_byte:
         floor, limits = np.floor(y), np.iinfo(name)  # np.rint would follow the caller's rounding mode
         y = floor + ((y > floor + 0.5) | ((y == floor + 0.5) & (floor % 2 == 1)))
         y = np.fmin(np.fmax(y + zero_point, limits.min), limits.max)
     return cast(y, dtype_of(name))
+
+
+def aligned(size: int, alignment: int = 64) -> Array:
+    """`size` bytes of zeros, which start at a multiple of `alignment`."""
+    raw = np.zeros(size + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size]
 
 
 def has_rows(matrix: Array) -> bool:

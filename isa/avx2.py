@@ -1,17 +1,20 @@
-"""Vector operations for x86-64 with AVX2, FMA and F16C."""
+"""The back end for x86-64 with AVX2, FMA and F16C."""
 
 from collections.abc import Iterable
 
+from brgemm.isa.backend import Backend, Relocation
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import BYTES, Int, Value, element_of
 from brgemm.isa.vector import Lanes
+
+PC32 = 2  # a relocation
 
 
 def _indices(indices: Iterable[int]) -> str:
     return f"<{', '.join(f'i32 {i}' for i in indices)}>"
 
 
-class Avx2(Lanes):
+class Avx2Lanes(Lanes):
     COLUMNS = 8
 
     @property
@@ -61,7 +64,7 @@ class Avx2(Lanes):
 
     def fma(self, total: Value, a: Value, b: Value, operand: str, *, keep_tail: bool = False) -> Value:
         # Masked loads fill inactive lanes with zeros, which keeps the tail as it is.
-        if operand == "float32":
+        if ELEMENTS[operand].is_float:
             # The constrained form cannot sink past a barrier, where it would make a full tile spill.
             modes = 'metadata !"round.dynamic"', 'metadata !"fpexcept.strict"'
             return self.f.call(
@@ -81,3 +84,22 @@ class Avx2(Lanes):
 
     def round(self, x: Value) -> Value:
         return self.f.call(x.type, "@llvm.roundeven", x).cast("fptosi", "i32")
+
+
+class Avx2(Backend):
+    arch = "x86_64"
+    extensions = frozenset(["avx2", "fma", "f16c"])
+    vector = Avx2Lanes
+    broadcast_registers = 1
+    memory_operands = True
+    prefetches = True
+    first_slice = 2**29
+    futex, sched_yield, sched_getaffinity = 202, 24, 204
+
+    def llvm_options(self, vlen: int, extensions: frozenset[str]) -> dict[str, str]:
+        return {"cpu": "x86-64", "features": ",".join(f"+{name}" for name in sorted(extensions))}
+
+    def relocate(self, word: int, relocation: Relocation, distances: dict[int, int]) -> int:
+        if relocation.kind == PC32:
+            return distances[relocation.place]
+        return super().relocate(word, relocation, distances)

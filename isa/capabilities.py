@@ -6,10 +6,9 @@ Checks, dispatch, the precompiled bundle, the tests and the table in the manual 
 from dataclasses import dataclass, replace
 
 from brgemm.errors import UnsupportedError
-from brgemm.isa.elements import accumulator
+from brgemm.isa.elements import accumulator, element
 from brgemm.isa.targets import Target
 
-X86_EXTENSIONS = frozenset(["avx2", "fma", "f16c"])
 FLOATS = ("float32", "float16", "bfloat16")
 BYTES = ("int8", "uint8")
 QUANTIZED = {"int8": "quantized-int8", "int4": "quantized-int4"}
@@ -20,7 +19,7 @@ class Way:
     name: str
     operand: str  # the type that is multiplied
     packed: str  # the format in which a layer keeps its weights
-    all_of: tuple[str, ...] = ()
+    all_of: tuple[str, ...] = ()  # extensions that it needs
     any_of: tuple[str, ...] = ("v", "avx2")
 
     def missing(self, target: Target) -> str:
@@ -32,11 +31,22 @@ class Way:
 
     def choices(self, target: Target) -> list[str]:
         """The part of `any_of` that belongs to the target's architecture."""
-        return [name for name in self.any_of if (name in X86_EXTENSIONS) == (target.isa.arch == "x86_64")]
+        return [name for name in self.any_of if name in target.isa.backend.extensions]
 
     def __str__(self) -> str:
-        needs = [f"all of {', '.join(self.all_of)}"] if self.all_of else []
-        return f"{self.name} ({'; '.join([*needs, 'any of ' + ', '.join(self.any_of)])})"
+        """In words, such as "conversion, with Zvfhmin and Zfhmin"."""
+        everywhere = self.any_of == Way.any_of and not self.all_of
+        needs = " and ".join(map(spelt, self.all_of)) or _either([*map(spelt, self.any_of)])
+        return self.name if everywhere else f"{self.name}, with {needs}"
+
+
+def _either(names: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def spelt(extension: str) -> str:
+    """As the vendors' manuals do."""
+    return extension.capitalize() if extension.startswith("z") else extension.upper()
 
 
 @dataclass(frozen=True)
@@ -105,6 +115,11 @@ _ROWS = [
     ),
 ]
 TABLE = {(row.src, row.weights): row for row in _ROWS}
+
+
+def has_integer_sums(weights: str) -> bool:
+    """Whether kernels multiply such weights as integers, so that they take a scale and an int32 bias."""
+    return any(row.weights == weights and element(row.src).is_integer for row in TABLE.values())
 
 
 def way_for(target: Target, src: str, weights: str) -> Way:

@@ -5,54 +5,92 @@ from dataclasses import dataclass
 
 from brgemm.isa.ir import Value
 
+INT32_MAX = 2**31 - 1
+QUIET_NAN = 0x7FC0  # in bfloat16
+
 
 @dataclass(frozen=True)
 class Element:
     ir: str
-    size: int
+    size: int  # bytes
     c: str
     limits: tuple[int, int] | None = None  # of an integer type
+
+    @property
+    def is_integer(self) -> bool:
+        return self.limits is not None
+
+    @property
+    def is_float(self) -> bool:
+        return self.size > 0 and self.limits is None
+
+    @property
+    def is_unsigned(self) -> bool:
+        return self.limits is not None and self.limits[0] == 0
+
+    @property
+    def is_byte(self) -> bool:
+        """Only these take a zero point: less one, a value must still fit int16."""
+        return self.is_integer and self.size == 1
+
+    @property
+    def is_high_half(self) -> bool:
+        """A float that is kept as the upper bits of a float32, so that it needs no extension."""
+        return self.is_float and self.ir == "i16"
 
 
 ELEMENTS = {
     "float32": Element("float", 4, "float"),
     "float16": Element("half", 2, "uint16_t"),
-    "bfloat16": Element("i16", 2, "uint16_t"),  # kept as bits, so that it needs no extension
+    "bfloat16": Element("i16", 2, "uint16_t"),
     "int8": Element("i8", 1, "int8_t", (-128, 127)),
     "uint8": Element("i8", 1, "uint8_t", (0, 255)),
     "int16": Element("i16", 2, "int16_t", (-(2**15), 2**15 - 1)),
-    "int32": Element("i32", 4, "int32_t", (-(2**31), 2**31 - 1)),
+    "int32": Element("i32", 4, "int32_t", (-(2**31), INT32_MAX)),
 }
+_FOREIGN = Element("", 0, "")
 
 
-def accumulator(element: str) -> str:
-    return "int32" if ELEMENTS[element].limits else "float32"
+def element(name: str) -> Element:
+    """Any type by its name. One that kernels do not know, such as float64, has none of the properties."""
+    return ELEMENTS.get(name, _FOREIGN)
+
+
+def limits(name: str) -> tuple[int, int]:
+    """The least and the greatest value of an integer type."""
+    found = ELEMENTS[name].limits
+    assert found, f"{name} is not an integer type"
+    return found
+
+
+def accumulator(name: str) -> str:
+    return "int32" if ELEMENTS[name].is_integer else "float32"
 
 
 def longest_exact_sum(*factors: tuple[str, list[int]]) -> int:
-    """How many products of these types, less their zero points, always fit int32."""
-    sizes = (
-        max(abs(end - zero) for end in ELEMENTS[type].limits or () for zero in zeros)
-        for type, zeros in factors
-    )
-    return (2**31 - 1) // math.prod(sizes)
+    """How many products always fit int32. Each factor is a type and the zero points that it may have."""
+    largest = (max(abs(end - zero) for end in limits(type) for zero in zeros) for type, zeros in factors)
+    return INT32_MAX // math.prod(largest)
 
 
 def widen(x: Value, source: str, to: str) -> Value:
     """Convert a scalar or a vector to a type that holds every value of its own."""
+    narrower, wider = ELEMENTS[source], ELEMENTS[to]
     if source == to:
         return x
-    if source == "bfloat16":
+    if narrower.is_high_half:
         return (x.cast("zext", "i32") << 16).cast("bitcast", "float")
-    if ELEMENTS[source].limits and to == "float32":
-        return x.cast("sitofp", "float")
-    return x.cast({"float16": "fpext", "uint8": "zext"}.get(source, "sext"), ELEMENTS[to].ir)
+    if narrower.is_float:
+        return x.cast("fpext", wider.ir)
+    if wider.is_float:
+        return x.cast("uitofp" if narrower.is_unsigned else "sitofp", wider.ir)
+    return x.cast("zext" if narrower.is_unsigned else "sext", wider.ir)
 
 
 def narrow(x: Value, to: str) -> Value:
     """Round float32 to a float type, half to even."""
-    if to != "bfloat16":
+    if not ELEMENTS[to].is_high_half:
         return x.cast("fptrunc", ELEMENTS[to].ir)
     bits = x.cast("bitcast", "i32")
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return x.f.where(x.eq(x), rounded, 0x7FC0).cast("trunc", "i16")
+    return x.f.where(x.eq(x), rounded, QUIET_NAN).cast("trunc", "i16")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
@@ -76,6 +76,12 @@ class Value:
     def __truediv__(self, other: Operand) -> Value:
         return self._binary("sdiv", "fdiv", other)
 
+    def __mod__(self, other: Int) -> Value:
+        return self._binary("srem", "", other)
+
+    def __xor__(self, other: Int) -> Value:
+        return self._binary("xor", "", other)
+
     def __and__(self, other: Int) -> Value:
         return self._binary("and", "", other)
 
@@ -129,6 +135,31 @@ class Variable(Value):
 
     def set(self, value: Operand) -> None:
         self.address.store(self.like(value))
+
+    def atomic_get(self) -> Value:
+        return self.f.emit(self.type, f"load atomic {self.type}, {self.address} seq_cst, align 8")
+
+    def atomic(self, operation: str, operand: Int) -> Value:
+        """Apply "add", "sub" or "xchg" in one step that all threads see in order. Gives the old value."""
+        return self.f.emit(self.type, f"atomicrmw {operation} {self.address}, {self.like(operand)} seq_cst")
+
+
+class Deferred(Value):
+    """A value whose instructions are emitted at its first use, or earlier at `place`."""
+
+    def __init__(self, f: Function, type: str, emit: Callable[[], Value]) -> None:
+        super().__init__(f, type, "")
+        self._emit = emit
+        self._value: Value | None = None
+
+    def place(self) -> None:
+        if self._value is None:
+            self._value = self._emit()
+
+    def get(self) -> Value:
+        self.place()
+        assert self._value is not None
+        return self._value
 
 
 class Function:
@@ -195,6 +226,12 @@ class Function:
     def min(self, a: Int, b: Int) -> Value:
         return self.call("i64", "@llvm.smin", a, b)
 
+    def max(self, a: Int, b: Int) -> Value:
+        return self.call("i64", "@llvm.smax", a, b)
+
+    def ceil_div(self, a: Int, b: Int) -> Value:
+        return (self.value(a) + b - 1) / b
+
     def barrier(self) -> None:
         """Emits no instruction, but keeps LLVM from moving loads across this point."""
         self.do('fence syncscope("singlethread") seq_cst')
@@ -233,6 +270,12 @@ class Function:
             yield
             self.do(f"br {again}, label %{body}, label %{after}")
             self._lines.append(f"{after}:")
+
+    @contextmanager
+    def forever(self) -> Iterator[None]:
+        """Run the body until it leaves the function."""
+        with self.repeat(self.variable(self.value(1, "i1"))):
+            yield
 
     @contextmanager
     def loop(self, stop: Int, step: Int = 1, counter: Variable | None = None) -> Iterator[Value]:

@@ -1,15 +1,19 @@
-"""Vector operations for RVV 1.0."""
+"""The back end for RISC-V with RVV 1.0."""
 
+from dataclasses import replace
+
+from brgemm.isa.backend import Backend, Relocation
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import Int, Value, retyped
 from brgemm.isa.vector import Lanes
 
 NEAREST_EVEN, DYNAMIC = 0, 7  # rounding modes
 UNDISTURBED, AGNOSTIC = 2, 3  # tail policies
+PCREL_HI20, PCREL_LO12_I = 23, 24  # relocations
 MULTIPLY_ADD = {"float32": "vfmacc", "float16": "vfwmacc", "bfloat16": "vfwmaccbf16", "int16": "vwmacc"}
 
 
-class Rvv(Lanes):
+class RvvLanes(Lanes):
     COLUMNS = 1
 
     @property
@@ -33,14 +37,14 @@ class Rvv(Lanes):
         self._op("vsse", "void", columns[0], address, stride, self.vl)
 
     def widen(self, x: Value, source: str, to: str) -> Value:
-        if (source, to) == ("float16", "float32") and "zvfh" in self.isa.extensions:
+        if (source, to) == ("float16", "float32") and "zvfh" in self.extensions:
             # As exact as vfwcvt, and twice as fast on SpacemiT's cores.
             type, one = self.type(to), self.f.value(1, "half")
             return self._op("vfwmul", type, f"{type} poison", x, one, DYNAMIC, self.vl)
         return super().widen(x, source, to)
 
     def fma(self, total: Value, a: Value, b: Value, operand: str, *, keep_tail: bool = False) -> Value:
-        if operand == "bfloat16":
+        if ELEMENTS[operand].is_high_half:
             a, b = a.cast("bitcast", "bfloat"), b.cast("bitcast", "bfloat")
         rounding = [DYNAMIC] if total.is_float else []
         policy = UNDISTURBED if keep_tail else AGNOSTIC
@@ -48,7 +52,7 @@ class Rvv(Lanes):
 
     def sum(self, x: Value) -> Value:
         element = "float32" if x.is_float else "int32"
-        zero = Rvv(self.f, self.isa, 1).zero(element)
+        zero = replace(self, lmul=1).zero(element)
         name, rounding = ("vfredusum", [DYNAMIC]) if x.is_float else ("vredsum", [])
         total = self._op(name, zero.type, f"{zero.type} poison", x, zero, *rounding, -1)
         return self.f.emit(ELEMENTS[element].ir, f"extractelement {total}, i64 0")
@@ -56,3 +60,34 @@ class Rvv(Lanes):
     def round(self, x: Value) -> Value:
         type = retyped(x.type, "i32")
         return self._op("vfcvt.x.f.v", type, f"{type} poison", x, NEAREST_EVEN, self.vl)
+
+
+class Rvv(Backend):
+    arch = "riscv64"
+    extensions = frozenset(["v", "zfhmin", "zvfh", "zvfhmin", "zvfbfwma"])
+    vector = RvvLanes
+    registers = 32
+    lmuls = (1, 2, 4)
+    free_tails = True
+    hand_scheduled = True  # LLVM's own schedule hoists loads until whole register groups spill
+    emulated = True
+    first_slice = 2**25  # short even under QEMU
+    futex, sched_yield, sched_getaffinity = 98, 124, 123
+
+    def tile_shape(self, vlen: int, *, in_order: bool) -> tuple[int, int]:
+        # Wider than 64 columns, an L1 block is too shallow to repay loading and storing its sums.
+        lmul = 4 if vlen <= 512 else 2
+        # Renaming stands in for the second buffer of weights, so a short vector can be doubled instead.
+        return lmul, 2 if vlen == 128 and not in_order else 1
+
+    def llvm_options(self, vlen: int, extensions: frozenset[str]) -> dict[str, str]:
+        names = [*sorted(extensions), "m", "a", "f", "d", "c", f"zvl{vlen}b", "zicbop"]
+        features = [*(f"+{name}" for name in names), "-relax"]
+        return {"cpu": "generic-rv64", "abiname": "lp64d", "features": ",".join(features)}
+
+    def relocate(self, word: int, relocation: Relocation, distances: dict[int, int]) -> int:
+        if relocation.kind == PCREL_HI20:
+            return word | (distances[relocation.place] + 0x800) & ~0xFFF
+        if relocation.kind == PCREL_LO12_I:
+            return word | distances[relocation.goal] << 20  # its goal is the auipc that holds the high part
+        return super().relocate(word, relocation, distances)

@@ -2,44 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from brgemm.isa.avx2 import Avx2
+from brgemm.isa.backend import Backend, Isa
+from brgemm.isa.rvv import Rvv
+
 KIB = 1024
 LINE, PAGE = 64, 4096
 MAX_ROWS = 12  # each row of a tile needs a pointer and a scalar register
-
-
-@dataclass(frozen=True)
-class Isa:
-    """All that the generated code depends on."""
-
-    arch: str  # "riscv64", "x86_64", or "" for no generated code
-    vlen: int
-    extensions: frozenset[str]
-    in_order: bool = False
-    schedule: str = "generic"  # LLVM's scheduling model
-
-    @property
-    def registers(self) -> int:
-        return 32 if self.arch == "riscv64" else 16
-
-    @property
-    def lanes(self) -> int:
-        """32-bit elements in one register."""
-        return self.vlen // 32
-
-    @property
-    def lmuls(self) -> tuple[int, ...]:
-        return (1, 2, 4) if self.arch == "riscv64" else (1,)
-
-    def tile_rows(self, vectors: int, lmul: int, temporaries: int = 1) -> int:
-        """The most rows that fit in the registers, if each vector of weights needs that many groups."""
-        # In order, the next weights are loaded while these are in use. x86 broadcasts src into a register.
-        spare = max(vectors * temporaries, 2 if self.in_order else 0) + (self.arch == "x86_64")
-        return (self.registers // lmul - spare) // vectors
-
-    def __str__(self) -> str:
-        return " ".join(
-            [self.arch, str(self.vlen), *sorted(self.extensions), self.schedule, str(self.in_order)]
-        )
 
 
 @dataclass(frozen=True)
@@ -56,6 +25,14 @@ class Tuning:
 
 
 @dataclass(frozen=True)
+class Miss:
+    """The cycles that a cache miss costs."""
+
+    streamed: float  # of the line after the last one, which a prefetcher has seen coming
+    scattered: float
+
+
+@dataclass(frozen=True)
 class Costs:
     """Cycles, for the planner's model. Only their ratios matter."""
 
@@ -66,8 +43,8 @@ class Costs:
     reduce: float
     tile: float  # entering and leaving a tile's loop
     strip: float  # the driver's work for one kernel call
-    l2: tuple[float, float]  # an L1 miss that continues a stream, and one that does not
-    memory: tuple[float, float]  # the same for an L2 miss
+    l2: Miss  # of L1, served by L2
+    memory: Miss  # of L2
     tlb: float
     thread: float  # the least work for which one more thread pays
 
@@ -125,24 +102,48 @@ class Target:
 
 def _tuning(isa: Isa, caches: Caches) -> Tuning:
     """The largest tile that leaves two register groups for weights, with blocks sized from the caches."""
-    if isa.arch == "riscv64":
-        # Wider than 64 columns, an L1 block is too shallow to repay loading and storing its accumulators.
-        lmul = 4 if isa.vlen <= 512 else 2
-        # Renaming stands in for the second weight buffer, so a short vector can be doubled instead.
-        vectors = 2 if not isa.in_order and isa.vlen == 128 else 1
-    else:
-        lmul, vectors = 1, 2
-    rows = min(MAX_ROWS, isa.tile_rows(vectors, lmul, 2 // vectors))
-    # Pages fall unevenly on a cache's sets, so a block gets under half. In L1, 8 ways even that out.
-    inner = caches.l1 // 2 if caches.ways >= 8 else caches.l1 * 3 // 8
-    return Tuning(rows, lmul, vectors, 16, inner, caches.l2 * 7 // 16, isa.arch == "x86_64")
+    lmul, vectors = isa.backend.tile_shape(isa.vlen, in_order=isa.in_order)
+    return Tuning(
+        rows=min(MAX_ROWS, isa.tile_rows(vectors, lmul, temporaries=2 if vectors == 1 else 1)),
+        lmul=lmul,
+        vectors=vectors,
+        unroll=16,
+        # Pages fall unevenly on a cache's sets, so a block gets under half. In L1, 8 ways even that out.
+        inner_bytes=caches.l1 // 2 if caches.ways >= 8 else caches.l1 * 3 // 8,
+        outer_bytes=caches.l2 * 7 // 16,
+        prefetch=isa.backend.prefetches,
+    )
 
 
 # Vector costs are rvv-bench's X60 figures and LLVM's P670 model; miss costs follow the K1's latencies.
-IN_ORDER = Costs(1, 2, 10, 5, 25, 40, 400, (4, 20), (20, 180), 8, 60_000)
-OUT_OF_ORDER = Costs(0.5, 1, 5, 6, 12, 10, 120, (4, 20), (20, 180), 8, 60_000)
+IN_ORDER = Costs(
+    fma=1,
+    load=2,
+    transpose=10,
+    latency=5,
+    reduce=25,
+    tile=40,
+    strip=400,
+    l2=Miss(4, 20),
+    memory=Miss(20, 180),
+    tlb=8,
+    thread=60_000,
+)
+OUT_OF_ORDER = replace(IN_ORDER, fma=0.5, load=1, transpose=5, latency=6, reduce=12, tile=10, strip=120)
 # Fitted loosely on one Zen 3 core, where prefetching hides most of a stream.
-X86 = Costs(0.5, 0.5, 3, 4, 3, 15, 100, (0.05, 1), (2, 15), 2, 30_000)
+X86 = Costs(
+    fma=0.5,
+    load=0.5,
+    transpose=3,
+    latency=4,
+    reduce=3,
+    tile=15,
+    strip=100,
+    l2=Miss(0.05, 1),
+    memory=Miss(2, 15),
+    tlb=2,
+    thread=30_000,
+)
 
 
 def _core(name: str, isa: Isa, costs: Costs, caches: Caches | None = None) -> Target:
@@ -158,7 +159,7 @@ def _rvv(
     name: str, vlen: int, extensions: str = "", caches: Caches | None = None, *, in_order: bool = True
 ) -> Target:
     schedule = "spacemit-x60" if in_order else "sifive-p670"
-    isa = Isa("riscv64", vlen, frozenset(["v", *extensions.split()]), in_order, schedule)
+    isa = Isa(Rvv(), vlen, frozenset(["v", *extensions.split()]), in_order, schedule)
     return _core(name, isa, IN_ORDER if in_order else OUT_OF_ORDER, caches)
 
 
@@ -173,7 +174,7 @@ TARGETS = {
         _rvv("xuantie-c920v2", 128, "zvfh", Caches(64 * KIB, 2), in_order=False),
         _rvv("sifive-x280", 512, "zvfh"),
         _rvv("sifive-p670", 128, in_order=False),
-        _core("avx2", Isa("x86_64", 256, frozenset(["avx2", "fma", "f16c"])), X86, Caches(ways=8, tlb=64)),
-        _core("numpy", Isa("", 0, frozenset()), X86),
+        _core("avx2", Isa(Avx2(), 256, frozenset(["avx2", "fma", "f16c"])), X86, Caches(ways=8, tlb=64)),
+        _core("numpy", Isa(Backend(), 0, frozenset()), X86),
     )
 }

@@ -2,27 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from brgemm.isa import elements
 from brgemm.isa.ir import Function, Int, Value
-from brgemm.isa.targets import Isa
 
 
+@dataclass(frozen=True)
 class Lanes(ABC):
     """One register group of 32-bit lanes, of which the first `length` are active (None: all).
 
     Loads and stores touch active lanes only. What the other lanes hold is unspecified.
     """
 
-    COLUMNS: int  # how many vectors `store_columns` takes
+    COLUMNS: ClassVar[int]  # how many vectors `store_columns` takes
 
-    def __init__(self, f: Function, isa: Isa, lmul: int, length: "Int | None" = None) -> None:
-        self.f, self.isa, self.lmul, self.length = f, isa, lmul, length
-        self.width = isa.lanes * lmul
+    f: Function
+    register_lanes: int
+    extensions: frozenset[str]
+    lmul: int
+    length: "Int | None" = None
+
+    @property
+    def width(self) -> int:
+        return self.register_lanes * self.lmul
 
     def first(self, length: "Int | None") -> Self:
-        return type(self)(self.f, self.isa, self.lmul, length)
+        return replace(self, length=length)
 
     def zero(self, element: str) -> Value:
         return self.f.value(0, self.type(element))

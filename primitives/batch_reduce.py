@@ -14,13 +14,15 @@ from brgemm.isa.elements import ELEMENTS, accumulator
 from brgemm.isa.targets import Target
 from brgemm.jit import compiler
 from brgemm.kernels import activations
-from brgemm.kernels.descriptor import PARAMETERS, BatchReduce, Descriptor
-from brgemm.runtime import selection
+from brgemm.kernels.batch_reduce import BatchReduce
+from brgemm.kernels.descriptor import SIGNATURES, Descriptor
+from brgemm.runtime import fallbacks, selection
+from brgemm.runtime.fallbacks import Fallback
 from brgemm.runtime.native import ffi
 
 
 def kernel(descriptor: Descriptor, target: str | None = None) -> "Kernel":
-    """The kernel for a descriptor. It is compiled when first called or asked for its address."""
+    """The kernel for `descriptor` on `target`. It is compiled when first called or asked for its address."""
     if not isinstance(descriptor, Descriptor):
         raise invalid("descriptor", descriptor, "must be a brgemm.Descriptor")
     return _kernel(descriptor, selection.resolve(target))
@@ -58,8 +60,8 @@ class Kernel:
             "bias": f"const {bias} *",
         }
         return [
-            (pointers.get(word[1:], "const int64_t *"), word[1:]) if word[0] == "*" else ("int64_t ", word)
-            for word in PARAMETERS[d.batch].split()
+            (pointers.get(name, "const int64_t *") if type == "ptr" else "int64_t ", name)
+            for name, type in SIGNATURES[d.batch].types().items()
         ]
 
     @property
@@ -116,6 +118,8 @@ class Kernel:
         _typed("c", given, d.out_dtype)
         given = _window("c", given, (d.m, d.n, d.ldc), 2)
         if not self._way:
+            requested = not self._target.note  # a machine without kernels has a note that says why
+            fallbacks.note(Fallback(self._target.note, requested), left.count * d.m * d.n * d.k)
             given[...] = _on_numpy(d, given, left, right, bias)
             return c
         shared = any(np.may_share_memory(given, x) for x in (*left.arrays, *right.arrays))

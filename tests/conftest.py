@@ -25,14 +25,31 @@ def _same_data_in_any_order():
     support.reseed()
 
 
+@pytest.fixture(autouse=True)
+def _kernels_only(request, monkeypatch):
+    """Fails the test if NumPy does arithmetic unasked, unless the test is marked `fallback`."""
+    from brgemm.runtime import fallbacks, selection
+
+    def refuse(fallback, multiply_adds):
+        has_kernels = selection.host().name != "numpy"
+        if multiply_adds and has_kernels and not fallback.requested:
+            pytest.fail(f"NumPy did the work: {fallback.reason}")
+        note(fallback, multiply_adds)
+
+    note = fallbacks.note
+    if not request.node.get_closest_marker("fallback"):
+        monkeypatch.setattr(fallbacks, "note", refuse)
+
+
 @pytest.fixture
-def kernels_only(monkeypatch):
-    """Fails the test if NumPy does the arithmetic."""
+def short_slices(monkeypatch):
+    """Makes new jobs return to Python at every second checkpoint."""
+    from brgemm.isa.targets import TARGETS
+    from brgemm.runtime import job
 
-    def refuse(call):
-        pytest.fail(f"NumPy computed {call.problem}")
-
-    monkeypatch.setattr("brgemm.primitives.gemm.fallback.compute", refuse)
+    for target in TARGETS.values():
+        monkeypatch.setattr(type(target.isa.backend), "first_slice", 1)
+    monkeypatch.setattr(job, "SLICE_SECONDS", 0)
 
 
 @pytest.fixture

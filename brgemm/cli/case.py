@@ -16,6 +16,7 @@ from brgemm.cli.benchdnn import Shape
 from brgemm.cli.options import parse_activation
 from brgemm.errors import InvalidArgumentError, choice
 from brgemm.isa.capabilities import BYTES, FLOATS
+from brgemm.isa.elements import element
 from brgemm.primitives.gemm.plan import Plan
 
 TYPES = (*FLOATS, "float64", *BYTES)
@@ -54,7 +55,7 @@ def from_arrays(args: Namespace, src: Array, wei: Array, bias: Array | None) -> 
     settings = {name: getattr(args, name) for name in ("target", "threads", "impl", "out_dtype")}
     settings["activation"] = parse_activation(args.activation)
     out = arrays.parse_type("--out-dtype", args.out_dtype) if args.out_dtype else "int32"
-    if wei.dtype.name in BYTES and out != "int32":
+    if element(wei.dtype.name).is_integer and out != "int32":
         # Such a result needs a scale. This one spreads random sums over the range of a byte.
         settings["scale"] = 1 / (128 * max(1, wei[:1].size) ** 0.5)
     wei = np.asfortranarray(wei) if args.transposed else wei
@@ -67,13 +68,13 @@ def from_shape(args: Namespace, shape: Shape) -> Case:
     generator = np.random.default_rng(0)
 
     def draw(type: str, *size: int) -> Array:
-        if type in BYTES:
+        if element(type).is_byte:
             return generator.integers(256, size=size, dtype=np.uint8).view(type)
         return arrays.cast(generator.standard_normal(size, np.float32), arrays.dtype_of(type))
 
     src = _type("--dtype", args.dtype, "float32")
     wei = _type("--wei-dtype", args.wei_dtype, src)
-    bias = draw("int8", shape.oc).astype(np.int32) if src in BYTES else draw("float32", shape.oc)
+    bias = draw("int8", shape.oc).astype(np.int32) if element(src).is_integer else draw("float32", shape.oc)
     return from_arrays(args, draw(src, shape.mb, shape.ic), draw(wei, shape.oc, shape.ic), bias)
 
 

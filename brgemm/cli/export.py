@@ -15,7 +15,7 @@ from brgemm.cli.output import make_folder, require_writable
 from brgemm.errors import invalid
 from brgemm.isa.targets import Target
 from brgemm.jit import compiler
-from brgemm.kernels.descriptor import PARAMETERS, Descriptor
+from brgemm.kernels.descriptor import SIGNATURES, Descriptor
 from brgemm.primitives.batch_reduce import Kernel
 from brgemm.runtime import selection
 
@@ -65,7 +65,7 @@ def declare(parser: ArgumentParser) -> None:
     parser.add_argument("--name", default="brgemm_kernel", help="of the function and its two files")
     parser.add_argument("-o", "--output", type=Path, default=Path(), metavar="DIR", help="default: here")
     options.target(parser)
-    parser.add_argument("--batch", help=f"{', '.join(PARAMETERS)} (default: stride)")
+    parser.add_argument("--batch", help=f"{', '.join(SIGNATURES)} (default: stride)")
     parser.add_argument("--alpha", type=float, metavar="X", help="scales the sum (default: 1)")
     parser.add_argument("--beta", type=float, metavar="X", help="scales the old c (default: 0)")
     parser.add_argument("--bias", action="store_true", help="add n values")

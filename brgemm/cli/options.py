@@ -8,7 +8,7 @@ from brgemm.errors import invalid
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.kernels import activations
 from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
-from brgemm.primitives.gemm.plan import IMPLEMENTATIONS
+from brgemm.primitives.gemm.options import IMPLEMENTATIONS
 from brgemm.runtime import selection
 
 ACTIVATIONS = ", ".join([*activations.NAMES, "clamp:LO:HI", "leaky_relu:SLOPE"])

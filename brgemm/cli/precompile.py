@@ -1,6 +1,7 @@
 """`precompile`: a bundle of linked kernels, with which a machine needs no llvmlite."""
 
 import json
+import operator
 import re
 import signal
 import time
@@ -16,7 +17,7 @@ from brgemm.cli.output import make_folder, progress, require_writable
 from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from brgemm.isa.targets import TARGETS, Target
 from brgemm.jit import cache, compiler, profiles
-from brgemm.primitives.gemm import inventory
+from brgemm.primitives import inventory
 from brgemm.runtime import cpus, selection
 
 MOST_PROCESSES = 16  # each holds its own LLVM
@@ -92,9 +93,9 @@ def _fill(folder: Path, target: Target, present: set[Path]) -> set[Path]:
         initargs=(signal.SIGINT, signal.SIG_IGN),
     )
     try:
-        rows = inventory.rows(target)
-        lists = pool.map(partial(inventory.routines, target), rows)
-        routines = inventory.runtime(target).union(*progress("listing", iterable=lists, total=len(rows)))
+        listings = inventory.listings(target)
+        lists = pool.map(operator.call, listings)
+        routines = set().union(*progress("listing", iterable=lists, total=len(listings)))
         entries = {folder / cache.entry_name(routine, target.isa): routine for routine in routines}
         missing = sorted(entries.keys() - present)
         blobs = pool.map(partial(cache.build, isa=target.isa), [entries[path] for path in missing])

@@ -6,7 +6,7 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.cli.case import Case
 from brgemm.errors import ExecutionError
-from brgemm.isa.capabilities import BYTES
+from brgemm.isa.elements import element
 from brgemm.kernels import activations
 from brgemm.primitives.gemm import quantize
 from brgemm.primitives.gemm.problem import Problem
@@ -50,7 +50,7 @@ def _weights(case: Case, problem: Problem) -> Array:
     if case.quantize is None:
         return _wide(wei)
     rows, scale = quantize.quantize(wei, case.quantize.strip().lower())
-    held = _wide(quantize.decode(rows, problem.format, problem.ic))
+    held = _wide(quantize.decode(rows, "int8" if scale is not None else "int4x64", problem.ic))
     return held if scale is None else held * scale[:, None]
 
 
@@ -60,7 +60,7 @@ def _expected(case: Case, problem: Problem) -> tuple[Array, Array]:
     scale = float(np.float32(case.settings.get("scale", 1)))
     y = (src @ wei.T + bias) * scale
     relative, absolute = ROUNDING["float32"]
-    if problem.src in BYTES and problem.weights in BYTES and not problem.obstacle:
+    if element(problem.src).is_integer and element(problem.weights).is_integer and not problem.obstacle:
         bound = (problem.out != "int32") * 3 * relative * abs(y)  # the sums are exact; scaling them is not
     else:
         bound = 2 * (problem.ic + 1) * (relative * (abs(src) @ abs(wei).T + abs(bias)) + absolute) * scale
@@ -71,7 +71,7 @@ def _expected(case: Case, problem: Problem) -> tuple[Array, Array]:
         slope = max(STEEPEST, abs(first) if name == "leaky_relu" else 0)
         # An infinite sum has an exact limit, and must not excuse any value through an infinite bound.
         bound = slope * np.where(np.isfinite(bound), bound, 0) + ACTIVATION_ERROR * np.maximum(1, abs(y))
-    if problem.out in BYTES:
+    if element(problem.out).is_byte:
         limits = np.iinfo(np.dtype(problem.out))
         return y.clip(limits.min, limits.max), bound + 0.5
     if problem.out in ("float16", "bfloat16"):

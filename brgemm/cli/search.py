@@ -10,7 +10,8 @@ from itertools import product
 from brgemm.cli import trial
 from brgemm.cli.info import describe_tuning
 from brgemm.errors import ExecutionError, InvalidArgumentError
-from brgemm.isa.targets import MAX_ROWS, Isa, Target, Tuning
+from brgemm.isa.backend import Isa
+from brgemm.isa.targets import MAX_ROWS, Target, Tuning
 from brgemm.jit import profiles
 
 CLEAR_GAIN = 1.03  # two timings of one tuning differ by about 1%

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from brgemm.cli import benchdnn, case, options
 from brgemm.errors import UnsupportedError
-from brgemm.isa.capabilities import QUANTIZED
-from brgemm.isa.targets import Isa
+from brgemm.isa.backend import Isa
+from brgemm.isa.elements import ELEMENTS
 from brgemm.jit import compiler
 from brgemm.jit.routine import Routine
-from brgemm.primitives.gemm import arrange, dispatch, layouts
-from brgemm.primitives.gemm.plan import GENERATED, Plan
+from brgemm.primitives.gemm import arrange, dispatch
+from brgemm.primitives.gemm.layout import dense
+from brgemm.primitives.gemm.options import GENERATED, Options
+from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.weights import Options, Weights
+from brgemm.primitives.gemm.tiles import panels_for
 from brgemm.runtime import selection
 
 
@@ -40,9 +42,8 @@ def _hot_kernel(args: Namespace) -> tuple[Routine, Isa]:
     plan = _plan(args)
     if not (schedule := plan.schedule):
         raise UnsupportedError(f"{plan.problem} runs in NumPy, with no kernel: {plan.declined['packed']}")
-    # Full tiles come first, and edges after them.
-    name = next(iter(schedule.tiling.kernels(plan.problem.mb, plan.problem.oc)))
-    return schedule.routines[name], schedule.target.isa
+    tallest = next(iter((schedule.kernels or schedule.tail_kernels).values()))
+    return tallest, schedule.target.isa
 
 
 def _plan(args: Namespace) -> Plan:
@@ -52,25 +53,22 @@ def _plan(args: Namespace) -> Plan:
     _, typed = replace(sample, settings=sample.settings | {"target": "numpy", "impl": None}).prepare()
     problem = replace(typed.problem, mb=shape.mb, oc=shape.oc, src_stride=sample.src.nbytes)
 
-    checked = Options.check("numpy", args.threads, args.impl)
+    checked = Options.check(target="numpy", threads=args.threads, impl=args.impl)
     checked = replace(checked, target=selection.resolve(args.target), named=selection.requested(args.target))
-    if sample.layer:
-        problem, impl = _in_layer(problem, checked, sample)
-        return dispatch.plan_for(problem, checked, impl)
-    transposed = {"direct": True, "dot": False}.get(checked.impl or "", args.transposed)
-    return dispatch.plan_for(layouts.in_place(problem, transposed=transposed), checked)
-
-
-def _in_layer(problem: Problem, checked: Options, sample: case.Case) -> tuple[Problem, str | None]:
-    """The problem once a layer has arranged its weights, and the layer's implementation."""
-    try:
-        way = layouts.packing_way(checked.target, problem.weights)
-    except UnsupportedError:
-        return problem, None  # the planner will say why
-    weights = Weights(sample.wei, (problem.oc, problem.ic), problem.weights, problem.format)
-    impl = checked.impl if checked.impl in GENERATED else arrange.choose_impl(weights, checked.target, way)
+    impl = _layer_impl(problem, checked) if sample.layer else None
     if impl == "packed":
-        return layouts.in_panels(problem, checked.target), impl
-    if problem.weights in QUANTIZED.values():
-        return problem, impl
-    return layouts.in_place(problem, transposed=impl == "direct"), impl
+        panels = panels_for(checked.target, arrange.packing_way(checked.target, problem.weights).packed)
+        problem = replace(problem, layouts=(panels,))
+    elif problem.weights in ELEMENTS:
+        transposed = {"direct": True, "dot": False}.get(impl or checked.impl or "", args.transposed)
+        problem = replace(problem, layouts=dense(problem.weights, shape.oc, shape.ic, transposed=transposed))
+    return dispatch.plan_for(problem, checked, impl)
+
+
+def _layer_impl(problem: Problem, checked: Options) -> str | None:
+    """The implementation for which a layer would arrange its weights."""
+    try:
+        best = arrange.choose_impl(problem.weights, problem.oc, problem.ic, checked.target)
+    except UnsupportedError:
+        return None  # the planner will say why
+    return checked.impl if checked.impl in GENERATED else best

@@ -13,7 +13,9 @@ from brgemm.isa.targets import Target, Tuning
 from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.arrange import arrange
 from brgemm.primitives.gemm.checks import check_call
-from brgemm.primitives.gemm.weights import Options, Weights
+from brgemm.primitives.gemm.options import Options
+from brgemm.primitives.gemm.weights import Weights
+from brgemm.runtime.job import Job
 
 # From one row to many, with ragged edges, and whether each is a layer or a one-off call.
 WORKLOAD = (
@@ -37,7 +39,7 @@ class Trial:
                 generator.integers(-4, 5, size).astype("f4") for size in ((mb, ic), (oc, ic), oc)
             )
             expected = np.einsum("mk,nk->mn", src, wei) + bias  # not BLAS, whose threads would spin on
-            self._problems.append((src, Weights.check(wei, bias, None, None, None, None), expected, layer))
+            self._problems.append((src, Weights.check(wei, bias), expected, layer))
 
     def prepare(self, tuning: Tuning) -> list[Callable[[], object]] | None:
         """The workload's calls on one thread, compiled and run once. None if a result is wrong."""
@@ -46,9 +48,9 @@ class Trial:
         for src, raw, expected, layer in self._problems:
             weights, impl = arrange(raw, options, owned=False) if layer else (raw, None)
             out = np.full_like(expected, np.nan)
-            call = check_call(src, weights, options, out, None, None)
-            _, job = dispatch.execute(call, options, impl)
-            if not (job and np.array_equal(out, expected)):
+            call = check_call(src, weights, options, out=out)
+            job = dispatch.job_for(call.problem, options, call.operands(out), impl)
+            if not (isinstance(job, Job) and job(call.operands(out)) and np.array_equal(out, expected)):
                 return None
             calls.append(partial(job, call.operands(out)))
         return calls

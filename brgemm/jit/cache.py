@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from brgemm import files, log
-from brgemm.isa.targets import Isa
+from brgemm.isa.backend import Isa
 from brgemm.jit import compiler, linker
 from brgemm.jit.routine import Routine
 
@@ -84,7 +84,7 @@ def _keep(name: str, blob: bytes) -> None:
 
 def build(routine: Routine, isa: Isa) -> bytes:
     start = time.perf_counter()
-    linked = linker.link(compiler.object_file(routine, isa))
+    linked = linker.link(compiler.object_file(routine, isa), isa.backend)
     log.info("compiled %s in %.0f ms", routine, 1000 * (time.perf_counter() - start))
     return linked
 

@@ -6,7 +6,7 @@ import threading
 from typing import Any
 
 from brgemm.errors import UnsupportedError
-from brgemm.isa.targets import Isa
+from brgemm.isa.backend import Isa
 from brgemm.jit.routine import Routine
 
 OLDEST_LLVM = 22  # older ones do not declare the RVV intrinsics by themselves
@@ -42,16 +42,9 @@ def llvm() -> Any:
 @functools.cache
 def _machine(isa: Isa) -> Any:
     # A named CPU would bring in extensions unasked, so the features are spelt out.
-    features = [f"+{name}" for name in sorted(isa.extensions)]
-    if isa.arch == "riscv64":
-        features += ["+m", "+a", "+f", "+d", "+c", f"+zvl{isa.vlen}b", "+zicbop", "-relax"]
-        options = {"cpu": "generic-rv64", "abiname": "lp64d"}
-    else:
-        options = {"cpu": "x86-64"}
+    options = isa.backend.llvm_options(isa.vlen, isa.extensions)
     target = llvm().Target.from_triple(f"{isa.arch}-unknown-linux-gnu")
-    return target.create_target_machine(
-        features=",".join(features), reloc="pic", codemodel="small", **options
-    )
+    return target.create_target_machine(reloc="pic", codemodel="small", **options)
 
 
 def _module(routine: Routine, isa: Isa, name: str) -> Any:

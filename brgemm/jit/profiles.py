@@ -6,7 +6,8 @@ from pathlib import Path
 
 from brgemm import files
 from brgemm.errors import choice, integer, invalid
-from brgemm.isa.targets import KIB, MAX_ROWS, TARGETS, Isa, Target, Tuning
+from brgemm.isa.backend import Isa
+from brgemm.isa.targets import KIB, MAX_ROWS, TARGETS, Target, Tuning
 
 FORMAT = 1
 

@@ -1,259 +1,361 @@
-"""The tile driver: the loops round the micro-kernels, for every implementation, type and target.
+"""The tile driver: the loops round the micro-kernels, for every matrix product, type and target.
 
-A job is a record of words that Python fills once for a geometry. A call adds its operands and a workspace:
-a header with the operands' addresses, then for each share its loop counters and its scratch.
+    for each piece of the output that this thread takes
+      for each product of a stack
+        for each block of columns                       sums wait in scratch between K blocks
+          for each block of rows
+            for each outer K block                      src is packed here, and stays in L2
+              for each strip                            a checkpoint
+                for each inner K block                  weights are staged here if need be, and stay in L1
+                  micro-kernel, and after the last K block the epilogue
+
+A strip is one tile wide, and the kernel runs down it. For a shallow problem it is one group high and many
+tiles wide, and the kernel runs across. The number of rows is read from the output, so one job serves many.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Annotated, Generic, NamedTuple, TypeVar
 
-from brgemm.isa.ir import Function, Int, Value, Variable
-from brgemm.isa.targets import Isa
-from brgemm.jit.routine import Routine, signature
-from brgemm.runtime.pool import parallel_for
+from brgemm.isa.backend import Isa
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.records import Struct, Word, Words
+from brgemm.isa.targets import MAX_ROWS
+from brgemm.jit.routine import Routine
+from brgemm.kernels.epilogue import FinishArguments, FinishSettings
+from brgemm.kernels.nest import SUM_BYTES
+from brgemm.kernels.packing import ZERO_POINT, PackSrcArguments, PackWeightsArguments
+from brgemm.kernels.tile import TileArguments
+from brgemm.runtime.operands import ArrayHeader
+from brgemm.runtime.shares import Share
 
-OPERANDS = ("out", "src", "mul", "add", "src_zero", "wei", "bias", "scale", "wei_zero", "offsets")
-# Strides are in bytes. An address is 0 where its routine is not used.
-_WORDS = """
-    share pool team member shares pieces share_bytes budget k depth mc nc ko kc width span
-    tile_rows tile_full tile_last tail_rows tail_full tail_last
-    src_stride src_size operand_size run pack_src packed_src
-    ldb tail_ldb wei_panel wei_column wei_16_steps tail_16_steps ahead ahead_rate pack_wei staged keep
-    sums out_stride out_size out_batch finish finish_rows late_bias zeros
-    mul_stride mul_size add_stride add_size numbers numbers_2
-"""
-FACTS = ("high", "low", "misaligned")  # of each operand: its extent, and the address bits that must be 0
-FIELDS = (*_WORDS.split(), *(f"{operand}_{fact}" for operand in OPERANDS for fact in FACTS))
-BOUNDS = ("batch", "batches", "row", "rows", "column", "columns")  # of each piece, after the fields
-HEADER = ("job", "budget", "resume", "unfinished", "claimed", "next_piece", *OPERANDS)
-HEADER_BYTES = COUNTERS_BYTES = 128
-LEVELS = 5  # of resumable loops
-STACK_BYTES = 32 * 1024
-DONE, UNFINISHED, REFUSED = range(3)
+T = TypeVar("T")
+RATE_BITS = 8  # fractional bits in a prefetching rate
 
 
-class Record:
-    """Named words in memory."""
+class Operands(NamedTuple, Generic[T]):
+    """Those that change from call to call come first, since a shortcut is given only those."""
 
-    def __init__(self, address: Value, names: tuple[str, ...]) -> None:
-        self.address, self.names = address, names
+    out: T
+    src: T
+    mul: T
+    add: T
+    src_zero: T
+    wei: T
+    bias: T
+    scale: T
+    wei_zero: T
 
-    def __getattr__(self, name: str) -> Variable:
-        pointer = name in ("job", "pool", *OPERANDS)
-        return Variable(self.address + 8 * self.names.index(name), "ptr" if pointer else "i64")
+
+class StripKernels(Struct):
+    """For one kind of strip: of whole tiles, or the narrower last one."""
+
+    by_height: Annotated[Words, MAX_ROWS + 1]  # each micro-kernel's address
+    ldb: Word
+    format_block_bytes: Word  # from one block of the weights' format to the next, along IC
+
+
+class Parameters(Struct):
+    """Strides are in bytes, and a routine that is not used has the address 0. The pieces follow."""
+
+    stacked: Word  # the output's axes before its last two are a stack of products, not further rows
+    k: Word
+    depth: Word  # k, padded to whole blocks of the weights' format
+    tallest: Word  # rows in a group
+    block_groups: Word  # the most in a block of rows
+    block_columns: Word
+    outer_steps: Word
+    inner_steps: Word
+    tile_columns: Word
+    strip_columns: Word
+
+    whole: StripKernels
+    tail: StripKernels
+
+    src_stride: Word
+    src_size: Word  # of an element
+    operand_size: Word
+    run: Word  # elements of a packed row that lie together: a power of two
+    pack_src: Word
+    packed_src: Word  # its offset in the thread's scratch
+
+    column_bytes: Word  # of weights, from one output channel to the next
+    panel_bytes: Word
+    format_steps: Word  # in a block of the weights' format
+    pack_weights: Word
+    staged: Word  # their offset in the thread's scratch
+    keep_staged: Word  # staged weights serve every block of rows
+    prefetch_distance: Word  # from a strip's own weights
+    prefetch_rate: Word  # bytes for each row and step, with RATE_BITS fractional bits
+
+    sums: Word  # their offset in the thread's scratch
+    block_sums_bytes: Word  # for each column, if sums wait between outer K blocks; else 0
+    zeros: Word  # the offset, from this record, of a strip's worth of zeros
+    out_stride: Word
+    out_size: Word
+    finish: Word
+    finish_groups: Word  # finished at a time
+    late_bias: Word  # the epilogue adds the bias, after the scale
+    mul_stride: Word
+    mul_size: Word
+    add_stride: Word
+    add_size: Word
+    settings: FinishSettings
+
+
+class Piece(Struct):
+    """Part of the output. Its rows are given as fractions of the groups, over `row_parts`."""
+
+    product: Word
+    products: Word
+    row_start: Word
+    row_stop: Word
+    row_parts: Word
+    column: Word
+    columns: Word
 
 
 @dataclass(frozen=True)
-class Enter(Routine):
-    """Runs one slice of a job, of `budget << slice` strips a share.
-
-    Slice 0 first refuses `operands` if one is misaligned or overlaps the output. With a null `space`, the
-    workspace is on the stack.
-    """
-
+class Driver(Routine):
     def emit(self, isa: Isa) -> Function:
-        f = Function(signature("*job *space *operands slice"), "i64")
-        space = f.where(f["space"].eq(0), f.stack(f"[{STACK_BYTES} x i8]"), f["space"])
-        job, header = Record(f["job"], FIELDS), Record(space, HEADER)
-        with f.when(f["slice"].eq(0)):
-            header.next_piece.set(job.shares)
-            out = f["operands"].load()
-            start, end = out + job.out_low, out + job.out_high
-            with f.loop(len(OPERANDS)) as i:
-                address = (f["operands"] + 8 * i).load()
-                (header.out.address + 8 * i).store(address)
-                with f.when(address.ne(0)):
-                    facts = Record(job.out_high.address + 8 * len(FACTS) * i, FACTS)
-                    overlaps = (address + facts.low < end) & (start < address + facts.high) & (i > 0)
-                    with f.when((address & facts.misaligned).ne(0) | overlaps):
-                        f.leave(REFUSED)
-        header.job.set(f["job"])
-        header.budget.set(job.budget << f["slice"])
-        header.resume.set(f["slice"])
-        header.unfinished.set(DONE)
-        with f.when(job.team.ne(0)):
-            header.claimed.set(0)
-            # 0 asks for the usual number of threads. OpenMP would end those that a smaller team left out.
-            f.call("void", job.team, job.member, space, 0, 0)
-            f.leave(header.unfinished)
-        parallel_for(f, isa, job.pool.get(), job.share.get(), space, job.shares.get())
-        f.leave(header.unfinished)
-        return f
+        share = Share()
+        _Loops(share).emit()
+        return share.f
+
+
+class _Groups:
+    """The rows, in the fewest groups that a tile can take. The first `tall` have one row more."""
+
+    def __init__(self, rows: Value, tallest: Value) -> None:
+        self.f = rows.f
+        self.count = self.f.ceil_div(rows, tallest)
+        self.short_height = rows / self.count
+        self.tall = rows - self.short_height * self.count
+
+    def first_row(self, group: Value) -> Value:
+        return group * self.short_height + self.f.min(group, self.tall)
+
+    def like(self, group: Value, stop: Value) -> tuple[Value, Value]:
+        """The height of a group, and how many groups from there up to `stop` have that height."""
+        is_tall = group < self.tall
+        height = self.short_height + is_tall.cast("zext", "i64")
+        return height, self.f.where(is_tall, self.f.min(self.tall, stop), stop) - group
 
 
 @dataclass(frozen=True)
-class Member(Routine):
-    """One thread of an OpenMP team. It claims shares until none is left."""
-
-    def emit(self, isa: Isa) -> Function:
-        f = Function(signature("*space"))
-        header = Record(f["space"], HEADER)
-        job, again = Record(header.job.get(), FIELDS), f.variable(f.value(1, "i1"))
-        with f.repeat(again):
-            share = f.emit("i64", f"atomicrmw add {header.claimed.address}, i64 1 monotonic")
-            again.set(share < job.shares)
-            with f.when(share < job.shares):
-                f.call("void", job.share, f["space"], share)
-        return f
+class _Strip:
+    first_group: Value
+    stop_group: Value
+    row: Value
+    column: Value
+    columns: Value
+    block_column: Value  # counted from the start of the block of columns
+    step: Value  # where the outer K block starts
+    steps: Value
+    first_rows: Value  # whether this is the piece's first block of rows
 
 
-@dataclass(frozen=True)
-class Share(Routine):
-    """One thread's work: a rectangle of the output, then any that no other thread has taken.
-
-    A strip is `mc` rows by `span` columns, over one outer K block. It is one tile wide, and the kernel runs
-    down it; or, for shallow problems, many tiles wide, and the kernel runs across. The counters of the
-    loops round a strip live in the workspace, so a slice can end at any strip and the next one carry on.
-    """
-
-    def emit(self, isa: Isa) -> Function:
-        f = Function(signature("*space share"))
-        _Nest(f).emit()
-        return f
-
-
-class _Nest:
-    def __init__(self, f: Function) -> None:
-        self.f, self.call = f, Record(f["space"], HEADER)
-        self.job = Record(self.call.job.get(), FIELDS)
-        self.own = f["space"] + HEADER_BYTES + f["share"] * self.job.share_bytes
-
-    @contextmanager
-    def _blocks(self, level: int, total: Value, step: Int) -> Iterator[tuple[Value, Value]]:
-        """A resumable loop, which gives each block's start and size."""
-        counter = Variable(self.own + 8 * level)
-        with self.f.loop(total, step, counter) as start:
-            yield start, self.f.min(step, total - start)
-        counter.set(0)
-
-    def _optional(self, base: Value, offset: Value) -> Value:
-        return self.f.where(base.ne(0), base + offset, 0)
+class _Loops:
+    def __init__(self, share: Share) -> None:
+        self.f, self.share, self.job = share.f, share, Parameters(share.parameters)
+        self.headers = Operands(*share.operands(len(Operands._fields)))
+        self.data = Operands(*(header.data.get() for header in self.headers))
+        out, rows = self.headers.out, self.f.variable(1)
+        with self.f.loop(
+            self.f.where(self.job.stacked.ne(0), 2, out.ndim), counter=self.f.variable(1)
+        ) as axis:
+            rows.set(rows * out.sizes[axis])
+        self.groups = _Groups(rows.get(), self.job.tallest)
 
     def emit(self) -> None:
-        f, job, call = self.f, self.job, self.call
-        piece, budget = Variable(self.own + 8 * LEVELS), f.variable(call.budget)
-        with f.when(call.resume.eq(0)):
-            piece.set(f["share"])
-            for level in range(LEVELS):
-                (self.own + 8 * level).store(0)
-        again = f.variable(piece < job.pieces)
-        with f.repeat(again):
-            self._piece(Record(job.address + 8 * len(FIELDS) + piece * (8 * len(BOUNDS)), BOUNDS), budget)
-            piece.set(f.emit("i64", f"atomicrmw add {call.next_piece.address}, i64 1 monotonic"))
-            again.set(piece < job.pieces)
+        share = self.share
+        with share.pieces() as index:
+            piece = Piece.at(self.job.address + Parameters.SIZE, index)
+            with share.blocks(piece.products, 1) as (product, _):
+                self._product(piece, self._operands_of(piece.product + product))
 
-    def _piece(self, bounds: Record, budget: Variable) -> None:
-        f, job, call = self.f, self.job, self.call
-        with self._blocks(0, bounds.batches, 1) as (index, _):
-            batch = bounds.batch + index
-            src, self.wei = f.variable(call.src), f.variable(call.wei)
-            self.out, span = call.out + batch * job.out_batch, f.variable(0)
-            with f.when(call.offsets.ne(0)):
-                src.set(src + (call.offsets + 16 * batch).load())
-                self.wei.set(self.wei + (call.offsets + 16 * batch + 8).load())
-            with (
-                self._blocks(1, bounds.columns, job.nc) as (n0, columns),
-                self._blocks(2, bounds.rows, job.mc) as (self.m0, self.rows),
-                self._blocks(3, job.depth, job.ko) as (self.k0, self.steps),
-                self._blocks(4, columns, span) as (self.n1, _),
-            ):
-                with f.when(budget.eq(0)):
-                    call.unfinished.set(UNFINISHED)
-                    f.leave()
-                budget.set(budget - 1)
-                span.set(f.min(job.span, columns - self.n1))
-                with f.when(span > job.width):
-                    span.set(span / job.width * job.width)
-                self.n, self.row, self.column = span.get(), bounds.row + self.m0, bounds.column + n0 + self.n1
-                self._strip(src + self.row * job.src_stride + self.k0 * job.src_size)
+    def _operands_of(self, product: Value) -> Operands[Value]:
+        """Where the matrices of one product in a stack start."""
+        f, headers, data = self.f, self.headers, self.data
+        out, src, wei, rest = (
+            f.variable(data.out),
+            f.variable(data.src),
+            f.variable(data.wei),
+            f.variable(product),
+        )
+        axes = f.where(self.job.stacked.ne(0), headers.out.ndim, 0)
+        with f.loop(axes, counter=f.variable(2)) as axis:
+            index = rest % headers.out.sizes[axis]
+            rest.set(rest / headers.out.sizes[axis])
+            for start, header in ((out, headers.out), (src, headers.src), (wei, headers.wei)):
+                with f.when(_varies_along(header, axis)):
+                    start.set(start + index * header.strides[axis])
+        return data._replace(out=out.get(), src=src.get(), wei=wei.get())
 
-    def _strip(self, src: Value) -> None:
+    def _product(self, piece: Piece, at: Operands[Value]) -> None:
+        f, job, share = self.f, self.job, self.share
+        first_group = self.groups.count * piece.row_start / piece.row_parts
+        groups = self.groups.count * piece.row_stop / piece.row_parts - first_group
+        row_blocks = f.max(f.ceil_div(groups, job.block_groups), 1)
+        strip_columns = f.variable(0)
+        with (
+            share.blocks(piece.columns, job.block_columns) as (first_column, block_columns),
+            share.blocks(groups, f.ceil_div(groups, row_blocks)) as (group, block_groups),
+            share.blocks(job.depth, job.outer_steps) as (step, steps),
+            share.blocks(block_columns, strip_columns) as (block_column, _),
+        ):
+            share.checkpoint()
+            # A strip has whole tiles only, or else is the tail.
+            strip_columns.set(f.min(job.strip_columns, block_columns - block_column))
+            with f.when(strip_columns > job.tile_columns):
+                strip_columns.set(strip_columns / job.tile_columns * job.tile_columns)
+            strip = _Strip(
+                first_group=first_group + group,
+                stop_group=first_group + group + block_groups,
+                row=self.groups.first_row(first_group + group),
+                column=piece.column + first_column + block_column,
+                columns=strip_columns.get(),
+                block_column=block_column,
+                step=step,
+                steps=steps,
+                first_rows=group.eq(0),
+            )
+            with f.when(job.pack_src.ne(0) & block_column.eq(0)):
+                self._pack_src(strip, at)
+            self._strip(strip, at)
+
+    def _packed_row_bytes(self, strip: _Strip) -> Value:
+        return ((strip.steps + self.job.run - 1) & (0 - self.job.run)) * self.job.operand_size
+
+    def _pack_src(self, strip: _Strip, at: Operands[Value]) -> None:
         f, job = self.f, self.job
-        whole, across = self.n >= job.width, self.n > job.width
-        mr = f.where(whole, job.tile_rows, job.tail_rows)
-        a, lda, a_run, a_row, a_step = self._src(src, mr)
+        count = f.variable(0)
+        with f.loop(strip.stop_group, count, f.variable(strip.first_group)) as group:
+            height, alike = self.groups.like(group, strip.stop_group)
+            count.set(alike)
+            row = self.groups.first_row(group)
+            PackSrcArguments.call(
+                job.pack_src,
+                src=at.src + row * job.src_stride + strip.step * job.src_size,
+                stride=job.src_stride,
+                dst=self.share.scratch + job.packed_src + (row - strip.row) * self._packed_row_bytes(strip),
+                rows=alike * height,
+                k=f.min(strip.steps, job.k - strip.step),
+                depth=strip.steps,
+                group=height,
+                zero=at.src_zero,
+            )
+
+    def _strip(self, strip: _Strip, at: Operands[Value]) -> None:
+        f, job = self.f, self.job
+        kernels = StripKernels(
+            f.where(strip.columns >= job.tile_columns, job.whole.address, job.tail.address)
+        )
+        across, packed = strip.columns > job.tile_columns, job.pack_src.ne(0)
+        src = at.src + strip.row * job.src_stride + strip.step * job.src_size
+        a = f.where(packed, self.share.scratch + job.packed_src, src)
+        a_row_bytes, run_bytes = (
+            f.where(packed, self._packed_row_bytes(strip), job.src_stride),
+            job.run * job.operand_size,
+        )
         # Sums wait in scratch between K blocks, so out is written once and never read.
-        ld_sums = job.span * 4
-        sums = self.own + job.sums + f.where(job.ko < job.depth, self.n1 * job.mc * 4, 0)
-        biased = self.call.bias.ne(0) & job.late_bias.eq(0)
-        bias = f.where(biased, self.call.bias + self.column * 4, job.address + job.zeros)
-        out = self.out + self.row * job.out_stride + self.column * job.out_size
+        sums = self.share.scratch + job.sums + strip.block_column * job.block_sums_bytes
+        ld_sums = job.strip_columns * SUM_BYTES
+        early_bias = at.bias.ne(0) & job.late_bias.eq(0)
+        bias = f.where(early_bias, at.bias + strip.column * SUM_BYTES, job.address + job.zeros)
+        out = at.out + strip.row * job.out_stride + strip.column * job.out_size
 
-        with f.loop(self.steps, job.kc) as k1:
-            k, steps = self.k0 + k1, f.min(job.kc, self.steps - k1)
-            first, last = k.eq(0), (k + steps).eq(job.depth)
-            b, ldb, ahead = self._weights(k, steps, whole)
-            finishing, direct = last & job.finish.ne(0), last & job.finish.eq(0)
+        with f.loop(strip.steps, job.inner_steps) as inner_step:
+            step, steps = strip.step + inner_step, f.min(job.inner_steps, strip.steps - inner_step)
+            first, last = step.eq(0), (step + steps).eq(job.depth)
+            finishing, final = last & job.finish.ne(0), last & job.finish.eq(0)
             init, ld_init = f.where(first, bias, sums), f.where(first, 0, ld_sums)
-            c, ldc = f.where(direct, out, sums), f.where(direct, job.out_stride, ld_sums)
-            limit, done = f.where(finishing, job.finish_rows, self.rows), f.variable(0)
-            with f.loop(self.rows, done) as m1:
-                # Whole row groups in one call, then the short one.
-                full, groups = self.rows - m1 >= mr, f.variable(1)
-                kernel = f.where(
-                    whole,
-                    f.where(full, job.tile_full, job.tile_last),
-                    f.where(full, job.tail_full, job.tail_last),
-                )
-                done.set(f.min(mr, self.rows - m1))
-                moves = [
-                    f.variable(job.width * size)
-                    for size in (f.value(0), job.wei_column, f.value(4), f.value(4))
-                ]
+            c, ldc = f.where(final, out, sums), f.where(final, job.out_stride, ld_sums)
+            b, ldb, ahead = self._weights(strip, at, kernels, step, steps)
+            row, count = f.variable(0), f.variable(0)
+            with f.loop(strip.stop_group, count, f.variable(strip.first_group)) as group:
+                height, alike = self.groups.like(group, strip.stop_group)
+                count.set(f.where(across, 1, f.where(finishing, f.min(alike, job.finish_groups), alike)))
+                interleaved = f.where(packed, height, 1)  # rows that take turns in a
+                tiles = f.variable(count)
                 with f.when(across):
-                    groups.set(self.n / job.width)
-                with f.when(full & across.eq(0)):
-                    groups.set(f.min(limit, self.rows - m1) / mr)
-                    done.set(groups * mr)
-                    for move, size in zip(moves, (a_row, f.value(0), ld_init, ldc), strict=True):
-                        move.set(size * mr)
-                operands = a + m1 * a_row + k1 * a_step, b, init + m1 * ld_init, c + m1 * ldc
-                strides = lda, ldb, ld_init, ldc, a_run, job.wei_panel
-                prefetch = ahead + (m1 * steps * job.ahead_rate >> 8), mr * job.ahead_rate + 255 >> 8
-                f.call("void", kernel, *operands, steps, self.n, groups, *strides, *moves, *prefetch)
+                    tiles.set(strip.columns / job.tile_columns)
+                TileArguments.call(
+                    kernels.by_height[height],
+                    a=a + row * a_row_bytes + inner_step * job.operand_size * interleaved,
+                    b=b,
+                    init=init + row * ld_init,
+                    c=c + row * ldc,
+                    k=steps,
+                    n=strip.columns,
+                    tiles=tiles,
+                    lda=f.where(packed, run_bytes, job.src_stride),
+                    ldb=ldb,
+                    ld_init=ld_init,
+                    ldc=ldc,
+                    a_run=run_bytes * interleaved,
+                    b_panel=job.panel_bytes,
+                    a_move=f.where(across, 0, a_row_bytes * height),
+                    b_move=f.where(across, job.tile_columns * job.column_bytes, 0),
+                    init_move=f.where(across, job.tile_columns * SUM_BYTES, ld_init * height),
+                    c_move=f.where(across, job.tile_columns * SUM_BYTES, ldc * height),
+                    ahead=ahead + (row * steps * job.prefetch_rate >> RATE_BITS),
+                    ahead_step=height * job.prefetch_rate + (2**RATE_BITS - 1) >> RATE_BITS,
+                )
                 with f.when(finishing):
-                    self._finish(sums + m1 * ld_sums, ld_sums, out + m1 * job.out_stride, self.row + m1, done)
+                    self._finish(strip, at, sums + row * ld_sums, strip.row + row, count * height)
+                row.set(row + count * height)
 
-    def _src(self, src: Value, mr: Value) -> list[Variable]:
-        """This block of src: its address, lda, the distance between runs, and bytes for each row and step."""
-        f, job = self.f, self.job
-        run = job.run * job.operand_size
-        view = [f.variable(x) for x in (src, job.src_stride, run, job.src_stride, job.operand_size)]
-        with f.when(job.pack_src.ne(0)):
-            packed, k = self.own + job.packed_src, f.min(self.steps, job.k - self.k0)
-            with f.when(self.n1.eq(0)):
-                sizes = self.rows, k, self.steps, mr
-                f.call("void", job.pack_src, src, job.src_stride, packed, *sizes, self.call.src_zero)
-            row = ((self.steps + job.run - 1) & (0 - job.run)) * job.operand_size
-            for part, value in zip(view, (packed, run, mr * run, row, mr * job.operand_size), strict=True):
-                part.set(value)
-        return view
-
-    def _weights(self, k: Value, steps: Value, whole: Value) -> tuple[Value, Value, Value]:
+    def _weights(
+        self, strip: _Strip, at: Operands[Value], kernels: StripKernels, step: Value, steps: Value
+    ) -> tuple[Value, Value, Value]:
         """One inner block of weights: its address, its row stride, and what to prefetch meanwhile."""
         f, job = self.f, self.job
-        strip = self.wei + self.column * job.wei_column
-        b = f.variable(strip + (k * f.where(whole, job.wei_16_steps, job.tail_16_steps) / 16))
-        ldb = f.variable(f.where(whole, job.ldb, job.tail_ldb))
-        with f.when(job.pack_wei.ne(0)):
-            pitch = job.width * job.operand_size
-            staged = self.own + job.staged + job.keep * (self.n1 * job.depth * job.operand_size + k * pitch)
-            with f.when((job.keep * self.m0).eq(0)):
-                zero = self._optional(self.call.wei_zero, self.column * 2)
-                f.call("void", job.pack_wei, b, ldb, staged, steps, self.n, zero)
+        start = at.wei + strip.column * job.column_bytes
+        b, ldb = f.variable(start), f.variable(kernels.ldb)
+        with f.when(step > 0):
+            b.set(start + step / job.format_steps * kernels.format_block_bytes)
+        with f.when(job.pack_weights.ne(0)):
+            pitch = job.tile_columns * job.operand_size
+            kept_at = strip.block_column * job.depth * job.operand_size + step * pitch
+            staged = self.share.scratch + job.staged + job.keep_staged * kept_at
+            with f.when(strip.first_rows | job.keep_staged.eq(0)):
+                zero = _moved(at.wei_zero, strip.column * ELEMENTS[ZERO_POINT].size)
+                PackWeightsArguments.call(
+                    job.pack_weights, src=b, stride=ldb, dst=staged, k=steps, n=strip.columns, zero=zero
+                )
             b.set(staged)
             ldb.set(pitch)
-        return b, ldb, strip + job.ahead + (k * job.ahead_rate * job.mc >> 8)
+        rows = self.groups.first_row(strip.stop_group) - strip.row
+        return b, ldb, start + job.prefetch_distance + (step * rows * job.prefetch_rate >> RATE_BITS)
 
-    def _finish(self, sums: Value, ld_sums: Value, out: Value, row: Value, rows: Value) -> None:
-        f, job, call, column = self.f, self.job, self.call, self.column
-        bias = f.where(job.late_bias.ne(0), self._optional(call.bias, column * 4), 0)
-        mul = self._optional(call.mul, row * job.mul_stride + column * job.mul_size)
-        add = self._optional(call.add, row * job.add_stride + column * job.add_size)
-        f.call(
-            "void",
+    def _finish(self, strip: _Strip, at: Operands[Value], sums: Value, row: Value, rows: Value) -> None:
+        job, column = self.job, strip.column
+        FinishArguments.call(
             job.finish,
-            *(sums, ld_sums, out, job.out_stride, rows, self.n, self._optional(call.scale, column * 4), bias),
-            *(mul, job.mul_stride, job.mul_size, add, job.add_stride, job.add_size, job.numbers.address),
+            sums=sums,
+            ld_sums=job.strip_columns * SUM_BYTES,
+            out=at.out + row * job.out_stride + column * job.out_size,
+            ld_out=job.out_stride,
+            rows=rows,
+            n=strip.columns,
+            scale=_moved(at.scale, column * SUM_BYTES),
+            bias=self.f.where(job.late_bias.ne(0), _moved(at.bias, column * SUM_BYTES), 0),
+            mul=_moved(at.mul, row * job.mul_stride + column * job.mul_size),
+            ld_mul=job.mul_stride,
+            mul_size=job.mul_size,
+            add=_moved(at.add, row * job.add_stride + column * job.add_size),
+            ld_add=job.add_stride,
+            add_size=job.add_size,
+            settings=job.settings.address,
         )
+
+
+def _varies_along(header: ArrayHeader, axis: Value) -> Value:
+    """False where the array is broadcast. `axis` counts from the last."""
+    return header.address.f.where(axis < header.ndim, header.sizes[axis], 1) > 1
+
+
+def _moved(optional: Value, offset: Int) -> Value:
+    """A pointer plus an offset, unless it is null."""
+    return optional.f.where(optional.ne(0), optional + offset, 0)

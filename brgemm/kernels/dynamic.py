@@ -2,10 +2,17 @@
 
 from dataclasses import dataclass
 
+from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function, Value, Variable
-from brgemm.isa.targets import Isa
-from brgemm.jit.routine import Routine, lanes_of, signature
+from brgemm.isa.records import Pointer, Signature, Word
+from brgemm.jit.routine import Routine
 from brgemm.kernels.epilogue import convert
+
+
+class QuantizeTensorArguments(Signature, returns="i64"):
+    out: Pointer
+    src: Pointer
+    count: Word
 
 
 @dataclass(frozen=True)
@@ -15,8 +22,9 @@ class QuantizeTensor(Routine):
     lmul: int
 
     def emit(self, isa: Isa) -> Function:
-        f = Function(signature("*out *src count"), "i64")
-        whole = lanes_of(f, isa, self.lmul)
+        given = QuantizeTensorArguments()
+        f = given.f
+        whole = isa.vector(f, self.lmul)
 
         def widen_range(ends: list[Variable], x: Value) -> None:
             for end, name in zip(ends, ("@llvm.minnum", "@llvm.maxnum"), strict=True):
@@ -25,13 +33,13 @@ class QuantizeTensor(Routine):
         ends = [f.variable(whole.zero("float32")) for _ in range(2)]
         low, high = scalars = [f.variable(f.value(0, "float")) for _ in range(2)]
         done, spilled = f.variable(0), f.stack(f"[{2 * whole.width} x float]")
-        with f.loop(f["count"] - (whole.width - 1), whole.width, done) as i:
-            widen_range(ends, whole.load(f["src"] + 4 * i, "float32"))
+        with f.loop(given.count - (whole.width - 1), whole.width, done) as i:
+            widen_range(ends, whole.load(given.src + 4 * i, "float32"))
         for index, end in enumerate(ends):
             whole.store(spilled + 4 * index * whole.width, end.get())
         for start, count, counter in (
             (spilled, f.value(2 * whole.width), None),
-            (f["src"], f["count"], done),
+            (given.src, given.count, done),
         ):
             with f.loop(count, 1, counter) as i:
                 widen_range(scalars, (start + 4 * i).load("float"))
@@ -40,8 +48,8 @@ class QuantizeTensor(Routine):
         zero = 0.0 - low / scale
         # Adding 2**23 rounds half to even. A NaN, from an infinite range, becomes 255.
         zero = f.where(zero < 255.0, zero, 255.0) + 2.0**23 - 2.0**23
-        for i, lanes in whole.sweep(f["count"]):
-            x = lanes.load(f["src"] + 4 * i, "float32")
-            lanes.store(f["out"] + i, convert(lanes, x / scale, "uint8", zero))
+        for i, lanes in whole.sweep(given.count):
+            x = lanes.load(given.src + 4 * i, "float32")
+            lanes.store(given.out + i, convert(lanes, x / scale, "uint8", zero))
         f.leave(scale.cast("bitcast", "i32").cast("zext", "i64") | zero.cast("fptosi", "i64") << 32)
         return f

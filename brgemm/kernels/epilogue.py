@@ -1,13 +1,14 @@
 """What happens to accumulators on their way to the output."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, narrow, widen
-from brgemm.isa.ir import Function, Operand, Value, Variable
-from brgemm.isa.targets import Isa
+from brgemm.isa.ir import Function, Operand, Value
+from brgemm.isa.records import Float, Pointer, Signature, Struct, Word
 from brgemm.isa.vector import Lanes
-from brgemm.jit.routine import Routine, lanes_of, signature
+from brgemm.jit.routine import Routine
 from brgemm.kernels.activations import FUNCTIONS
 
 
@@ -22,14 +23,37 @@ def convert(lanes: Lanes, y: Value, to: str, zero_point: Operand) -> Value:
     return (lanes.round(y) + zero.cast("fptosi", "i32")).cast("trunc", ELEMENTS[to].ir)
 
 
+class FinishSettings(Struct):
+    """What is the same in every call of a job's epilogue."""
+
+    first: Float  # the activation's two parameters
+    second: Float
+    zero_point: Float  # of an 8-bit output
+
+
+class FinishArguments(Signature):
+    """Strides are in bytes. An operand that is null is skipped."""
+
+    sums: Pointer  # (rows, n)
+    ld_sums: Word
+    out: Pointer
+    ld_out: Word
+    rows: Word
+    n: Word
+    scale: Pointer  # float32, one for each column
+    bias: Pointer  # the same
+    mul: Pointer  # (rows, n)
+    ld_mul: Word
+    mul_size: Word  # bytes an element: 4 for float32, or 2 for the output's type
+    add: Pointer
+    ld_add: Word
+    add_size: Word
+    settings: Pointer  # to FinishSettings
+
+
 @dataclass(frozen=True)
 class Finish(Routine):
-    """out = activation(sums * scale + bias) * mul + add, on a few tiles that are still in L1.
-
-    Null operands are skipped. `scale` and `bias` are float32, one per column. `mul` and `add` are
-    float32 or, if their size is 2, the output's type. `numbers` holds the activation's two parameters and
-    the zero point.
-    """
+    """out = activation(sums * scale + bias) * mul + add, on a few tiles that are still in L1."""
 
     sums: str
     out: str
@@ -37,40 +61,33 @@ class Finish(Routine):
     lmul: int
 
     def emit(self, isa: Isa) -> Function:
-        f = Function(
-            signature(
-                "*sums ld_sums *out ld_out rows n *scale *bias "
-                "*mul ld_mul mul_size *add ld_add add_size *numbers"
-            )
-        )
-        first, second, zero_point = ((f["numbers"] + 4 * i).load("float") for i in range(3))
-
-        def apply(
-            y: Variable, name: str, combine: Callable[[Value, Value], Value], row: Value | None = None
-        ) -> None:
-            with f.when(f[name].ne(0)):
-                start = f[name] if row is None else f[name] + row * f[f"ld_{name}"]
-                if row is None or ELEMENTS[self.out].size != 2:
-                    y.set(combine(y, lanes.load(start + 4 * column, "float32")))
-                    return
-                for element in ("float32", self.out):
-                    size = ELEMENTS[element].size
-                    with f.when(f[f"{name}_size"].eq(size)):
-                        y.set(
-                            combine(
-                                y, lanes.widen(lanes.load(start + size * column, element), element, "float32")
-                            )
-                        )
-
-        for column, lanes in lanes_of(f, isa, self.lmul).sweep(f["n"]):
-            with f.loop(f["rows"]) as row:
-                sums = lanes.load(f["sums"] + row * f["ld_sums"] + 4 * column, self.sums)
+        given = FinishArguments()
+        f, settings = given.f, FinishSettings(given.settings)
+        first, second, zero_point = settings.first.get(), settings.second.get(), settings.zero_point.get()
+        for column, lanes in isa.vector(f, self.lmul).sweep(given.n):
+            with f.loop(given.rows) as row:
+                sums = lanes.load(given.sums + row * given.ld_sums + 4 * column, self.sums)
                 y = f.variable(widen(sums, self.sums, "float32"))
-                apply(y, "scale", Value.__mul__)
-                apply(y, "bias", Value.__add__)
+                with f.when(given.scale.ne(0)):
+                    y.set(y * lanes.load(given.scale + 4 * column, "float32"))
+                with f.when(given.bias.ne(0)):
+                    y.set(y + lanes.load(given.bias + 4 * column, "float32"))
                 y.set(FUNCTIONS[self.activation](y.get(), first, second))
-                apply(y, "mul", Value.__mul__, row)
-                apply(y, "add", Value.__add__, row)
-                address = f["out"] + row * f["ld_out"] + ELEMENTS[self.out].size * column
+                with f.when(given.mul.ne(0)):
+                    for x in self._floats(lanes, given.mul + row * given.ld_mul, column, given.mul_size):
+                        y.set(y * x)
+                with f.when(given.add.ne(0)):
+                    for x in self._floats(lanes, given.add + row * given.ld_add, column, given.add_size):
+                        y.set(y + x)
+                address = given.out + row * given.ld_out + ELEMENTS[self.out].size * column
                 lanes.store(address, convert(lanes, y.get(), self.out, zero_point))
         return f
+
+    def _floats(self, lanes: Lanes, row: Value, column: Value, size: Value) -> Iterator[Value]:
+        """Emit the caller's loop body for each type that `mul` or `add` can have, with its values."""
+        if ELEMENTS[self.out].size != 2:
+            yield lanes.load(row + 4 * column, "float32")
+            return
+        for type in ("float32", self.out):
+            with lanes.f.when(size.eq(ELEMENTS[type].size)):
+                yield lanes.widen(lanes.load(row + ELEMENTS[type].size * column, type), type, "float32")

@@ -8,6 +8,7 @@ from pathlib import Path
 import threadpoolctl
 
 from brgemm.errors import integer
+from brgemm.runtime.native import native
 from brgemm.runtime.pool import MAX_THREADS
 from brgemm.runtime.probe import read
 
@@ -54,6 +55,7 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     def set_num_threads(self, num_threads: int) -> None:
         # Leaving a `with` block sets the count that was read on entry, which must lift the limit.
         _Controller.limit = max(1, num_threads) if num_threads < _default() else MAX_THREADS
+        native().doubt_cpus()
 
     def get_version(self) -> None:
         return None

@@ -16,7 +16,7 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, UnsupportedError
-from brgemm.isa.targets import PAGE, Isa
+from brgemm.isa.backend import Isa
 from brgemm.jit import cache
 from brgemm.runtime import guest, pool
 from brgemm.runtime.machine import ARGUMENTS, Machine, extent
@@ -66,8 +66,8 @@ class _Worker:
         )
         program, self.code, self.data, self.log = files
         os.write(program, guest.executable(server))
-        os.ftruncate(self.code, CODE_SIZE + PAGE)
-        os.pwrite(self.code, struct.pack("q", guest.SYSCALL), CODE_SIZE + 8 * pool.SYSCALL)
+        os.ftruncate(self.code, CODE_SIZE + pool.POOL_BYTES)
+        os.pwrite(self.code, struct.pack("q", guest.SYSCALL), CODE_SIZE + pool.Control.offset("syscall"))
         self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         command = [qemu, "-cpu", _cpu(isa), f"/proc/self/fd/{program}"]
         with theirs:
@@ -87,7 +87,7 @@ class _Worker:
         resource.prlimit(self.process.pid, resource.RLIMIT_CORE, (0, 0))
         self.loaded, self.threads, self.base, self.size = 0, 1, 0, 0
         self._map(CODE, CODE_SIZE, mmap.PROT_EXEC, self.code)
-        self._map(POOL, PAGE, mmap.PROT_WRITE, self.code, CODE_SIZE)
+        self._map(POOL, pool.POOL_BYTES, mmap.PROT_WRITE, self.code, CODE_SIZE)
 
     def call(self, address: int, *arguments: int) -> int:
         try:
@@ -193,7 +193,9 @@ class Emulator(Machine):
         worker = self._running
         while worker.threads < threads:
             stack = guest.STACKS + worker.threads * guest.STACK
-            self.call(guest.SPAWN, CLONE_THREAD_FLAGS, stack, self.address(pool.Worker(), isa), POOL)
+            slot = worker.threads * pool.SLOT_BYTES
+            os.pwrite(worker.code, pool.Slot.pack(index=worker.threads, posted=0, awake=0), CODE_SIZE + slot)
+            self.call(guest.SPAWN, CLONE_THREAD_FLAGS, stack, self.address(pool.Worker(), isa), POOL + slot)
             worker.threads += 1
 
 
@@ -204,6 +206,6 @@ def emulator(isa: Isa, extensions: frozenset[str]) -> Emulator:
     """A CPU with the ISA's VLEN and only these of its extensions, so that float32 suits an old QEMU too."""
     key = isa.vlen, extensions, find_qemu()
     if key not in _emulators:
-        cpu = Isa(isa.arch, isa.vlen, extensions)
+        cpu = Isa(isa.backend, isa.vlen, extensions)
         _emulators.setdefault(key, Emulator(cpu, cache.blob(guest.Server(), isa)))
     return _emulators[key]

@@ -3,9 +3,11 @@
 import struct
 from dataclasses import dataclass
 
+from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function
-from brgemm.isa.targets import PAGE, Isa
-from brgemm.jit.routine import Routine, signature
+from brgemm.isa.records import Signature, Word
+from brgemm.isa.targets import PAGE
+from brgemm.jit.routine import Routine
 from brgemm.runtime.machine import ARGUMENTS
 from brgemm.runtime.pool import MAX_THREADS
 
@@ -39,18 +41,23 @@ SYSCALL = TEXT + _HEADERS + 4 * len(_START)
 SPAWN = SYSCALL + 4 * len(_SYSCALL)
 
 
+class ServerArguments(Signature):
+    syscall: Word  # the address of the stub that makes system calls
+
+
 @dataclass(frozen=True)
 class Server(Routine):
     """Reads an address and arguments from the socket on descriptor 0, calls, and answers with the result."""
 
     def emit(self, isa: Isa) -> Function:
-        f = Function(signature("syscall"))
+        given = ServerArguments()
+        f = given.f
         size, request = 8 + 8 * ARGUMENTS, f.stack(f"[{1 + ARGUMENTS} x i64]")
-        with f.repeat(f.variable(f.value(1, "i1"))):
-            with f.when(f.call("i64", f["syscall"], READ, 0, request, size).ne(size)):
-                f.call("i64", f["syscall"], EXIT_GROUP, 0)
+        with f.forever():
+            with f.when(f.call("i64", given.syscall, READ, 0, request, size).ne(size)):
+                f.call("i64", given.syscall, EXIT_GROUP, 0)
             request.store(f.call("i64", *((request + offset).load() for offset in range(0, size, 8))))
-            f.call("i64", f["syscall"], WRITE, 0, request, 8)
+            f.call("i64", given.syscall, WRITE, 0, request, 8)
         return f
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from brgemm.arrays import Array
-from brgemm.isa.targets import Isa
+from brgemm.isa.backend import Isa
 from brgemm.jit import cache, compiler
 from brgemm.jit.routine import Routine
 

@@ -15,11 +15,13 @@ import _cffi_backend
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.isa.targets import Isa
+from brgemm.isa.backend import Isa
+from brgemm.isa.records import WORD
 from brgemm.runtime import pool
 from brgemm.runtime.machine import ARGUMENTS, Machine
 
 RISCV_FLUSH_ICACHE = 259
+SPARE_BYTES = 16 << 20  # of the spare workspace. Only the pages that get used take memory
 
 # cffi's own back end reads these few types without the C parser, which takes a second to load on a board.
 ffi: Any = _cffi_backend.FFI()
@@ -60,10 +62,39 @@ class Native(Machine):
         self._threads: list[ctypes.c_ulong] = []
         self._allowed: set[int] = set()  # the workers' CPUs
         self._lock = threading.RLock()
-        self.pool_address = _pages(mmap.PAGESIZE)
-        self._control = ffi.cast("int64_t *", self.pool_address)
-        self._control[pool.SYSCALL] = ctypes.cast(_libc.syscall, ctypes.c_void_p).value
+        self._dismiss = 0  # the address of that routine, once there are workers
+        self.pool_address = _pages(pool.POOL_BYTES)
+        self._word("syscall").value = ctypes.cast(_libc.syscall, ctypes.c_void_p).value or 0
+        self._word("spare").value = _pages(SPARE_BYTES)
+        key = ctypes.c_uint()
+        libc("pthread_key_create", ctypes.addressof(key), 0)
+        self._word("team_key").value = self._team_key = key.value
+        self._word("get_specific").value = ctypes.cast(_libc.pthread_getspecific, ctypes.c_void_p).value or 0
+        self._teams = threading.local()
+        self._generation = self._word("generation")
         os.register_at_fork(before=self._stop, after_in_parent=self._resume, after_in_child=self._reset)
+
+    def _word(self, name: str) -> ctypes.c_int64:
+        """A field of the pool's control block."""
+        return ctypes.c_int64.from_address(self.pool_address + pool.Control.offset(name))
+
+    @property
+    def generation(self) -> int:
+        return self._generation.value
+
+    @property
+    def team(self) -> int:
+        return getattr(self._teams, "address", 0)
+
+    def use_team(self, address: int) -> None:
+        """Run the calling thread's jobs through the GOMP_parallel at `address`, or for 0 on the pool."""
+        if address != self.team:
+            self._teams.address = address
+            _libc.pthread_setspecific(self._team_key, ctypes.c_void_p(address))
+
+    def doubt_cpus(self) -> None:
+        """Make each threaded job count the CPUs again at its next call."""
+        self._generation.value += 1
 
     def load(self, blob: bytes) -> int:
         address = _pages(len(blob))
@@ -87,16 +118,17 @@ class Native(Machine):
 
     def start_threads(self, threads: int, isa: Isa) -> None:
         if len(self._threads) < threads - 1:
-            worker = self.address(pool.Worker(), isa)
+            worker, self._dismiss = self.address(pool.Worker(), isa), self.address(pool.Dismiss(), isa)
             with self._lock:
                 while len(self._threads) < threads - 1:
-                    thread = ctypes.c_ulong()
-                    if libc("pthread_create", ctypes.addressof(thread), 0, worker, self.pool_address):
+                    thread, index = ctypes.c_ulong(), len(self._threads) + 1
+                    slot = self.pool_address + index * pool.SLOT_BYTES
+                    self.write(slot + pool.Slot.offset("index"), index.to_bytes(WORD, "little"))
+                    if libc("pthread_create", ctypes.addressof(thread), 0, worker, slot):
                         break  # the caller runs the shares that nobody claims
                     self._threads.append(thread)
                 self._allowed = set()
-                self._steer()
-        elif self._control[pool.SLEEPERS]:
+        if threads > 1:
             self._steer()
 
     def _steer(self) -> None:
@@ -116,20 +148,19 @@ class Native(Machine):
         self._lock.acquire()
         if self._threads:
             clocks = [time.pthread_getcpuclockid(thread.value) for thread in self._threads]
-            self._control[pool.QUIT] = 1
-            self._control[pool.EPOCH] += 1
-            futex = pool.FUTEX[platform.machine()]
-            libc("syscall", futex, self.pool_address + 8 * pool.EPOCH, pool.FUTEX_WAKE, pool.MAX_THREADS)
+            self.call(self._dismiss, *pool.DismissArguments.ordered(control=self.pool_address))
             while self._threads:
                 _join(self._threads.pop().value, clocks.pop())
 
     def _resume(self) -> None:
-        self._control[pool.QUIT] = 0
+        self._word("quit").value = 0
         self._lock.release()
 
     def _reset(self) -> None:
         # Another thread may have been half-way through a job, and does not exist in the child.
-        self._control[pool.BUSY] = self._control[pool.UNCLAIMED] = 0
+        self.use_team(0)  # OpenMP's threads are gone too, and it would wait for them
+        self._word("busy").value = self._word("spare_busy").value = 0
+        ctypes.memset(self.pool_address + pool.SLOT_BYTES, 0, pool.POOL_BYTES - pool.SLOT_BYTES)
         self._resume()
 
 

@@ -1,80 +1,143 @@
 """The thread pool's protocol, as generated code. A machine supplies the threads.
 
-One caller at a time publishes a function and a number of shares. Workers and the caller claim shares
-until none is left, so a job never waits for a worker to wake, and runs even with no workers at all.
+One caller at a time posts share i to worker i, so that a share finds its data in the same caches on every
+call. The caller runs share 0, and then any that no worker has taken. So a job never waits for a worker to
+wake, and runs even with no workers at all.
 """
 
 from dataclasses import dataclass
 
-from brgemm.isa.ir import Function, Int, Value, Variable
-from brgemm.isa.targets import Isa
-from brgemm.jit.routine import Routine, signature
+from brgemm.isa.backend import Isa
+from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.records import Pointer, Signature, Struct, Word
+from brgemm.jit.routine import Routine
 
 MAX_THREADS = 256
-# Words of the control block. `syscall` is the address of a function like libc's.
-SYSCALL, QUIT, EPOCH, SLEEPERS, BUSY, FUNCTION, ARGUMENT, UNCLAIMED, UNFINISHED = range(9)
-FUTEX = {"riscv64": 98, "x86_64": 202}
-SCHED_YIELD = {"riscv64": 124, "x86_64": 24}
-FUTEX_WAIT, FUTEX_WAKE = 128, 129  # private to the process
 SPINS = 300  # yields before a worker sleeps: long enough to span Python between two layers
+FUTEX_WAIT, FUTEX_WAKE = 137, 138  # the _BITSET forms, private to the process
+FUTEX_BITS = 32
+SLOT_BYTES = 128  # so that no two workers poll one cache line
 
 
-class _Control:
-    def __init__(self, f: Function, isa: Isa, address: Value) -> None:
-        self.f, self.arch, self.address = f, isa.arch, address
+class Control(Struct):
+    """The head of the pool's memory. It has the place of slot 0, since the caller needs none."""
 
-    def at(self, word: int) -> Value:
-        return self.address + 8 * word
+    syscall: Word  # the address of a function like libc's
+    quit: Word
+    epoch: Word  # counts the jobs. Sleepers wait on it
+    busy: Word  # a caller has the pool
+    function: Word
+    argument: Pointer
+    unfinished: Word  # posted shares
+    generation: Word  # goes up when the number of threads that calls may use is in doubt
+    spare: Pointer  # a workspace for calls that do not return to Python for one
+    spare_busy: Word
+    get_specific: Word  # the address of pthread_getspecific, or 0 ...
+    team_key: Word  # ... and the key under which a thread keeps the address of GOMP_parallel
 
-    def read(self, word: int) -> Value:
-        return self.f.emit("i64", f"load atomic i64, {self.at(word)} seq_cst, align 8")
+    def team(self) -> Value:
+        """The function that runs the calling thread's OpenMP team, if that stands in for the pool; or 0."""
+        f = self.address.f
+        team = f.variable(0)
+        with f.when(self.get_specific.ne(0)):
+            team.set(f.call("i64", self.get_specific, self.team_key))
+        return team.get()
 
-    def update(self, how: str, word: int, operand: Int) -> Value:
-        return self.f.emit("i64", f"atomicrmw {how} {self.at(word)}, {self.f.value(operand)} seq_cst")
+    def slot(self, index: Int) -> "Slot":
+        return Slot(self.address + index * SLOT_BYTES)
 
-    def pause(self) -> None:
+    def pause(self, isa: Isa) -> None:
         # Yielding, unlike spinning, lets a worker that shares this CPU get on.
-        self.f.call("i64", self.at(SYSCALL).load(), SCHED_YIELD[self.arch])
+        self.address.f.call("i64", self.syscall, isa.backend.sched_yield)
 
-    def futex(self, operation: int, value: Int) -> None:
-        self.f.call("i64", self.at(SYSCALL).load(), FUTEX[self.arch], self.at(EPOCH), operation, value, 0)
-
-    def run_shares(self, spins: Variable | None = None) -> None:
-        f = self.f
-        again = f.variable(self.read(UNCLAIMED) > 0)
-        with f.repeat(again):
-            # A claim that comes too late drives the count below zero, until the next job overwrites it.
-            share = self.update("sub", UNCLAIMED, 1)
-            again.set(share > 1)
-            with f.when(share > 0):
-                f.call("void", self.at(FUNCTION).load(), self.at(ARGUMENT).load(), share)
-                self.update("sub", UNFINISHED, 1)
-                if spins is not None:
-                    spins.set(0)
+    def futex(self, isa: Isa, operation: int, value: Int, workers: Int) -> None:
+        """Wait while the epoch is `value`, or wake up to `value` threads. `workers` is a mask of them."""
+        self.address.f.call(
+            "i64", self.syscall, isa.backend.futex, self.epoch.address, operation, value, 0, 0, workers
+        )
 
 
-def parallel_for(f: Function, isa: Isa, pool: Value, function: Value, argument: Value, count: Value) -> None:
-    """Emit `function(argument, i)` for each i below `count`: on the pool, or here if it is taken."""
-    control, mine = _Control(f, isa, pool), f.variable(count > 1)
-    with f.when(mine):
-        mine.set(control.update("xchg", BUSY, 1).eq(0))
-    with f.when(mine):
-        control.at(FUNCTION).store(function)
-        control.at(ARGUMENT).store(argument)
-        control.at(UNFINISHED).store(count - 1)
-        control.update("xchg", UNCLAIMED, count - 1)
-        control.update("add", EPOCH, 1)
-        with f.when(control.read(SLEEPERS) > 0):
-            control.futex(FUTEX_WAKE, count - 1)
-    with f.loop(f.where(mine, 1, count)) as share:
-        f.call("void", function, argument, share)
-    with f.when(mine):
-        control.run_shares()
-        waiting = f.variable(control.read(UNFINISHED) > 0)
+class Slot(Struct):
+    """One worker's."""
+
+    index: Word
+    posted: Word  # its share is waiting. Whoever clears this runs it
+    awake: Word
+
+
+POOL_BYTES = MAX_THREADS * SLOT_BYTES
+
+
+class ShareArguments(Signature):
+    """Of a function that the pool runs."""
+
+    space: Pointer
+    share: Word
+
+
+def _futex_bit(index: Value) -> Value:
+    return index.like(1) << (index & FUTEX_BITS - 1)
+
+
+def all_awake(control: Control, threads: Value) -> Value:
+    """Whether the workers for that many threads are all running."""
+    f = threads.f
+    awake = f.variable(1)
+    with f.loop(threads, counter=f.variable(1)) as index:
+        awake.set(awake & control.slot(index).awake.atomic_get())
+    return awake.ne(0)
+
+
+def parallel_for(isa: Isa, control: Control, function: Value, space: Value, count: Value) -> None:
+    """Emit `function(space, i)` for each i below `count`: on the pool, or all here if it is taken."""
+    f = count.f
+    pooled = f.variable(count > 1)
+    with f.when(pooled):
+        pooled.set(control.busy.atomic("xchg", 1).eq(0))
+    with f.when(pooled):
+        _post(isa, control, function, space, count)
+    with f.loop(f.where(pooled, 1, count)) as share:
+        ShareArguments.call(function, space=space, share=share)
+    with f.when(pooled):
+        with f.loop(count, counter=f.variable(1)) as index:
+            _run_if_posted(control, control.slot(index), index)
+        waiting = f.variable(control.unfinished.atomic_get() > 0)
         with f.repeat(waiting):
-            control.pause()
-            waiting.set(control.read(UNFINISHED) > 0)
-        control.update("xchg", BUSY, 0)
+            control.pause(isa)
+            waiting.set(control.unfinished.atomic_get() > 0)
+        control.busy.atomic("xchg", 0)
+
+
+def _post(isa: Isa, control: Control, function: Value, space: Value, count: Value) -> None:
+    f = count.f
+    control.function.set(function)
+    control.argument.set(space)
+    control.unfinished.set(count - 1)
+    with f.loop(count, counter=f.variable(1)) as index:
+        control.slot(index).posted.atomic("xchg", 1)
+    # A worker that is about to sleep either sees the new epoch, or is seen to be asleep.
+    control.epoch.atomic("add", 1)
+    sleepers = f.variable(0)
+    with f.loop(count, counter=f.variable(1)) as index, f.when(control.slot(index).awake.atomic_get().eq(0)):
+        sleepers.set(sleepers | _futex_bit(index))
+    with f.when(sleepers.ne(0)):
+        control.futex(isa, FUTEX_WAKE, MAX_THREADS, sleepers)
+
+
+def _run_if_posted(control: Control, slot: Slot, index: Value) -> Value:
+    """Whether the slot's share was waiting, and has now been run."""
+    f = index.f
+    taken = f.variable(slot.posted.atomic_get().ne(0))
+    with f.when(taken):
+        taken.set(slot.posted.atomic("xchg", 0).ne(0))
+    with f.when(taken):
+        ShareArguments.call(control.function, space=control.argument, share=index)
+        control.unfinished.atomic("sub", 1)
+    return taken
+
+
+class WorkerArguments(Signature):
+    slot: Pointer
 
 
 @dataclass(frozen=True)
@@ -82,19 +145,39 @@ class Worker(Routine):
     """A pool thread's whole life."""
 
     def emit(self, isa: Isa) -> Function:
-        f = Function(signature("*pool"))
-        control, spins = _Control(f, isa, f["pool"]), f.variable(0)
-        with f.repeat(f.variable(f.value(1, "i1"))):
-            epoch = control.read(EPOCH)
-            with f.when(control.read(QUIT).ne(0)):
+        given = WorkerArguments()
+        f, slot = given.f, Slot(given.slot)
+        index, idle = slot.index.get(), f.variable(0)
+        control = Control(given.slot + index * -SLOT_BYTES)
+        slot.awake.atomic("xchg", 1)
+        with f.forever():
+            epoch = control.epoch.atomic_get()
+            with f.when(control.quit.atomic_get().ne(0)):
+                slot.awake.atomic("xchg", 0)
                 f.leave()
-            control.run_shares(spins)
-            spins.set(spins + 1)
-            with f.when(spins < SPINS):
-                control.pause()
-            with f.when(spins >= SPINS):
-                control.update("add", SLEEPERS, 1)
-                control.futex(FUTEX_WAIT, epoch & 0xFFFFFFFF)
-                control.update("sub", SLEEPERS, 1)
-                spins.set(0)
+            idle.set(f.where(_run_if_posted(control, slot, index), 0, idle + 1))
+            with f.when(idle < SPINS):
+                control.pause(isa)
+            with f.when(idle >= SPINS):
+                slot.awake.atomic("xchg", 0)
+                control.futex(isa, FUTEX_WAIT, epoch & 0xFFFFFFFF, _futex_bit(index))
+                slot.awake.atomic("xchg", 1)
+                idle.set(0)
         return f
+
+
+class DismissArguments(Signature):
+    control: Pointer
+
+
+@dataclass(frozen=True)
+class Dismiss(Routine):
+    """Tells every worker to end. Python cannot order two stores, and on RISC-V they may pass each other."""
+
+    def emit(self, isa: Isa) -> Function:
+        given = DismissArguments()
+        control = Control(given.control)
+        control.quit.atomic("xchg", 1)
+        control.epoch.atomic("add", 1)
+        control.futex(isa, FUTEX_WAKE, MAX_THREADS, -1)
+        return given.f

@@ -115,11 +115,8 @@ def _read(kind: str, path: Path, **origin: str) -> Target | None:
 
 def check_runnable(target: Target) -> None:
     """Raise UnsupportedError for a target that can run neither in this process nor under QEMU."""
-    if (
-        target.isa.arch
-        and not in_process(target)
-        and (target.isa.arch != "riscv64" or platform.machine() == "riscv64")
-    ):
+    under_qemu = target.isa.backend.emulated and platform.machine() != target.isa.arch
+    if target.isa.arch and not in_process(target) and not under_qemu:
         raise UnsupportedError(
             f"{target} cannot run on this machine, which is {host()}. {host().note}".strip()
         )

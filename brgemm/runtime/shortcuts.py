@@ -1,138 +1,110 @@
-"""Repeated calls skip Python's checks: generated code recognises operands like ones that passed them.
+"""Repeated calls skip Python's checks: generated code recognises operands like ones that passed them."""
 
-On an in-order RISC-V core, reading two arrays' shapes, strides and addresses in Python costs more than a
-small layer's arithmetic. So the lookup reads the ndarray objects itself. Their layout, and a tuple's, is
-part of the C ABI of NumPy and CPython, whose accessors (PyArray_DATA, PyTuple_GET_ITEM) are inline.
-"""
-
-from __future__ import annotations
-
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from brgemm.arrays import Array
-from brgemm.isa.ir import Function, Value
-from brgemm.isa.targets import PAGE, Isa
-from brgemm.jit.routine import Routine, signature
-from brgemm.kernels.driver import DONE, OPERANDS, REFUSED, Record
+from brgemm.isa.records import WORD
+from brgemm.runtime.job import Arrays, Job
+from brgemm.runtime.lookup import ONE, RAN, UNKNOWN, Entry, Resume, Rule, Table
 from brgemm.runtime.native import ffi
+from brgemm.runtime.operands import MOST_AXES, MOST_OPERANDS, ArrayHeader, header, kind_of
 
-if TYPE_CHECKING:
-    from brgemm.primitives.gemm.executor import Job
-
-REMEMBERED = 64
-MOST_AXES = 6
-SIGNATURE_WORDS = len(OPERANDS) * (2 + 2 * MOST_AXES)
-RAN, UNKNOWN = -1, -2  # or the index of the shortcut that fits
-# A bundle may be made by another Python, so sizes that differ between versions are data.
-TABLE = ("object_head", "tuple_head", "none", "ndarray", "given", "count", "entries")
-ENTRY = ("length", "job", "enter", "immediate", *(f"fixed_{name}" for name in OPERANDS), "signature")
-DATA, NDIM, SHAPE, STRIDES, DTYPE, FLAGS = 0, 8, 16, 24, 40, 48  # after the object's head
-KIND, WRITEABLE = 8, 0x400
+MOST_ENTRIES = 128  # in one table
+Axis = tuple[int, int]  # an operand's position, and one of its axes as a negative number
 
 
 @dataclass(frozen=True)
-class Lookup(Routine):
-    """With `choice` 0, finds the entry for a tuple of operands, and runs it if it needs nothing of Python.
+class Variation:
+    """How a call's operands may differ from the sample's, and still suit its job.
 
-    Otherwise `choice` is a workspace's address (0 for the stack) plus one more than an entry's index, and
-    the result is that of the job's first slice.
+    Axes with one label are of one size, which may be any. The product of the labels' sizes must be in
+    `sizes`. Strides are the sample's, with two exceptions. Those in `free_strides` may be any. And where an
+    operand has several labelled axes, the outer ones follow from the inner, so that they can be read as one.
+    The output's labels must be those of operand 1, on consecutive axes.
     """
 
-    def emit(self, isa: Isa) -> Function:
-        f = Function(signature("*table *operands choice"), "i64")
-        table, index = Record(f["table"], TABLE), f.variable((f["choice"] & PAGE - 1) - 1)
-        items, searching = f["operands"] + table.tuple_head, f["choice"].eq(0)
-
-        def entry_at(index: Value) -> Record:
-            return Record((table.entries.address + 8 * index).load("ptr"), ENTRY)
-
-        with f.when(searching):
-            words, length = self._describe(f, table, items)
-            with f.loop(table.count) as i, f.when(entry_at(i).length.eq(length)):
-                expected, differences = entry_at(i).signature.address, f.variable(0)
-                with f.loop(length, 8) as at:
-                    differences.set(differences | ((words + at).load() - (expected + at).load()))
-                with f.when(differences.eq(0)):
-                    index.set(i)
-            with f.when(index < 0):
-                f.leave(UNKNOWN)
-            with f.when(entry_at(index).immediate.eq(0)):
-                f.leave(index)
-
-        entry, addresses = entry_at(index), f.stack(f"[{len(OPERANDS)} x i64]")
-        with f.loop(8 * len(OPERANDS), 8) as at:
-            (addresses + at).store((entry.fixed_out.address + at).load())
-        with f.loop(table.given * 8, 8) as at, f.when((items + at).load().ne(table.none)):
-            (addresses + at).store(((items + at).load("ptr") + table.object_head + DATA).load())
-        status, space = f.variable(REFUSED), f["choice"] & -PAGE
-        with f.when(((items.load("ptr") + table.object_head + FLAGS).load("i32") & WRITEABLE).ne(0)):
-            status.set(f.call("i64", entry.enter, entry.job, space, addresses, 0))
-        f.leave(f.where(searching, f.where(status.eq(DONE), RAN, UNKNOWN), status))
-        return f
-
-    def _describe(self, f: Function, table: Record, items: Value) -> tuple[Value, Value]:
-        """What `_signature` gives, and its size in bytes."""
-        words, length = f.stack(f"[{SIGNATURE_WORDS} x i64]"), f.variable(0)
-
-        def append(word: Value | int) -> None:
-            (words + length).store(word)
-            length.set(length + 8)
-
-        with f.loop(table.given * 8, 8) as at:
-            absent = (items + at).load().eq(table.none)
-            with f.when(absent):
-                append(0)
-            with f.when(absent.eq(0)):
-                array = (items + at).load("ptr") + table.object_head
-                with f.when((array + -8).load().ne(table.ndarray)):
-                    f.leave(UNKNOWN)
-                dtype, ndim = array + DTYPE, (array + NDIM).load("i32").cast("zext", "i64")
-                code = (dtype.load("ptr") + table.object_head + KIND).load("i32").cast("zext", "i64")
-                append(f.where((code & 0xFF).eq(ord("V")), dtype.load(), code & 0xFFFFFF))
-                append(ndim)
-                with f.when(ndim > MOST_AXES):
-                    f.leave(UNKNOWN)
-                with f.loop(ndim * 8, 8) as axis:
-                    for field in (SHAPE, STRIDES):
-                        append(((array + field).load("ptr") + axis).load())
-        return words, length.get()
+    labels: Mapping[Axis, int] = field(default_factory=dict)
+    sizes: range = range(1, 2)
+    free_strides: Collection[Axis] = ()
 
 
-def _signature(operands: Sequence[Array | None]) -> list[int]:
-    words = []
-    for x in operands:
-        if x is None:
-            words.append(0)
-            continue
-        # An unpickled array has a dtype object of its own, so a plain type is known by its letters.
-        letters = int.from_bytes((x.dtype.kind + x.dtype.char + x.dtype.byteorder).encode(), "little")
-        words += [id(x.dtype) if x.dtype.kind == "V" else letters, x.ndim]
-        words += [word for axis in zip(x.shape, x.strides, strict=True) for word in axis]
-    return words
+EXACT = Variation()
+
+
+def _word(position: int, name: str, axis: int = -1) -> int:
+    """The index of a header's field, among all the headers' words."""
+    return (position * ArrayHeader.SIZE + ArrayHeader.offset(name)) // WORD - axis - 1
+
+
+def _rule(index: int, constant: int = 1, left: int = ONE, right: int = ONE) -> bytes:
+    return Rule.pack(index=index, constant=constant, left=left, right=right)
 
 
 class _Entry:
-    def __init__(
-        self, job: Job, given: Sequence[Array | None], fixed: Sequence[Array | None], result: Array
-    ) -> None:
-        self.job, self.shape, self.dtype = job, result.shape, result.dtype
-        self.signature = _signature(given)
-        self._held = fixed, [x.dtype for x in given if x is not None]
-        addresses = [0] * len(given) + [0 if x is None else x.ctypes.data for x in fixed]
-        addresses += [0] * (len(OPERANDS) - len(addresses))
-        head = [
-            8 * len(self.signature),
-            job.record.ctypes.data,
-            job.enter,
-            job.small and given[0] is not None,
+    """One job, for operands like the `given` ones. The job's other operands are always `fixed`."""
+
+    def __init__(self, job: Job, given: Arrays, fixed: Arrays, result: Array, variation: Variation) -> None:
+        self.job, self.dtype = job, result.dtype
+        self._held = fixed, [array.dtype for array in given if array is not None]
+        # Each label's size is read from the first input that has it.
+        inputs = sorted((axis for axis in variation.labels if axis[0]), reverse=True)
+        sources = {variation.labels[axis]: _word(axis[0], "sizes", axis[1]) for axis in inputs}
+        rules = [
+            rule for position, x in enumerate(given) for rule in self._rules(position, x, variation, sources)
         ]
-        self._words = np.array([*head, *addresses, *self.signature], np.int64)
+        self.pattern = variation.sizes, b"".join(rules)
+        head = Entry.pack(
+            job=job.record.ctypes.data,
+            brief=job.brief,
+            counts_cpus=bool(job.cpus),
+            factor_count=len(sources),
+            factors=[*sources.values(), *[ONE] * (MOST_AXES - len(sources))],
+            least_size=variation.sizes[0],
+            most_size=variation.sizes[-1],
+            rule_count=len(rules),
+            itemsizes=[0 if x is None else x.itemsize for x in given] + [0] * (MOST_OPERANDS - len(given)),
+        )
+        headers = (header(array, 0 if array is None else array.ctypes.data) for array in fixed)
+        self._words = np.frombuffer(bytearray(b"".join([head, *rules, *headers])), np.int64)
         self.address = self._words.ctypes.data
+        self._plan_result(result.shape, variation)
+
+    def _plan_result(self, shape: tuple[int, ...], variation: Variation) -> None:
+        """A new result's shape is `before`, then the `varying` part of operand 1's, and then `after`."""
+        own, copied = ([axis for operand, axis in variation.labels if operand == x] for x in (0, 1))
+        self.before, self.varying, self.after = shape, slice(0), shape[:0]
+        if own:
+            self.before, self.after = shape[: min(own)], shape[len(shape) + max(own) + 1 :]
+            self.varying = slice(min(copied), max(copied) + 1 or None)
+
+    @staticmethod
+    def _rules(
+        position: int, array: Array | None, variation: Variation, sources: dict[int, int]
+    ) -> Iterator[bytes]:
+        yield _rule(_word(position, "kind"), 0 if array is None else kind_of(array))
+        if array is None:
+            return
+        yield _rule(_word(position, "ndim"), array.ndim)
+        inner = None  # the nearest labelled axis so far
+        for axis in range(-1, -array.ndim - 1, -1):
+            size, stride = _word(position, "sizes", axis), _word(position, "strides", axis)
+            label = variation.labels.get((position, axis))
+            yield _rule(size, array.shape[axis]) if label is None else _rule(size, left=sources[label])
+            if (position, axis) in variation.free_strides or (label is None and array.shape[axis] == 1):
+                continue
+            if label is None or inner is None:
+                yield _rule(stride, array.strides[axis])
+            else:
+                yield _rule(
+                    stride, left=_word(position, "strides", inner), right=_word(position, "sizes", inner)
+                )
+            inner = inner if label is None else axis
 
 
 class Shortcuts:
@@ -142,39 +114,57 @@ class Shortcuts:
 
     def __init__(self, entries: Sequence[_Entry] = (), given: int = 0) -> None:
         self._entries = entries
-        head = [object.__basicsize__, tuple.__basicsize__, id(None), id(np.ndarray), given, len(entries)]
-        self._words = np.array([*head, *(entry.address for entry in entries)], np.int64)
+        head = Table.pack(
+            object_head=object.__basicsize__,
+            tuple_head=tuple.__basicsize__,
+            none=id(None),
+            ndarray=id(np.ndarray),
+            given=given,
+            count=len(entries),
+        )
+        self._words = np.array([*np.frombuffer(head, np.int64), *(x.address for x in entries)], np.int64)
         self._address = self._words.ctypes.data
         self._lookup: Any = lambda *_: UNKNOWN
         if entries:
             self._lookup = ffi.cast("int64_t (*)(int64_t, int64_t, int64_t)", entries[0].job.lookup)
 
-    def run(self, operands: tuple[Any, ...]) -> Any:
-        """The result for the first operands, in the driver's order; or None if they need the full checks."""
-        index = self._lookup(self._address, id(operands), 0)
-        if index == RAN:
-            return operands[0]
-        if index == UNKNOWN:
-            return None
-        entry = self._entries[index]
-        if operands[0] is None:
-            operands = (np.empty(entry.shape, entry.dtype), *operands[1:])
-        if entry.job.small:
-            done = self._lookup(self._address, id(operands), index + 1) == DONE
-        else:
-            done = entry.job.run(partial(self._start, operands, index))
-        return operands[0] if done else None
+    def run(self, operands: tuple[Any, ...]) -> Array | None:
+        """The result for a job's first operands, or None if they need the full checks.
 
-    def _start(self, operands: tuple[Any, ...], index: int, space: int) -> int:
-        return int(self._lookup(self._address, id(operands), space + index + 1))
+        An output of None asks for a new one. For the sake of small calls, a brief job enters no more Python.
+        """
+        index = self._lookup(self._address, id(operands), 0)
+        if index >= 0 and operands[0] is None:
+            entry = self._entries[index]
+            shape = entry.before + operands[1].shape[entry.varying] + entry.after
+            operands = (np.empty(shape, entry.dtype), *operands[1:])
+            index = self._lookup(self._address, id(operands), 0)
+        result: Array = operands[0]
+        if index == RAN:
+            return result
+        if index != UNKNOWN and self._entries[index].job.run(partial(self._run_slice, operands, index)):
+            return result
+        return None
+
+    def _run_slice(self, operands: tuple[Any, ...], index: int, space: int, size: int) -> int:
+        resume = ffi.new("char[]", Resume.pack(entry=index, space=space, slice=size))
+        return int(self._lookup(self._address, id(operands), int(ffi.cast("intptr_t", resume))))
 
     def adding(
-        self, job: Job, given: Sequence[Any], fixed: Sequence[Array | None], result: Array
-    ) -> Shortcuts:
-        """With an entry for operands like the `given` ones. The job's other operands are always `fixed`."""
-        entry = _Entry(job, given, fixed, result)
-        others = [old for old in self._entries[: REMEMBERED - 1] if old.signature != entry.signature]
-        return Shortcuts([entry, *others], len(given))
+        self, job: Job, given: Arrays, fixed: Arrays, result: Array, variation: Variation = EXACT
+    ) -> "Shortcuts":
+        """With a shortcut to `job`, for operands like the `given` ones and a result like `result`.
+
+        The job's other operands are always the `fixed` ones. `job` must run in this process.
+        """
+        arrays = [x for x in (*given, result) if x is not None]
+        if any(x.ndim > MOST_AXES or not math.prod(x.shape) for x in arrays):
+            return self
+        outputs = [result, None] if given[0] is None else [given[0]]
+        new = [_Entry(job, [out, *given[1:]], fixed, result, variation) for out in outputs]
+        patterns = [entry.pattern for entry in new]
+        old = [entry for entry in self._entries if entry.pattern not in patterns]
+        return Shortcuts([*new, *old][:MOST_ENTRIES], len(given))
 
 
 NONE = Shortcuts()

@@ -1,7 +1,7 @@
 """Checks a call's operands against each other, and describes them as a problem."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ import numpy as np
 from brgemm import arrays
 from brgemm.arrays import Array, type_name
 from brgemm.errors import InvalidArgumentError, integer, invalid
-from brgemm.isa.capabilities import BYTES, FLOATS, QUANTIZED, TABLE
-from brgemm.isa.elements import ELEMENTS, accumulator, longest_exact_sum
-from brgemm.kernels.driver import OPERANDS
+from brgemm.isa.capabilities import QUANTIZED, TABLE, has_integer_sums
+from brgemm.isa.elements import element, limits, longest_exact_sum
+from brgemm.kernels.driver import Operands
+from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.weights import Options, Weights, zero_operand
+from brgemm.primitives.gemm.weights import Weights, zero_operand
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -30,53 +31,75 @@ class Call:
     add: Array | None
     out: Array | None  # as the caller shaped it
 
-    def operands(self, out: Array | None) -> list[Array | None]:
-        """In the driver's order."""
-        weights = self.weights
-        given = out, self.src, self.mul, self.add, zero_operand(weights.src_zero_point)
-        return [*given, weights.data, weights.bias, weights.scale, weights.zero_point]
+    def operands(self, out: Array | None) -> Operands[Array | None]:
+        return _operands(out, self.src, self.mul, self.add, self.weights)
 
 
-def check_call(src: Any, weights: Weights, options: Options, out: Any, mul: Any, add: Any) -> Call:
-    list_type = arrays.dtype_of(weights.type) if weights.type in (*FLOATS, "float64") else None
+def _operands(
+    out: Array | None, src: Array, mul: Array | None, add: Array | None, weights: Weights
+) -> Operands[Array | None]:
+    return Operands(
+        out=out,
+        src=src,
+        mul=mul,
+        add=add,
+        src_zero=zero_operand(weights.src_zero_point),
+        wei=weights.data,
+        bias=weights.bias,
+        scale=weights.scale,
+        wei_zero=weights.zero_point,
+    )
+
+
+def check_call(
+    src: object,
+    weights: Weights,
+    options: Options,
+    *,
+    out: object = None,
+    mul: object = None,
+    add: object = None,
+) -> Call:
+    float_weights = element(weights.type).is_float or weights.type == "float64"
+    list_type = arrays.dtype_of(weights.type) if float_weights else None
     matrix = arrays.read("src", src, FLOAT32 if weights.type in QUANTIZED.values() else list_type)
     shape = _result_shape(matrix.shape, weights)
     mb, ic, oc = math.prod(shape[:-1]), weights.ic, weights.oc
     matrix = arrays.with_rows(matrix.reshape(mb, ic))
 
     side_type = matrix.dtype if matrix.itemsize > 4 and matrix.dtype.kind == "f" else FLOAT32
-    mul, add = (
-        None if x is None else _broadcast(name, x, shape, side_type)
-        for name, x in (("mul", mul), ("add", add))
-    )
-    out = None if out is None else check_out(out, shape)
-    result, obstacle = _result_type(matrix, weights, options, out, [mul, add])
-    if out is not None and type_name(out.dtype.newbyteorder("=")) != result:
-        raise invalid("the type of out", type_name(out.dtype), f"must be {result}, the result's")
-    if not obstacle:
-        # The epilogue reads float32, or the 16-bit type that it writes.
-        kept = ("float32", result if result in FLOATS else "")
-        mul, add = (
-            x if x is None or type_name(x.dtype) in kept else arrays.with_rows(arrays.cast(x, FLOAT32))
-            for x in (mul, add)
-        )
+    sides = {
+        name: _broadcast(name, value, shape, side_type)
+        for name, value in (("mul", mul), ("add", add))
+        if value is not None
+    }
+    given = None if out is None else check_out(out, shape)
+    result, obstacle = _result_type(matrix, weights, options, given, list(sides.values()))
+    if given is not None and type_name(given.dtype.newbyteorder("=")) != result:
+        raise invalid("the type of out", type_name(given.dtype), f"must be {result}, the result's")
+    for name, side in sides.items():
+        # The epilogue reads float32, or the float type that it writes.
+        if not obstacle and not (type_name(side.dtype) == result and element(result).is_float):
+            sides[name] = arrays.with_rows(arrays.cast(side, FLOAT32))
 
     src_type = type_name(matrix.dtype)
-    _check_integers(
-        src_type, weights, options, result, {"activation": options.activation, "mul": mul, "add": add}
-    )
+    _check_integers(src_type, weights, options, result, {"activation": options.activation, **sides})
+    operands = _operands(None, matrix, sides.get("mul"), sides.get("add"), weights)
     problem = Problem(
-        *(mb, ic, oc, 1, src_type, weights.type, weights.format, result),
+        mb=mb,
+        ic=ic,
+        oc=oc,
+        src=src_type,
+        weights=weights.type,
+        out=result,
+        layouts=weights.layouts,
         src_stride=matrix.strides[0],
-        wei_strides=(0, 0) if weights.panel else (weights.data.strides[0], weights.data.strides[1]),
-        panel=weights.panel,
         activation=options.activation,
         out_zero_point=options.out_zero_point,
+        operands=frozenset(name for name, array in operands._asdict().items() if array is not None),
         obstacle=obstacle,
     )
-    call = Call(problem, shape, matrix, weights, mul, add, out)
-    present = frozenset(name for name, x in zip(OPERANDS, call.operands(None), strict=False) if x is not None)
-    return replace(call, problem=replace(problem, operands=present))
+    return Call(problem, shape, matrix, weights, operands.mul, operands.add, given)
 
 
 def _result_shape(shape: tuple[int, ...], weights: Weights) -> tuple[int, ...]:
@@ -112,54 +135,55 @@ def check_out(value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def _result_type(
-    src: Array, weights: Weights, options: Options, out: Array | None, sides: list[Array | None]
+    src: Array, weights: Weights, options: Options, out: Array | None, sides: list[Array]
 ) -> tuple[str, str]:
     """The result's type, and why no kernel gives it, if that is because of a wide bias, mul or add."""
     row = TABLE.get((type_name(src.dtype), weights.type))
-    narrow = [FLOAT32 if x.dtype == arrays.BFLOAT16 else x.dtype for x in sides if x is not None]
-    wide = [f"{type_name(dtype)} mul or add" for dtype in narrow if not np.can_cast(dtype, FLOAT32)]
-    if row and weights.bias is not None and type_name(weights.bias.dtype) != accumulator(row.src):
+    side_types = [FLOAT32 if x.dtype == arrays.BFLOAT16 else x.dtype for x in sides]
+    wide = [f"{type_name(dtype)} mul or add" for dtype in side_types if not np.can_cast(dtype, FLOAT32)]
+    if row and weights.bias is not None and type_name(weights.bias.dtype) != row.accumulator:
         wide.append(f"a {type_name(weights.bias.dtype)} bias")
 
     outputs: tuple[str, ...]
-    if row and not wide:
-        outputs = row.outputs
-        if row.src in BYTES:
-            outputs = outputs[:1] if weights.scale is None else outputs[1:]
+    if not row or wide:
+        outputs = (_promoted(type_name(src.dtype), weights, side_types),)
+    elif element(row.src).is_integer:
+        outputs = row.outputs[:1] if weights.scale is None else row.outputs[1:]
     else:
-        names = [type_name(src.dtype), weights.type]
-        types = [
-            "int32"
-            if row and row.src in BYTES
-            else "float32"
-            if name in ("bfloat16", *QUANTIZED.values())
-            else name
-            for name in names
-        ]
-        others = [x.dtype for x in (weights.bias, weights.scale) if x is not None]
-        name = np.result_type(*types, *narrow, *others).name
-        outputs = ("int32" if name in BYTES or (name == "int16" and {*names} <= {*BYTES, "bool"}) else name,)
+        outputs = row.outputs
 
     if options.out_dtype and options.out_dtype not in outputs:
-        hint = " without scale=" if weights.type in BYTES and weights.scale is None else ""
+        hint = " without scale=" if has_integer_sums(weights.type) and weights.scale is None else ""
         raise invalid(
             "out_dtype", options.out_dtype, f"must be {' or '.join(outputs)} for these operands{hint}"
         )
-    offered = None if out is None else type_name(out.dtype)
-    result = options.out_dtype or (offered if offered in outputs and offered in FLOATS else outputs[0])
+    offered = "" if out is None else type_name(out.dtype)
+    result = options.out_dtype or (
+        offered if offered in outputs and element(offered).is_float else outputs[0]
+    )
     return result, f"there is no kernel for {wide[0]} beside {row.src} src" if row and wide else ""
+
+
+def _promoted(src: str, weights: Weights, side_types: list[np.dtype[Any]]) -> str:
+    """NumPy's result type, except that bytes are summed in int32, as they are by the kernels."""
+    factors = [src, weights.type]
+    if (src, weights.type) in TABLE and element(src).is_integer:
+        types = ["int32"]
+    else:
+        types = ["float32" if name in ("bfloat16", *QUANTIZED.values()) else name for name in factors]
+    others = [x.dtype for x in (weights.bias, weights.scale) if x is not None]
+    name = np.result_type(*types, *side_types, *others).name
+    of_bytes = all(element(factor).is_byte or factor == "bool" for factor in factors)
+    return "int32" if element(name).is_byte or (name == "int16" and of_bytes) else name
 
 
 def _check_integers(
     src: str, weights: Weights, options: Options, result: str, epilogue: dict[str, Any]
 ) -> None:
     kind = arrays.dtype_of(result).kind
+    exact = kind in "biu" and not element(result).is_byte
     for name, value in epilogue.items():
-        if (
-            value is not None
-            and result not in BYTES
-            and (kind in "biu" or (kind, name) == ("c", "activation"))
-        ):
+        if value is not None and (exact or (kind == "c" and name == "activation")):
             raise InvalidArgumentError(
                 f"{name}= needs a float result, not {result}; 8-bit operands get one with scale="
             )
@@ -167,17 +191,14 @@ def _check_integers(
         ("out_zero_point", options.out_zero_point, result),
         ("src_zero_point", weights.src_zero_point, src),
     ):
-        if value and type not in BYTES:
+        if value and not element(type).is_byte:
             raise invalid(name, value, f"is only for int8 and uint8, not {type}")
         if value:
-            integer(name, value, *ELEMENTS[type].limits or (0, 0))
-    if src in BYTES and weights.type in BYTES:
-        zeros = (
-            [0]
-            if weights.zero_point is None
-            else [int(weights.zero_point.min()), int(weights.zero_point.max())]
-        )
-        most = longest_exact_sum((src, [weights.src_zero_point]), (weights.type, zeros))
+            integer(name, value, *limits(type))
+    if element(src).is_integer and (src, weights.type) in TABLE:
+        zeros = weights.zero_point
+        extremes = [0] if zeros is None else [int(zeros.min()), int(zeros.max())]
+        most = longest_exact_sum((src, [weights.src_zero_point]), (weights.type, extremes))
         if weights.ic > most:
             raise invalid(
                 "IC", weights.ic, f"int32 can overflow beyond {most} with these types and zero points"

@@ -1,179 +1,210 @@
-"""The cost model, and the choice of cache blocks by it. It ranks candidates; it does not predict time."""
+"""The cost model: pipeline cycles, plus each operand's misses at the distance at which it is reused.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+It ranks candidates; it does not predict time. The fitted constants below come from metering on the X60 model.
+"""
+
 from math import gcd, inf
 
+from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
-from brgemm.isa.targets import LINE, PAGE, Target
+from brgemm.isa.targets import LINE, PAGE, Miss, Target
 from brgemm.kernels.dot import Dot
-from brgemm.kernels.nest import Tile
-from brgemm.primitives.gemm.problem import Problem, ceil_div, round_up
-from brgemm.primitives.gemm.tiles import PACES, Tiling
+from brgemm.kernels.nest import SUM_BYTES
+from brgemm.primitives.gemm.blocks import STREAMS, Blocks, candidates
+from brgemm.primitives.gemm.layout import Columns, Panels
+from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.gemm.tiles import Shape, Tiling
 
-STREAMS = 12  # rows that a hardware prefetcher can follow at once, beside the other operands
-MOST_ROWS = 256  # in a block: by then, fetching the weights again costs a few percent
-
-
-@dataclass(frozen=True)
-class Blocks:
-    mc: int  # rows that share one pass over the weights
-    nc: int  # columns that share one pass over src
-    ko: int  # outer K block: mc x ko of src stays in L2
-    kc: int  # inner K block: kc x NR of weights stays in L1
-    keep: bool = False  # staged weights serve every block of rows
-    across: bool = False  # a kernel call runs along a row group, not down a strip
-
-
-def _even(total: int, most: float, unit: int) -> int:
-    """The multiple of `unit`, at most `most`, that cuts `total` into the fewest and most equal blocks."""
-    count = ceil_div(total, max(unit, int(most) // unit * unit))
-    return min(total, round_up(ceil_div(total, count), unit))
+# Pages fall unevenly on a cache's sets, so misses begin well before it is full, and are not total just after.
+FIRST_MISSES, ALL_MISSES = 0.6, 1.3  # bytes since the last use, over the cache's size
+# The share of a dot tile's multiply-adds that its loads do not hide. It is not pipelined, nor aligned.
+DOT_EXPOSED_IN_ORDER, DOT_EXPOSED_OUT_OF_ORDER = 0.6, 0.4
+ROW_ISSUE = 1.7  # multiply-add times for each row and step of a narrow tile: a scalar load goes with each
+PACK_SRC_LOADS = 3  # a vector's load, its store and the loop round them, in load times
+CONFLICT_MISSES = 0.02  # for each element of src and row of the tile, when the rows evict each other
+SHORT_RUN = 4 * LINE  # of writes to staged weights
 
 
 def best_blocks(problem: Problem, target: Target, tiling: Tiling, m: int, n: int) -> tuple[float, Blocks]:
-    """The cheapest blocks for an m x n share, and their cost."""
-    costs = (
+    """The cheapest blocks for m rows and n columns, and their cost."""
+    offers = [
         (cycles(problem, target, tiling, blocks, m, n), blocks)
-        for blocks in _candidates(problem, target, tiling, m, n)
-    )
-    return min(costs, key=lambda pair: pair[0])
-
-
-def prefetch_pace(problem: Problem, tiling: Tiling, blocks: Blocks) -> int:
-    """Steps between prefetches. The row groups of a strip share the work of fetching the next one."""
-    if blocks.across and problem.mb >= PACES[-1] * tiling.tile.rows:
-        return 0  # all but the first of many passes find the weights in cache
-    return max(pace for pace in PACES if pace <= max(1, blocks.mc // tiling.tile.rows))
-
-
-def _candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int) -> Iterator[Blocks]:
-    tuning, k, width = target.tuning, problem.depth, tiling.width
-    size = ELEMENTS[tiling.tile.operand].size
-    column = k * (size if tiling.pack_wei else FORMATS[problem.format].size)
-    quantum = max(tuning.unroll, FORMATS[problem.format].steps)
-    shallow = isinstance(tiling.tile, Dot) or width * column <= tuning.inner_bytes
-    if shallow and n > width and not tiling.pack_wei:
-        for most in (target.caches.l1 / 2, tuning.outer_bytes):
-            nc = _even(n, most / max(column, 4 * tiling.rows), width)
-            yield Blocks(min(m, tiling.rows), nc, k, k, across=True)
-    for mc in dict.fromkeys(_even(m, most, tiling.rows) for most in (MOST_ROWS, 128, 64, 32, STREAMS)):
-        if isinstance(tiling.tile, Dot):
-            depths = [(k, k)]
-        else:
-            reused = mc > tiling.tile.rows or tiling.pack_wei
-            # Each strip's weights pass through L2 beside src, and push it out.
-            ko = _even(k, tuning.outer_bytes / ((mc + width // 2) * size), quantum)
-            depths = [(ko, _even(ko, tuning.inner_bytes / (width * column / k), quantum) if reused else ko)]
-            if tiling.pack_wei and tiling.pack_wei.transposed:
-                # Each block starts every row of weights afresh, so a deeper one can be worth its misses.
-                depths.append((ko, _even(ko, target.caches.l1 / 2 / (width * size), quantum)))
-            if problem.panel and not tiling.pack_wei and (mc + width) * k * size <= target.caches.l2:
-                depths.append((k, k))  # for a core that streams from L2 at full speed
-            if problem.oc_contiguous and k > 8 and not tiling.pack_src:
-                depths.append((8, 8))  # few enough rows of weights to stream them side by side
-        for ko, kc in depths:
-            yield Blocks(mc, _even(n, 2 * target.caches.l2 / (4 * mc), width) if ko < k else n, ko, kc)
-            if mc < m and width * column <= tuning.outer_bytes and (ko == k or 4 * mc <= column):
-                yield Blocks(mc, _even(n, tuning.outer_bytes / column, width), ko, kc, bool(tiling.pack_wei))
+        for blocks in candidates(problem, target, tiling, m, n)
+    ]
+    return min(offers, key=lambda offer: offer[0])
 
 
 def cycles(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m: int, n: int) -> float:
-    return _pipeline(problem, target, tiling, blocks, m, n) + _memory(problem, target, tiling, blocks, m, n)
+    """For m rows and n columns of one product, on one thread."""
+    model = _Model(problem, target, tiling, blocks, m, n)
+    return model.pipeline() + model.memory()
 
 
-def _pipeline(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m: int, n: int) -> float:
-    costs, lanes, k = target.costs, target.isa.lanes, problem.depth
-    calls = ceil_div(k, blocks.ko) * ceil_div(blocks.ko, blocks.kc)
-    decode = FORMATS[problem.format].operations * costs.fma * (problem.format != tiling.tile.operand)
+class _Model:
+    def __init__(
+        self, problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m: int, n: int
+    ) -> None:
+        self.problem, self.tiling, self.blocks = problem, tiling, blocks
+        self.isa, self.costs, self.caches = target.isa, target.costs, target.caches
+        self.m, self.n, self.k = m, n, problem.depth
+        self.block_rows, self.block_columns = min(m, blocks.rows), min(n, blocks.columns)
+        self.row_blocks, self.column_blocks = ceil_div(m, blocks.rows), ceil_div(n, blocks.columns)
+        self.outer_blocks = ceil_div(self.k, blocks.outer_steps)
+        self.inner_blocks = ceil_div(blocks.outer_steps, blocks.inner_steps)  # in an outer one
+        self.strips = ceil_div(n, tiling.width)
 
-    def group(tile: Tile | Dot, rows: int) -> float:
-        if isinstance(tile, Dot):
-            exposed = 0.6 if target.isa.in_order else 0.4  # this loop is not pipelined, nor its loads aligned
-            sums, loads = rows * tile.columns, rows + tile.columns
-            step = tile.lmul * (max(sums * costs.fma, loads * costs.load) + sums * costs.fma * exposed)
-            return (
-                ceil_div(k, tile.lmul * lanes) * max(step, costs.latency) + sums * costs.reduce + costs.tile
-            )
-        registers = tile.vectors * tile.lmul
-        arithmetic = registers * (rows * costs.fma + (0 if tiling.pack_wei else decode))
-        step = max(arithmetic, registers * costs.load, costs.latency, rows * costs.fma * 1.7)
-        return k * step + calls * (2 * rows * registers * costs.load + costs.tile)
+        # Bytes an element: where the caller keeps them, and then where the kernel reads them.
+        format, operand_size = FORMATS[problem.format], ELEMENTS[tiling.operand].size
+        self.src_size, self.wei_size = ELEMENTS[problem.src].size, format.size
+        self.out_size = ELEMENTS[problem.out].size
+        self.a_size = operand_size if tiling.pack_src else self.src_size
+        self.b_size = operand_size if tiling.pack_weights else self.wei_size
+        self.decode = 0 if problem.format == tiling.operand else format.operations * self.costs.fma
 
-    total = (
-        ceil_div(m, blocks.mc)
-        * (ceil_div(n, blocks.nc) + bool(tiling.tail) if blocks.across else ceil_div(n, tiling.width))
-        * calls
-        * costs.strip
-    )
-    for tile, strips in ((tiling.tile, n // tiling.width), (tiling.tail, int(n % tiling.width > 0))):
-        if tile and strips:
-            full, rest = divmod(m, tile.rows)
-            total += strips * (full * group(tile, tile.rows) + (group(tile, rest) if rest else 0))
-    if tiling.pack_src:
-        total += ceil_div(n, blocks.nc) * m * k / lanes * 3 * costs.load
-    if tiling.pack_wei:
-        each = (costs.transpose if tiling.pack_wei.transposed else 2 * costs.load) + decode
-        total += (1 if blocks.keep else ceil_div(m, blocks.mc)) * n * k / lanes * each
-    return total
+        one_product = (m * self.src_size + n * self.wei_size) * self.k + m * n * self.out_size
+        kept = self.block_columns * self.k * self.b_size if blocks.keep_staged else 0
+        self.between_calls = problem.products * one_product + kept  # bytes
 
+    def pipeline(self) -> float:
+        return self._driver() + self._kernels() + self._packing()
 
-def _memory(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m: int, n: int) -> float:
-    costs, caches, k, width, mr = target.costs, target.caches, problem.depth, tiling.width, tiling.tile.rows
-    mc, nc, ko, kc = min(m, blocks.mc), min(n, blocks.nc), blocks.ko, blocks.kc
-    row_blocks, column_blocks, strips = ceil_div(m, mc), ceil_div(n, nc), ceil_div(n, width)
-    src, wei, out = ELEMENTS[problem.src].size, FORMATS[problem.format].size, ELEMENTS[problem.out].size
-    operand = ELEMENTS[tiling.tile.operand].size
-    a, b = operand if tiling.pack_src else src, operand if tiling.pack_wei else wei
-    everything = problem.batch * (m * k * src + n * k * wei + m * n * out) + blocks.keep * nc * k * b
+    def memory(self) -> float:
+        return self._weights_misses() + self._src_misses() + self._conflict_misses() + self._output_misses()
 
-    def traffic(size: float, run: float, reach: float) -> float:
-        """Fetching `size` bytes in runs of `run`, when `reach` bytes have passed since their last use."""
-        # Pages fall unevenly on a cache's sets, so misses begin well before it is full.
-        l1, l2 = (min(1, max(0, (reach / cache - 0.6) / 0.7)) for cache in (caches.l1, caches.l2))
+    def _driver(self) -> float:
+        strips = self.column_blocks + bool(self.tiling.tail) if self.blocks.across else self.strips
+        return self.row_blocks * strips * self.outer_blocks * self.inner_blocks * self.costs.strip
+
+    def _kernels(self) -> float:
+        whole, rest = divmod(self.n, self.tiling.width)
+        total = whole * self._strip(self.tiling.tile)
+        return total + self._strip(self.tiling.tail) if rest and self.tiling.tail else total
+
+    def _strip(self, shape: Shape) -> float:
+        full, rest = divmod(self.m, shape.rows)
+        return full * self._group(shape, shape.rows) + (self._group(shape, rest) if rest else 0)
+
+    def _group(self, shape: Shape, rows: int) -> float:
+        """One tile, over all of IC."""
+        costs = self.costs
+        if isinstance(shape, Dot):
+            exposed = DOT_EXPOSED_IN_ORDER if self.isa.in_order else DOT_EXPOSED_OUT_OF_ORDER
+            sums = rows * shape.columns
+            arithmetic, loads = sums * costs.fma, (rows + shape.columns) * costs.load
+            step = max(shape.lmul * (max(arithmetic, loads) + arithmetic * exposed), costs.latency)
+            return ceil_div(self.k, shape.lmul * self.isa.lanes) * step + sums * costs.reduce + costs.tile
+        registers = shape.vectors * shape.lmul
+        arithmetic = registers * (rows * costs.fma + (0 if self.tiling.pack_weights else self.decode))
+        step = max(arithmetic, registers * costs.load, costs.latency, rows * costs.fma * ROW_ISSUE)
+        load_and_store_sums = 2 * rows * registers * costs.load + costs.tile
+        return self.k * step + self.outer_blocks * self.inner_blocks * load_and_store_sums
+
+    def _packing(self) -> float:
+        costs, stage, total = self.costs, self.tiling.pack_weights, 0.0
+        if self.tiling.pack_src:
+            total += self.column_blocks * self.m * self.k / self.isa.lanes * PACK_SRC_LOADS * costs.load
+        if stage:
+            each = (costs.transpose if stage.transposed else 2 * costs.load) + self.decode
+            passes = 1 if self.blocks.keep_staged else self.row_blocks
+            total += passes * self.n * self.k / self.isa.lanes * each
+        return total
+
+    def _fetch(self, size: float, *, run: float, since: float) -> float:
+        """Reading `size` bytes in runs of `run`, when `since` bytes have passed since their last use."""
         lines, jumps = size / min(run, LINE), size / run
-        near, far = (
-            (lines - jumps) * line + jumps * (jump + costs.tlb / 2) for line, jump in (costs.l2, costs.memory)
-        )
-        return (l1 - l2) * near + l2 * far
 
-    if problem.panel:
-        wei_run = ko * width * wei
-    elif problem.oc_contiguous and not isinstance(tiling.tile, Dot):
-        wei_run = (nc if ko <= STREAMS else width) * wei
-    else:
-        wei_run = kc * wei if kc < k else inf
-    block, block_run = kc * width * b, inf
-    if not (problem.panel or tiling.pack_wei or isinstance(tiling.tile, Dot)):
+        def price(miss: Miss) -> float:
+            return (lines - jumps) * miss.streamed + jumps * (miss.scattered + self.costs.tlb / 2)
+
+        def missing(cache: int) -> float:
+            return min(1, max(0, (since / cache - FIRST_MISSES) / (ALL_MISSES - FIRST_MISSES)))
+
+        from_memory = missing(self.caches.l2)
+        from_l2 = missing(self.caches.l1) - from_memory
+        return from_l2 * price(self.costs.l2) + from_memory * price(self.costs.memory)
+
+    def _weights_run(self) -> float:
+        """The contiguous bytes in which weights are first read."""
+        blocks, width = self.blocks, self.tiling.width
+        if isinstance(self.tiling.layout, Panels):
+            return blocks.outer_steps * width * self.wei_size
+        if isinstance(self.tiling.layout, Columns):
+            return (self.block_columns if blocks.outer_steps <= STREAMS else width) * self.wei_size
+        return blocks.inner_steps * self.wei_size if blocks.inner_steps < self.k else inf
+
+    def _inner_block(self) -> tuple[float, float]:
+        """The room that an inner block of weights takes in L1, and its contiguous runs."""
+        layout, row = self.tiling.layout, self.tiling.width * self.b_size
+        if not isinstance(layout, Columns) or self.tiling.pack_weights:
+            return self.blocks.inner_steps * row, inf
         # Read in place, each row of a block takes up whole sets of L1, and perhaps a TLB entry.
-        stride = abs(problem.wei_strides[1])
-        footprint = max(width * b, gcd(stride, PAGE), min(stride, PAGE) * caches.l1 / (caches.tlb * PAGE))
-        block, block_run = kc * footprint, width * b
+        stride = abs(layout.stride)
+        tlb_share = min(stride, PAGE) * self.caches.l1 / (self.caches.tlb * PAGE)
+        return self.blocks.inner_steps * max(row, gcd(stride, PAGE), tlb_share), row
 
-    total = traffic(n * k * wei, wei_run, everything)
-    total += blocks.keep * traffic(n * k * b, 4 * LINE, everything)
-    between_rows = nc * k * b + mc * (k * src + nc * out)
-    total += (row_blocks - 1) * (
-        traffic(n * k * b, inf, between_rows) if blocks.keep else traffic(n * k * wei, wei_run, between_rows)
-    )
-    total += (ceil_div(m, mr) - row_blocks) * traffic(n * k * b, block_run, block + mr * kc * a)
+    def _weights_misses(self) -> float:
+        stored, as_read = self.n * self.k * self.wei_size, self.n * self.k * self.b_size
+        run, height = self._weights_run(), self.tiling.tile.rows
+        first_pass = self._fetch(stored, run=run, since=self.between_calls)
 
-    between_strips = mc * ko * a + ko * width * wei + mc * width * 4
-    total += column_blocks * traffic(m * k * src, (ko if tiling.pack_src else kc) * src, everything)
-    if tiling.pack_src:
-        total += (strips + column_blocks) * traffic(m * k * a, mr * kc * a, between_strips)
-    else:
-        total += (strips - column_blocks) * traffic(m * k * a, kc * a, between_strips)
-        for tile, count in ((tiling.tile, n // width), (tiling.tail, 1)):
+        row_bytes = self.k * self.src_size + self.block_columns * self.out_size
+        between_row_blocks = self.block_columns * self.k * self.b_size + self.block_rows * row_bytes
+        if self.blocks.keep_staged:
+            first_pass += self._fetch(as_read, run=SHORT_RUN, since=self.between_calls)
+            later_pass = self._fetch(as_read, run=inf, since=between_row_blocks)
+        else:
+            later_pass = self._fetch(stored, run=run, since=between_row_blocks)
+
+        room, block_run = self._inner_block()
+        between_groups = room + height * self.blocks.inner_steps * self.a_size
+        later_group = self._fetch(as_read, run=block_run, since=between_groups)
+        later_groups = ceil_div(self.m, height) - self.row_blocks
+        return first_pass + (self.row_blocks - 1) * later_pass + later_groups * later_group
+
+    def _src_misses(self) -> float:
+        outer, inner, width = self.blocks.outer_steps, self.blocks.inner_steps, self.tiling.width
+        elements, packed = self.m * self.k, self.tiling.pack_src
+        run = (outer if packed else inner) * self.src_size
+        first_reads = self.column_blocks * self._fetch(
+            elements * self.src_size, run=run, since=self.between_calls
+        )
+
+        between_strips = (
+            self.block_rows * (outer * self.a_size + width * SUM_BYTES) + outer * width * self.wei_size
+        )
+        run = inner * self.a_size * (self.tiling.tile.rows if packed else 1)
+        # Packed src is also written once for each block of columns. In place, the first read serves a strip.
+        passes = self.strips + self.column_blocks if packed else self.strips - self.column_blocks
+        return first_reads + passes * self._fetch(elements * self.a_size, run=run, since=between_strips)
+
+    def _conflict_misses(self) -> float:
+        """Rows of src that share their L1 sets with each other and the weights are evicted in mid-line."""
+        if self.tiling.pack_src:
+            return 0
+        total, alignment = 0.0, gcd(self.problem.src_stride, PAGE)
+        for shape, strips in ((self.tiling.tile, self.n // self.tiling.width), (self.tiling.tail, 1)):
             if (
-                isinstance(tile, Tile)
-                and (tile.rows + 1) * gcd(problem.src_stride, PAGE) >= PAGE * caches.ways
+                shape
+                and not isinstance(shape, Dot)
+                and (shape.rows + 1) * alignment >= PAGE * self.caches.ways
             ):
-                # The tile's rows share their sets with each other and the weights, and are evicted mid-line.
-                total += count * m * k * 0.02 * tile.rows * costs.l2[1]
+                total += strips * self.m * self.k * CONFLICT_MISSES * shape.rows * self.costs.l2.scattered
+        return total
 
-    outer = ceil_div(k, ko)
-    total += traffic(m * n * out, (nc if mc <= STREAMS or n <= 2 * width else width) * out, everything)
-    total += outer * (ceil_div(ko, kc) - 1) * traffic(m * n * 4, inf, mc * (width * 4 + kc * a) + block)
-    return total + min(outer, 2 * outer - 2) * traffic(m * n * 4, inf, nc * (mc * 4 + ko * wei))
+    def _output_misses(self) -> float:
+        width, rows, blocks = self.tiling.width, self.block_rows, self.blocks
+        streamed = rows <= STREAMS or self.n <= 2 * width
+        run = (self.block_columns if streamed else width) * self.out_size
+        output = self._fetch(self.m * self.n * self.out_size, run=run, since=self.between_calls)
+
+        sums = self.m * self.n * SUM_BYTES
+        between_inner = rows * (width * SUM_BYTES + blocks.inner_steps * self.a_size) + self._inner_block()[0]
+        inner_passes = self.outer_blocks * (self.inner_blocks - 1)
+        between_outer = self.block_columns * (rows * SUM_BYTES + blocks.outer_steps * self.wei_size)
+        outer_passes = self.outer_blocks if self.outer_blocks > 1 else 0
+        return (
+            output
+            + inner_passes * self._fetch(sums, run=inf, since=between_inner)
+            + outer_passes * self._fetch(sums, run=inf, since=between_outer)
+        )

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -10,26 +10,23 @@ from brgemm import arrays, log
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, UnsupportedError
 from brgemm.isa.capabilities import TABLE
+from brgemm.kernels.driver import Operands
 from brgemm.primitives.gemm import fallback
 from brgemm.primitives.gemm.checks import Call
-from brgemm.primitives.gemm.executor import Job, Operands
-from brgemm.primitives.gemm.plan import GENERATED, Plan, make_plan, on_numpy
+from brgemm.primitives.gemm.options import GENERATED, Options
+from brgemm.primitives.gemm.plan import Plan, make_plan, on_numpy
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.weights import Options
-from brgemm.runtime import cpus
+from brgemm.primitives.gemm.record import make_job
+from brgemm.primitives.gemm.tiles import layout_for
+from brgemm.runtime import cpus, fallbacks
+from brgemm.runtime.fallbacks import Fallback
+from brgemm.runtime.job import Job
 from brgemm.runtime.shortcuts import Shortcuts
+from brgemm.tables import remember
 
-V = TypeVar("V")
-REMEMBERED = 256  # geometries in any one table
+ATTEMPTS = 3  # to run on a new array, while the number of CPUs keeps changing
 
-_jobs: dict[Hashable, Job | None] = {}
-
-
-def remember(table: dict[Hashable, V], key: Hashable, value: V) -> V:
-    if len(table) >= REMEMBERED:
-        table.clear()
-    table[key] = value
-    return value
+_jobs: dict[Hashable, Job | Fallback] = {}
 
 
 def tolerate(error: UnsupportedError, options: Options, src: str, weights: str) -> str:
@@ -42,52 +39,51 @@ def tolerate(error: UnsupportedError, options: Options, src: str, weights: str) 
 
 def plan_for(problem: Problem, options: Options, impl: str | None = None) -> Plan:
     """`impl` is a layer's own choice, which unlike the caller's may fall back to NumPy."""
-    available = cpus.available(options.threads)
+    available, target = cpus.available(options.threads), options.target
     if options.impl == "numpy":
-        return on_numpy(problem, options.target, "numpy was chosen by impl=")
-    if not problem.batch * problem.mb * problem.ic * problem.oc:
-        return on_numpy(problem, options.target, "a dimension is empty")
+        return on_numpy(problem, target, "numpy was chosen by impl=")
+    if not problem.multiply_adds:
+        return on_numpy(problem, target, "a dimension is empty")
     try:
-        return make_plan(
-            problem, options.target, options.impl if options.impl in GENERATED else impl, available
-        )
+        return make_plan(problem, target, options.impl if options.impl in GENERATED else impl, available)
     except UnsupportedError as error:
-        return on_numpy(
-            problem,
-            options.target,
-            tolerate(error, options, "" if problem.obstacle else problem.src, problem.weights),
-        )
+        src = "" if problem.obstacle else problem.src  # an obstacle is not the named target's fault
+        return on_numpy(problem, target, tolerate(error, options, src, problem.weights))
 
 
-def job_for(problem: Problem, options: Options, operands: Operands, impl: str | None = None) -> Job | None:
-    """The job for operands of this geometry, or None for NumPy."""
-    strides = (x is None or (x.shape, x.strides, x.itemsize) for x in operands)
-    key = (problem, options, impl, cpus.available(options.threads), *strides)
+def job_for(
+    problem: Problem, options: Options, operands: Operands[Array | None], impl: str | None = None
+) -> Job | Fallback:
+    sides = (
+        None if x is None else (x.strides[-2], x.itemsize) for x in (operands.out, operands.mul, operands.add)
+    )
+    key = (problem, options, impl, cpus.available(options.threads), *sides)
+    if found := _jobs.get(key):
+        return found
+    plan = plan_for(problem, options, impl)
     try:
-        return _jobs[key]
-    except KeyError:
-        pass
-    plan, job = plan_for(problem, options, impl), None
-    try:
-        job = Job(plan, operands, options.threads, options.team) if plan.schedule else None
+        if plan.schedule:
+            job = make_job(problem, plan.schedule, operands, options)
+            log.info("%s: %s on %s, %s threads", problem, plan.impl, plan.target, plan.threads)
+            return remember(_jobs, key, job)
+        reason = plan.declined["packed"]
     except UnsupportedError as error:
-        plan = on_numpy(problem, options.target, tolerate(error, options, problem.src, problem.weights))
-    reason = f"{plan.threads} threads" if job else plan.declined["packed"]
-    log.info("%s: %s on %s, %s", problem, plan.impl, plan.target, reason)
-    return remember(_jobs, key, job)
+        reason = tolerate(error, options, problem.src, problem.weights)
+    log.info("%s: numpy on %s, %s", problem, plan.target, reason)
+    return remember(_jobs, key, Fallback(reason, options.numpy_requested))
 
 
 def suit_layout(call: Call, impl: str | None) -> Call:
     """Copy a one-off call's weights if no kernel, or not the forced one, can read them as they lie."""
     problem = call.problem
-    if (problem.src, problem.weights) not in TABLE or impl == "numpy":
+    if (
+        (problem.src, problem.weights) not in TABLE
+        or impl == "numpy"
+        or layout_for(problem, impl or "packed")
+    ):
         return call
-    suits = {"dot": problem.ic_contiguous, "direct": problem.oc_contiguous}
-    if suits.get(impl or "", any(suits.values())):
-        return call
-    data = np.array(call.weights.data, order="F" if impl == "direct" else "C")
-    problem = replace(problem, wei_strides=(data.strides[0], data.strides[1]))
-    return replace(call, problem=problem, weights=replace(call.weights, data=data))
+    weights = replace(call.weights, data=np.array(call.weights.data, order="F" if impl == "direct" else "C"))
+    return replace(call, problem=replace(problem, layouts=weights.layouts), weights=weights)
 
 
 def learn(
@@ -99,41 +95,51 @@ def learn(
         if raw is not None and not (type(raw) is np.ndarray and np.may_share_memory(raw, view)):
             return None
     matrix = _new_result(problem) if call.out is None else _as_matrix(call.out, problem)
-    operands = call.operands(matrix)
-    if matrix is None or not (job := job_for(problem, options, operands, impl)) or not job.lookup:
+    if matrix is None:
         return None
-    result = arrays.like(given[1], matrix.reshape(call.shape)) if call.out is None else call.out
+    operands = call.operands(matrix)
+    job = job_for(problem, options, operands, impl)
+    if not (isinstance(job, Job) and job.native):
+        return None
+    result: Any = arrays.returned(matrix.reshape(call.shape), like=given[1], out=given[0])
     return known.adding(job, given, operands[len(given) :], result)
 
 
-def execute(call: Call, options: Options, impl: str | None = None) -> tuple[Array, Job | None]:
-    """The result, which is `call.out` if there is one, and the job that computed it."""
+def execute(call: Call, options: Options, impl: str | None = None) -> Array:
+    """The result, which is `call.out` if there is one."""
     problem, out = call.problem, call.out
     if out is not None and (matrix := _as_matrix(out, problem)) is not None:
         operands = call.operands(matrix)
-        if (job := job_for(problem, options, operands, impl)) and job(operands):
-            return out, job
+        job = job_for(problem, options, operands, impl)
+        if isinstance(job, Job) and job(operands):
+            return out
 
     result = _new_result(problem)
-    job = run_fresh(problem, options, call.operands(result), impl)
-    result = (result if job else fallback.compute(call)).reshape(call.shape)
-    if out is not None:
-        out[...] = result
-    return result if out is None else out, job
+    if not run_fresh(problem, options, call.operands(result), impl):
+        result = fallback.compute(call)
+    if out is None:
+        return result.reshape(call.shape)
+    out[...] = result.reshape(call.shape)
+    return out
+
+
+def run_fresh(
+    problem: Problem, options: Options, operands: Operands[Array | None], impl: str | None = None
+) -> bool:
+    """Run generated code into a new array. False, with nothing done, if the caller must use NumPy instead."""
+    # A new array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
+    for _ in range(ATTEMPTS):
+        job = job_for(problem, options, operands, impl)
+        if isinstance(job, Fallback):
+            fallbacks.note(job, problem.multiply_adds)
+            return False
+        if job(operands):
+            return True
+    raise ExecutionError(f"the driver refused the operands of {problem}")
 
 
 def _new_result(problem: Problem) -> Array:
     return np.empty((problem.mb, problem.oc), arrays.dtype_of(problem.out))
-
-
-def run_fresh(problem: Problem, options: Options, operands: Operands, impl: str | None = None) -> Job | None:
-    """Run into a new array. None, with nothing done, if it is NumPy's turn."""
-    # A new array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
-    for _ in range(3):
-        job = job_for(problem, options, operands, impl)
-        if not job or job(operands):
-            return job
-    raise ExecutionError(f"the driver refused the operands of {problem}")
 
 
 def _as_matrix(out: Array, problem: Problem) -> Array | None:

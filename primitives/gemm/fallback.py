@@ -3,17 +3,19 @@
 import numpy as np
 
 from brgemm.arrays import Array, cast, rounded
-from brgemm.isa.capabilities import BYTES, FLOATS
+from brgemm.isa.capabilities import TABLE, has_integer_sums
+from brgemm.isa.elements import element
 from brgemm.kernels import activations
 from brgemm.primitives.gemm.checks import Call
 
 
 def compute(call: Call) -> Array:
     problem, weights = call.problem, call.weights
-    working = np.dtype(np.float32 if problem.out in (*FLOATS, *BYTES) else problem.out)
+    out = element(problem.out)
+    working = np.dtype(np.float32 if out.is_float or out.is_byte else problem.out)
     y: Array
     with np.errstate(all="ignore"):
-        if problem.src in BYTES and problem.weights in BYTES:
+        if element(problem.src).is_integer and (problem.src, problem.weights) in TABLE:
             # float64 holds these sums exactly, and has a BLAS behind it.
             wei = weights.matrix().astype(np.float64)
             wei -= 0 if weights.zero_point is None else weights.zero_point[:, None]
@@ -29,7 +31,7 @@ def compute(call: Call) -> Array:
         bias, scale = (0 if weights.bias is None else weights.bias), weights.scale
         if scale is None:
             y = y if weights.bias is None else y + bias
-        elif problem.weights in BYTES:
+        elif has_integer_sums(problem.weights):
             y = cast(y + bias, working) * scale
         else:
             y = y * scale + bias

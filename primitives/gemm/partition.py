@@ -4,15 +4,15 @@ from collections.abc import Callable
 from itertools import pairwise, product, zip_longest
 from typing import NamedTuple
 
-from brgemm.primitives.gemm.problem import ceil_div
+from brgemm.integers import ceil_div
 
-Sizes = tuple[int, int, int]  # batch, rows, columns
+Sizes = tuple[int, int, int]  # products, rows, columns
 PIECES_OVERHEAD = 1.02
 
 
 class Rectangle(NamedTuple):
-    batch: int
-    batches: int
+    product: int
+    products: int
     row: int
     rows: int
     column: int
@@ -55,12 +55,14 @@ def subdivide(
     """
 
     def total(rectangles: list[Rectangle]) -> float:
-        return sum(r.batches * cost(r.rows, r.columns) for r in rectangles)
+        return sum(r.products * cost(r.rows, r.columns) for r in rectangles)
 
     def cut(share: Rectangle, parts: int) -> list[Rectangle]:
         return [
-            r._replace(batch=share.batch + r.batch, row=share.row + r.row, column=share.column + r.column)
-            for r in partition((share.batches, share.rows, share.columns), tile, parts, cost)
+            r._replace(
+                product=share.product + r.product, row=share.row + r.row, column=share.column + r.column
+            )
+            for r in partition((share.products, share.rows, share.columns), tile, parts, cost)
         ]
 
     for parts in (parts for parts in (4, 2) if parts <= most):

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, field, replace
-from operator import itemgetter
 
 from brgemm.errors import UnsupportedError
 from brgemm.isa.capabilities import QUANTIZED, Way, way_for
@@ -11,19 +10,19 @@ from brgemm.isa.targets import Target
 from brgemm.jit import cache
 from brgemm.jit.routine import Routine
 from brgemm.kernels import activations
-from brgemm.kernels.driver import Enter, Member, Share
+from brgemm.kernels.driver import Driver
 from brgemm.kernels.epilogue import Finish
-from brgemm.primitives.gemm.cost import Blocks, best_blocks, cycles, prefetch_pace
+from brgemm.primitives.gemm.blocks import Blocks, prefetch_pace
+from brgemm.primitives.gemm.cost import best_blocks, cycles
+from brgemm.primitives.gemm.layout import Panels
+from brgemm.primitives.gemm.options import GENERATED
 from brgemm.primitives.gemm.partition import Rectangle, partition, subdivide
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import Tiling, tilings
-from brgemm.runtime.pool import Worker
-from brgemm.runtime.shortcuts import Lookup
+from brgemm.primitives.gemm.tiles import Tiling, heights, layout_for, tilings
+from brgemm.runtime import job
 
-GENERATED = ("direct", "packed", "dot")
-IMPLEMENTATIONS = (*GENERATED, "numpy")
-THREAD_ROUTINES: dict[str, Routine] = {"worker": Worker(), "member": Member()}
 DIRECT_MARGIN = 1.25  # weights that pass the guards stay in place unless packing is clearly faster
+LEAST_PIECE = 4  # in units of the work for which a thread pays
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,30 @@ class Schedule:
     blocks: Blocks
     shares: tuple[Rectangle, ...]  # one for each thread
     pieces: tuple[Rectangle, ...]  # the shares cut finer, for threads that finish early to take
-    routines: dict[str, Routine]  # by their names in the driver's record
+    kernels: dict[int, Routine]  # for whole tiles, by height
+    tail_kernels: dict[int, Routine]
+    finish: Finish | None
     scalable: bool  # there is work for more than one thread
+
+    @property
+    def routines(self) -> list[Routine]:
+        """All that the job loads."""
+        optional = self.tiling.pack_src, self.tiling.pack_weights, self.finish
+        threaded = job.THREAD_ROUTINES if len(self.shares) > 1 else ()
+        kernels = *self.kernels.values(), *self.tail_kernels.values()
+        return [*kernels, *filter(None, optional), Driver(), *job.ROUTINES, *threaded]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What was chosen for a problem, what was declined, and why."""
+    """What was chosen for a problem, what was declined, and why.
+
+    Attributes:
+        impl: "direct", "packed", "dot" or "numpy".
+        target: The target's name.
+        guards: The names of the guards that fired.
+        declined: Why each other implementation lost.
+    """
 
     problem: Problem
     impl: str
@@ -57,20 +73,24 @@ class Plan:
 
     @property
     def split(self) -> str:
+        """How the threads share the output: "mb", "oc", "both" or "none"."""
         shares = self.schedule.shares if self.schedule else ()
-        mb, oc = any(s.batch or s.row for s in shares), any(s.column for s in shares)
-        return ("none", "mb", "oc", "both")[mb + 2 * oc]
+        by_rows = any(share.product or share.row for share in shares)
+        if any(share.column for share in shares):
+            return "both" if by_rows else "oc"
+        return "mb" if by_rows else "none"
 
     def __str__(self) -> str:
         lines = {"problem": self.problem, "impl": self.impl, "target": self.target}
         if self.schedule:
             tiling, blocks = self.schedule.tiling, self.schedule.blocks
+            depths = f"K by {blocks.outer_steps} and {blocks.inner_steps}"
             lines |= {
                 "tile": f"{tiling.tile.rows} x {tiling.width}, LMUL {tiling.tile.lmul}",
                 "way": self.schedule.way.name,
-                "blocks": f"{blocks.mc} rows, {blocks.nc} columns, K by {blocks.ko} and {blocks.kc}",
+                "blocks": f"{blocks.rows} rows, {blocks.columns} columns, {depths}",
                 "src": "packed" if tiling.pack_src else "in place",
-                "weights": "staged block by block" if tiling.pack_wei else "in place",
+                "weights": "staged block by block" if tiling.pack_weights else "in place",
             }
         lines |= {
             "threads": f"{self.threads}, split {self.split}",
@@ -80,10 +100,18 @@ class Plan:
         return "\n".join([*(f"{name:9}{text}" for name, text in lines.items()), *declined])
 
 
+@dataclass(frozen=True)
+class Offer:
+    """An implementation's least cost on one thread, and how it gets there."""
+
+    cycles: float
+    tiling: Tiling
+    blocks: Blocks
+
+
 def on_numpy(problem: Problem, target: Target, reason: str) -> Plan:
-    return Plan(
-        problem, "numpy", target.name, problem.guards(target.limits), dict.fromkeys(GENERATED, reason)
-    )
+    guards = problem.guards(target.limits)
+    return Plan(problem, "numpy", target.name, guards, declined=dict.fromkeys(GENERATED, reason))
 
 
 def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> Plan:
@@ -95,39 +123,52 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
     offers = {name: offer(problem, target, name, way) for name in GENERATED if not declined[name]}
     if not offers:
         raise UnsupportedError(f"impl {impl}: {declined[impl or 'packed']}")
-    chosen = min(offers, key=lambda name: offers[name][0] / (DIRECT_MARGIN if name == "direct" else 1))
-    cost, tiling, blocks = offers.pop(chosen)
-    for name, (other, *_) in offers.items():
-        declined[name] = f"estimated at {other / cost:.2f} times the cycles of {chosen}"
+    chosen = min(offers, key=lambda name: offers[name].cycles / (DIRECT_MARGIN if name == "direct" else 1))
+    best = offers.pop(chosen)
+    for name, other in offers.items():
+        declined[name] = f"estimated at {other.cycles / best.cycles:.2f} times the cycles of {chosen}"
     del declined[chosen]
 
-    worth = int(problem.batch * cost / target.costs.thread)
-    estimate = functools.cache(functools.partial(cycles, problem, target, tiling, blocks))
-    sizes, tile = (problem.batch, problem.mb, problem.oc), (tiling.rows, tiling.width)
-    pieces = shares = partition(sizes, tile, max(1, min(cpus, worth)), estimate)
-    if len(shares) > 1:
-        pieces = subdivide(shares, tile, worth // (4 * len(shares)), estimate)
-        m, n = max(piece.rows for piece in pieces), max(piece.columns for piece in pieces)
-        _, blocks = best_blocks(problem, target, tiling, m, n)
-    tiling = tiling.paced(prefetch_pace(problem, tiling, blocks))
-    routines = routines_for(problem, target, tiling)
-    routines |= THREAD_ROUTINES if len(shares) > 1 else {}
-    cache.require(routines.values(), target.isa)
-    schedule = Schedule(target, way, tiling, blocks, tuple(shares), tuple(pieces), routines, worth > 1)
+    schedule = _schedule(problem, target, way, best, cpus)
+    cache.require(schedule.routines, target.isa)
     return Plan(problem, chosen, target.name, guards, declined, schedule)
 
 
-def offer(problem: Problem, target: Target, impl: str, way: Way) -> tuple[float, Tiling, Blocks]:
-    """An implementation's least cost on one thread, and how it gets there."""
+def offer(problem: Problem, target: Target, impl: str, way: Way) -> Offer:
     offers = []
     for tiling in tilings(problem, target, impl, way.operand):
         cost, blocks = best_blocks(problem, target, tiling, problem.mb, problem.oc)
-        offers.append((cost, tiling, blocks))
-    return min(offers, key=itemgetter(0))
+        offers.append(Offer(cost, tiling, blocks))
+    return min(offers, key=lambda offer: offer.cycles)
+
+
+def _schedule(problem: Problem, target: Target, way: Way, alone: Offer, cpus: int) -> Schedule:
+    tiling, blocks = alone.tiling, alone.blocks
+    worth = int(problem.products * alone.cycles / target.costs.thread)
+    estimate = functools.cache(functools.partial(cycles, problem, target, tiling, blocks))
+    sizes, tile = (problem.products, problem.mb, problem.oc), (tiling.rows, tiling.width)
+    pieces = shares = partition(sizes, tile, max(1, min(cpus, worth)), estimate)
+    if len(shares) > 1:
+        pieces = subdivide(shares, tile, worth // (LEAST_PIECE * len(shares)), estimate)
+        m, n = max(piece.rows for piece in pieces), max(piece.columns for piece in pieces)
+        _, blocks = best_blocks(problem, target, tiling, m, n)
+    tiling = replace(tiling, pace=prefetch_pace(problem, tiling, blocks))
+    return Schedule(
+        target=target,
+        way=way,
+        tiling=tiling,
+        blocks=blocks,
+        shares=tuple(shares),
+        pieces=tuple(pieces),
+        kernels=kernels_for(problem, tiling, tail=False),
+        tail_kernels=kernels_for(problem, tiling, tail=True),
+        finish=finish_for(problem, target),
+        scalable=worth > 1,
+    )
 
 
 def _objection(problem: Problem, name: str, forced: str | None, guards: tuple[str, ...]) -> str:
-    if problem.panel:
+    if problem.layout(Panels):
         return "" if name == "packed" else "the layer keeps its weights in panels"
     if forced and name != forced:
         return f"{forced} was chosen by impl= or by the layer"
@@ -135,30 +176,23 @@ def _objection(problem: Problem, name: str, forced: str | None, guards: tuple[st
         return "quantised weights are kept in panels"
     if name == "direct" and guards and not forced:
         return f"guards: {', '.join(guards)}"
-    if name == "direct" and not problem.oc_contiguous:
-        return "the weights are not OC-contiguous"
-    if name == "dot" and not problem.ic_contiguous:
-        return "the weights are not IC-contiguous"
-    if name != "packed" and problem.operands & {"wei_zero", "src_zero" if name == "dot" else ""}:
-        return "zero points are removed while packing"
-    return ""
+    if not layout_for(problem, name):
+        return f"the weights are not {'OC' if name == 'direct' else 'IC'}-contiguous"
+    needs_packing = "wei_zero" in problem.operands or (name == "dot" and "src_zero" in problem.operands)
+    return "zero points are removed while packing" if needs_packing and name != "packed" else ""
 
 
-def routines_for(problem: Problem, target: Target, tiling: Tiling) -> dict[str, Routine]:
-    sums = accumulator(problem.src)
-    finish = Finish(sums, problem.out, activations.split(problem.activation)[0], target.tuning.lmul)
-    plain = finish == replace(finish, out=sums, activation="") and not problem.operands & {
-        "mul",
-        "add",
-        "scale",
-    }
-    routines: dict[str, Routine | None] = {
-        **tiling.kernels(problem.mb, problem.oc),
-        "pack_src": tiling.pack_src,
-        "pack_wei": tiling.pack_wei,
-        "finish": None if plain else finish,
-        "share": Share(),
-        "enter": Enter(),
-        "lookup": Lookup(),
-    }
-    return {name: routine for name, routine in routines.items() if routine}
+def kernels_for(problem: Problem, tiling: Tiling, *, tail: bool) -> dict[int, Routine]:
+    """The micro-kernels for whole tiles, or for the tail, by height: the tallest first."""
+    if not (tiling.tail if tail else problem.oc >= tiling.width):
+        return {}
+    needed = sorted(heights(problem.mb, tiling.tallest(problem.oc)), reverse=True)
+    return {height: tiling.kernel(height, tail=tail) for height in needed}
+
+
+def finish_for(problem: Problem, target: Target) -> Finish | None:
+    """The epilogue, unless the sums are the result."""
+    sums, activation = accumulator(problem.src), activations.split(problem.activation)[0]
+    if problem.out == sums and not activation and problem.operands.isdisjoint(["mul", "add", "scale"]):
+        return None
+    return Finish(sums, problem.out, activation, target.tuning.lmul)

@@ -6,7 +6,7 @@ import numpy as np
 
 from brgemm.arrays import BFLOAT16, Array, cast
 from brgemm.errors import InvalidArgumentError
-from brgemm.primitives.gemm.problem import ceil_div
+from brgemm.integers import ceil_div
 
 FLOAT32 = np.dtype(np.float32)
 GROUP = 32

@@ -22,10 +22,11 @@ from numpy.lib import format as npy
 from brgemm import arrays, files
 from brgemm.arrays import Array
 from brgemm.errors import BrgemmError, InvalidArgumentError, UnsupportedError, invalid
+from brgemm.integers import ceil_div
 from brgemm.isa.formats import FORMATS
 from brgemm.kernels import activations
-from brgemm.primitives.gemm.problem import ceil_div
-from brgemm.primitives.gemm.weights import Options, Weights
+from brgemm.primitives.gemm.options import Options
+from brgemm.primitives.gemm.weights import Weights
 
 FORMAT = 1
 ARRAYS = ("data", "bias", "scale", "zero_point")
@@ -76,9 +77,9 @@ def from_records(records: list[Array]) -> tuple[Weights, dict[str, Any]]:
     # Kernels trust these sizes, so they are checked even though the checksum held.
     format = FORMATS.get(weights.format)
     rows = ceil_div(weights.ic, format.steps) * format.rows if format else weights.ic
-    expected = (
-        (ceil_div(weights.oc, weights.panel), rows, weights.panel) if weights.panel else (weights.oc, rows)
-    )
+    in_panels = weights.data.ndim == 3
+    width = weights.data.shape[-1]
+    expected = (ceil_div(weights.oc, width), rows, width) if in_panels else (weights.oc, rows)
     types = {"data": format.stored if format else weights.type, "scale": "float32", "zero_point": "int16"}
     for name, x in found.items():
         type = arrays.type_name(x.dtype)

@@ -2,48 +2,60 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
-from brgemm.isa.elements import ELEMENTS
+from brgemm.integers import ceil_div
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.kernels.dot import Dot
-from brgemm.kernels.nest import Tile, edge, temporaries
+from brgemm.kernels.nest import TileShape, edge
 from brgemm.kernels.packing import PackSrc, PackWeights
-from brgemm.primitives.gemm.problem import Problem, ceil_div, last_pitch
+from brgemm.kernels.product import Product, product_for
+from brgemm.kernels.tile import Tile
+from brgemm.primitives.gemm.layout import Columns, Layout, Panels, Rows
+from brgemm.primitives.gemm.problem import Problem
 
 DOT_GROUPS = 16  # register groups for a dot tile's sums and operands
+WIDENING_GROUPS = 3  # of those, for operands on their way to the operand type
 WIDE_REGISTERS = 8  # sums that hide a multiply-add's latency
 PACES = (0, 1, 2, 4)  # the values of Tile.prefetch
+
+Shape: TypeAlias = TileShape | Dot
 
 
 @dataclass(frozen=True)
 class Tiling:
-    tile: Tile | Dot
-    tail: Tile | Dot | None  # for the last columns
-    width: int
+    """The micro-kernels of one way to run a problem, and what is rearranged for them."""
+
+    layout: Layout  # in which the weights are read
+    operand: str
+    tile: Shape
+    tail: Shape | None  # for the last columns
+    width: int  # of `tile`
     pack_src: PackSrc | None = None
-    pack_wei: PackWeights | None = None
+    pack_weights: PackWeights | None = None
+    pace: int = 0  # steps between the prefetches of `tile`, or 0 for none
 
     @property
     def rows(self) -> int:
-        """Blocks and shares are multiples of this, so that only the very last row group is short."""
+        """Blocks and shares are multiples of this."""
         return (self.tail or self.tile).rows
 
-    def paced(self, steps: int) -> "Tiling":
-        """With that many steps between prefetches, if the tile makes any."""
-        if isinstance(self.tile, Tile) and self.tile.prefetch:
-            return replace(self, tile=replace(self.tile, prefetch=steps))
-        return self
+    def tallest(self, oc: int) -> int:
+        """The most rows in a group."""
+        return self.tile.rows if oc >= self.width else self.rows
 
-    def kernels(self, rows: int, columns: int) -> dict[str, Tile | Dot]:
-        """The micro-kernels that an output of this size needs, by their names in the driver's record."""
-        kernels = {}
-        for name, tile in (("tile", self.tile if columns >= self.width else None), ("tail", self.tail)):
-            if tile and rows >= tile.rows:
-                kernels[f"{name}_full"] = tile
-            if tile and rows % tile.rows:
-                kernels[f"{name}_last"] = replace(tile, rows=rows % tile.rows)
-        return kernels
+    def kernel(self, height: int, *, tail: bool) -> Tile | Dot:
+        shape = self.tail if tail else self.tile
+        assert shape
+        shape = replace(shape, rows=height)
+        return shape if isinstance(shape, Dot) else Tile(shape, 0 if tail else self.pace)
+
+
+def heights(rows: int, tallest: int) -> set[int]:
+    """Of the groups into which the driver cuts that many rows."""
+    groups = ceil_div(rows, tallest)
+    return {rows // groups, ceil_div(rows, groups)}
 
 
 def panel_vectors(target: Target, format: str) -> int:
@@ -51,75 +63,94 @@ def panel_vectors(target: Target, format: str) -> int:
     return 1 if FORMATS[format].block and target.tuning.lmul > 1 else target.tuning.vectors
 
 
-def panel_width(target: Target, format: str) -> int:
-    return panel_vectors(target, format) * target.tuning.lmul * target.isa.lanes
+def panels_for(target: Target, format: str) -> Panels:
+    return Panels(format, panel_vectors(target, format) * target.tuning.lmul * target.isa.lanes)
+
+
+def layout_for(problem: Problem, impl: str) -> Layout | None:
+    """The layout in which an implementation would read the weights, if there is one."""
+    if impl == "dot":
+        return problem.layout(Rows)
+    return problem.layout(Columns) if impl == "direct" else next(iter(problem.layouts), None)
 
 
 def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterator[Tiling]:
+    layout = layout_for(problem, impl)
+    assert layout
     if impl == "dot":
-        yield from _dots(problem, target, operand)
+        yield from _dots(problem, target, layout, operand)
         return
     # Weights are staged through L1 if they must be rearranged, and may be if decoding them is dear.
-    must = (impl == "packed" and not problem.panel) or "wei_zero" in problem.operands
-    if not must:
-        yield from _tiles(problem, target, operand, None)
-    if must or (problem.panel and problem.format != operand):
-        transposed = not (problem.panel or problem.oc_contiguous)
-        stage = PackWeights(problem.format, operand, panel_width(target, problem.format), transposed)
-        yield from _tiles(problem, target, operand, stage)
+    in_panels = isinstance(layout, Panels)
+    must_stage = (impl == "packed" and not in_panels) or "wei_zero" in problem.operands
+    if not must_stage:
+        yield from _tiles(problem, target, layout, operand, None)
+    if must_stage or (in_panels and layout.format != operand):
+        width = panels_for(target, layout.format).width
+        stage = PackWeights(layout.format, operand, width, transposed=isinstance(layout, Rows))
+        yield from _tiles(problem, target, layout, operand, stage)
 
 
-def _dots(problem: Problem, target: Target, operand: str) -> Iterator[Tiling]:
+def _dots(problem: Problem, target: Target, layout: Layout, operand: str) -> Iterator[Tiling]:
     # One LMUL for every tile, since it fixes the order of summation. LMUL 1 loads at two thirds the rate.
     lmul = min(2, target.isa.lmuls[-1])
-    groups = DOT_GROUPS if problem.src == problem.format == operand else DOT_GROUPS - 3
-    # In a fixed order, the rows that pass by a lone column take turns in two groups.
-    tallest = 4 if problem.oc > 1 else groups - 5 if target.isa.in_order else 6
+    groups = DOT_GROUPS if problem.src == layout.format == operand else DOT_GROUPS - WIDENING_GROUPS
+    if problem.oc > 1:
+        tallest = 4
+    elif target.isa.in_order:
+        tallest = groups - 5  # in a fixed order, the rows that pass by a lone column take turns in two groups
+    else:
+        tallest = 6
     for rows in range(1, min(tallest, problem.mb) + 1):
+        # Each column takes a group for each of its sums, and one for its weights.
         columns = max(1, min(problem.oc, (groups - rows) // (rows + 1)))
-        tile = Dot(rows, columns, lmul, problem.src, problem.format, operand)
-        yield Tiling(
-            tile, replace(tile, columns=problem.oc % columns) if problem.oc % columns else None, columns
-        )
+        tile = Dot(rows, columns, lmul, problem.src, layout.format, operand)
+        tail = replace(tile, columns=problem.oc % columns) if problem.oc % columns else None
+        yield Tiling(layout, operand, tile, tail, columns)
 
 
-def _tiles(problem: Problem, target: Target, operand: str, stage: PackWeights | None) -> Iterator[Tiling]:
+def _tiles(
+    problem: Problem, target: Target, layout: Layout, operand: str, stage: PackWeights | None
+) -> Iterator[Tiling]:
     isa, tuning, mb = target.isa, target.tuning, problem.mb
-    format, panel = operand if stage else problem.format, panel_vectors(target, problem.format)
-    spare = temporaries(isa, format, operand)
-    most = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, isa.tile_rows(panel, tuning.lmul, spare))
-    if most < 1 or (FORMATS[format].block and mb > most):
-        return
-    vectors = panel if stage else _widened(problem, target, operand)
-    width, prefetch = vectors * tuning.lmul * isa.lanes, int(tuning.prefetch and vectors == panel)
+    product = product_for(operand, operand if stage else layout.format, operand)
+    panel, spare = panel_vectors(target, layout.format), product.temporaries(isa)
+    tallest = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, isa.tile_rows(panel, tuning.lmul, spare))
+    if tallest < 1 or (product.format.block and mb > tallest):
+        return  # decoding in registers pays only if it is done once
+    vectors = panel if stage else _widened(problem, target, layout, product)
+    width = vectors * tuning.lmul * isa.lanes
     converts = problem.src != operand or "src_zero" in problem.operands or problem.depth != problem.ic
 
-    for rows in sorted({min(mb, most), ceil_div(mb, ceil_div(mb, most))}, reverse=True):
-        tile = Tile(
-            rows, vectors, tuning.lmul, False, panel, tuning.unroll, operand, format, operand, prefetch
-        )
-        tail = edge(tile, isa, problem.oc % width)
+    for rows in sorted({min(mb, tallest), max(heights(mb, tallest))}, reverse=True):
+        tile = TileShape(rows, vectors, tuning.lmul, panel, tuning.unroll, product)
+        tail = edge(tile, isa, problem.oc % width) if problem.oc % width else None
+        pace = int(tuning.prefetch and vectors == panel)
+        in_place = Tiling(layout, operand, tile, tail, width, pack_weights=stage, pace=pace)
         if converts or (mb > 1 and problem.ic >= target.limits.small_ic):
-            yield Tiling(tile, tail, width, PackSrc(problem.src, operand, tuning.unroll), stage)
+            yield replace(in_place, pack_src=PackSrc(problem.src, operand, tuning.unroll))
         if converts:
             continue
-        if tail and isa.arch == "riscv64":
+        if tail and isa.backend.free_tails:
             # Rows that are read in place can be grouped otherwise for the tail, whose sums take less room.
             room = min(MAX_ROWS, mb, isa.tile_rows(tail.vectors, tail.lmul, spare))
-            tail = replace(tail, rows=max(rows, room // rows * rows))
-        yield Tiling(tile, tail, width, None, stage)
+            in_place = replace(in_place, tail=replace(tail, rows=max(rows, room // rows * rows)))
+        yield in_place
 
 
-def _widened(problem: Problem, target: Target, operand: str) -> int:
+def _widened(problem: Problem, target: Target, layout: Layout, product: Product) -> int:
     """A tile's vectors. With a row or two, panels side by side keep more sums and more streams in flight."""
-    isa, lmul, mb, native = target.isa, target.tuning.lmul, problem.mb, problem.format == operand
-    vectors, size = panel_vectors(target, problem.format), ELEMENTS[FORMATS[problem.format].stored].size
-    narrow_end = problem.panel and last_pitch(problem.oc, problem.panel, size) < problem.panel
-    load_bound = problem.panel and native and isa.in_order
-    if mb > 2 or narrow_end or load_bound:
+    isa, lmul, mb = target.isa, target.tuning.lmul, problem.mb
+    vectors, native = panel_vectors(target, layout.format), product.b == product.operand
+    if isinstance(layout, Panels):
+        narrow_end = layout.last_pitch(problem.oc) < layout.width
+        load_bound = native and isa.in_order
+        if narrow_end or load_bound:
+            return vectors
+    if mb > 2:
         return vectors
-    # On x86, a weight that is used once goes from memory straight into its multiply-add.
-    spare = 0 if mb == 1 and native and isa.arch == "x86_64" else temporaries(isa, problem.format, operand)
+    # A weight that is used once can go from memory straight into its multiply-add.
+    spare = 0 if mb == 1 and native and isa.backend.memory_operands else product.temporaries(isa)
     while mb * 2 * vectors * lmul <= WIDE_REGISTERS and isa.tile_rows(2 * vectors, lmul, spare) >= mb:
         vectors *= 2
     return vectors

@@ -1,4 +1,4 @@
-"""Checked weights, with what belongs to each output channel, and the options of a call."""
+"""Checked weights, with what belongs to each output channel."""
 
 import functools
 import math
@@ -9,51 +9,11 @@ import numpy as np
 
 from brgemm import arrays
 from brgemm.arrays import Array
-from brgemm.errors import choice, integer, invalid
-from brgemm.isa.capabilities import BYTES
-from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.targets import Target
-from brgemm.kernels import activations
-from brgemm.kernels.activations import Activation
-from brgemm.primitives.gemm import quantize
-from brgemm.primitives.gemm.plan import IMPLEMENTATIONS
-from brgemm.primitives.gemm.problem import last_pitch
-from brgemm.runtime import selection
-from brgemm.runtime.pool import MAX_THREADS
-
-
-@dataclass(frozen=True)
-class Options:
-    target: Target
-    named: str | None  # the target that was asked for. NumPy does not stand in when that one cannot run
-    threads: int | None = None
-    impl: str | None = None
-    activation: Activation = None
-    out_dtype: str | None = None
-    out_zero_point: int = 0
-    team: int = 0  # the address of an OpenMP runtime's GOMP_parallel, whose threads stand in for the pool
-
-    @classmethod
-    def check(
-        cls,
-        target: Any,
-        threads: Any,
-        impl: Any = None,
-        activation: Any = None,
-        out_dtype: Any = None,
-        out_zero_point: Any = 0,
-    ) -> "Options":
-        resolved = selection.resolve(target)
-        selection.check_runnable(resolved)
-        return cls(
-            resolved,
-            selection.requested(target),
-            None if threads is None else integer("threads", threads, 1, MAX_THREADS),
-            None if impl is None else choice("impl", impl, (*IMPLEMENTATIONS, "jit")),
-            activations.check(activation),
-            None if out_dtype is None else arrays.parse_type("out_dtype", out_dtype),
-            _zero_point("out_zero_point", out_zero_point),
-        )
+from brgemm.errors import invalid
+from brgemm.isa.capabilities import has_integer_sums
+from brgemm.isa.elements import element, limits
+from brgemm.primitives.gemm import options, quantize
+from brgemm.primitives.gemm.layout import Layout, Panels, layouts_of
 
 
 @dataclass(frozen=True)
@@ -70,23 +30,24 @@ class Weights:
     @classmethod
     def check(
         cls,
-        wei: Any,
-        bias: Any,
-        scale: Any,
-        zero_point: Any,
-        src_zero_point: Any,
-        list_type: np.dtype[Any] | None,
+        wei: object,
+        bias: object = None,
+        *,
+        scale: object = None,
+        zero_point: object = None,
+        src_zero_point: object = None,
+        list_type: np.dtype[Any] | None = None,
     ) -> "Weights":
+        """`list_type` is the type that lists of numbers take."""
         data = arrays.read("wei", wei, list_type)
         if not 2 <= data.ndim <= 5:
             raise invalid("the shape of wei", data.shape, "must have 2 to 5 dimensions, OC first")
         type = arrays.type_name(data.dtype)
         weights = cls(data.reshape(len(data), math.prod(data.shape[1:])), data.shape, type, type)
-        return replace(weights, bias=weights._bias(bias, list_type)).requantized(
-            scale, zero_point, src_zero_point
-        )
+        weights = weights.with_bias(bias, list_type)
+        return weights.requantized(scale=scale, zero_point=zero_point, src_zero_point=src_zero_point)
 
-    def requantized(self, scale: Any, zero_point: Any, src_zero_point: Any) -> "Weights":
+    def requantized(self, *, scale: object, zero_point: object = None, src_zero_point: object) -> "Weights":
         """With other integer parameters. None keeps the present one."""
         given = {"scale": scale, "wei_zero_point": zero_point, "src_zero_point": src_zero_point}
         changes: dict[str, Any] = {}
@@ -94,11 +55,13 @@ class Weights:
             if value is None:
                 continue
             values = arrays.read(name, value)
-            if self.type not in BYTES:
+            if not has_integer_sums(self.type):
                 if name == "scale" or values.any():
                     raise invalid(name, value, f"is only for int8 and uint8 operands, and wei is {self.type}")
+            elif name == "wei_zero_point" and not element(self.type).is_byte and values.any():
+                raise invalid(name, value, f"is only for int8 and uint8, not {self.type}")
             elif name == "src_zero_point":
-                changes[name] = _zero_point(name, values)
+                changes[name] = options.zero_point(name, values)
             elif name == "scale":
                 if (
                     values.dtype.kind == "c"
@@ -118,17 +81,17 @@ class Weights:
             )
         return np.broadcast_to(values.reshape(-1), self.oc).copy()
 
-    def _bias(self, value: Any, list_type: np.dtype[Any] | None) -> Array | None:
+    def with_bias(self, value: object, list_type: np.dtype[Any] | None = None) -> "Weights":
         if value is None:
-            return None
+            return replace(self, bias=None)
         bias = arrays.read("bias", value, list_type)
         if bias.shape != (self.oc,):
             raise invalid("the shape of bias", bias.shape, f"must be ({self.oc},), one value for each OC")
-        if self.type in BYTES and bias.dtype.kind in "iu":
+        if has_integer_sums(self.type) and bias.dtype.kind in "iu":
             bias = _integers("bias", bias, "int32").astype(np.int32, copy=False)
-        elif arrays.type_name(bias.dtype) in ("float16", "bfloat16"):
+        elif element(arrays.type_name(bias.dtype)).is_float:
             bias = arrays.cast(bias, np.dtype(np.float32))
-        return np.ascontiguousarray(bias)
+        return replace(self, bias=np.ascontiguousarray(bias))
 
     @property
     def oc(self) -> int:
@@ -139,18 +102,13 @@ class Weights:
         return math.prod(self.shape[1:])
 
     @property
-    def panel(self) -> int:
-        return self.data.shape[2] if self.data.ndim == 3 else 0
+    def layouts(self) -> tuple[Layout, ...]:
+        return layouts_of(self.data, self.format)
 
     def rows(self) -> Array:
         """The stored row of each output channel, out of any panels."""
-        if not self.panel:
-            return self.data
-        panels, rows, width = self.data.shape
-        pitch = last_pitch(self.oc, width, self.data.itemsize)
-        whole = self.data[:-1].transpose(0, 2, 1).reshape((panels - 1) * width, rows)
-        last = self.data[-1].reshape(-1)[: rows * pitch].reshape(rows, pitch).T
-        return np.concatenate([whole, last])[: self.oc]
+        panels = [layout for layout in self.layouts if isinstance(layout, Panels)]
+        return panels[0].rows(self.data, self.oc) if panels else self.data
 
     def matrix(self) -> Array:
         return quantize.decode(self.rows(), self.format, self.ic)
@@ -163,17 +121,9 @@ def zero_operand(zero_point: int) -> Array | None:
 
 
 def _integers(name: str, values: Array, type: str) -> Array:
-    limits = ELEMENTS[type].limits
-    assert limits
+    low, high = limits(type)
     if values.dtype.kind not in "iu" or (
-        values.size and not limits[0] <= int(values.min()) <= int(values.max()) <= limits[1]
+        values.size and not low <= int(values.min()) <= int(values.max()) <= high
     ):
         raise invalid(name, values.tolist(), f"must hold integers that fit {type}")
     return values
-
-
-def _zero_point(name: str, value: Any) -> int:
-    if value is None or (type(value) is int and not value):
-        return 0
-    values = arrays.read(name, value)
-    return integer(name, values.item() if values.size == 1 else value, -128, 255)

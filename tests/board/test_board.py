@@ -40,7 +40,7 @@ SHAPE = 7, 67, 35  # compiling under emulation is slow, so most tests share thes
 
 
 @pytest.fixture
-def jit(kernels_only):
+def jit():
     if HOST.name == "numpy":
         pytest.skip(HOST.note)
 

@@ -212,12 +212,13 @@ def test_ir_and_asm_show_the_plans_kernel(cli):
         "--dtype s8 --out-dtype u8 --activation silu",
     ],
 )
-def test_run_checks_a_problem_under_qemu(cli, kernels_only, options):
+def test_run_checks_a_problem_under_qemu(cli, options):
     printed = cli(f"run mb7ic70oc37 --target spacemit-x60 {options}")
     assert "spacemit-x60, emulated by QEMU" in printed
     assert "check    passed" in printed
 
 
+@pytest.mark.fallback
 def test_run_says_why_numpy_ran(cli):
     printed = cli("run ic8oc8 --dtype float64 --target rvv256")
     assert "impl     numpy: there is no kernel for float64" in printed

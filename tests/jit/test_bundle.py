@@ -14,9 +14,12 @@ from brgemm.isa.capabilities import BYTES, QUANTIZED
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache, profiles
 from brgemm.kernels import activations
-from brgemm.primitives.gemm import dispatch, inventory
+from brgemm.primitives import inventory
+from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.checks import check_call
-from brgemm.primitives.gemm.weights import Options, Weights
+from brgemm.primitives.gemm.inventory import routines
+from brgemm.primitives.gemm.options import Options
+from brgemm.primitives.gemm.weights import Weights
 from brgemm.primitives.layer import InnerProduct
 from brgemm.runtime import selection
 from brgemm.runtime.native import Native
@@ -69,8 +72,11 @@ def random_plan(rng, target, row):
         return InnerProduct(wei, target=target.name, quantize=quantize, **settings, **integers).explain(
             src, add=add
         )
-    options = Options.check(target.name, threads, impl, activation, out)
-    call = check_call(src, Weights.check(wei, None, *integers.values(), None), options, None, None, add)
+    options = Options.check(
+        target=target.name, threads=threads, impl=impl, activation=activation, out_dtype=out
+    )
+    integers["zero_point"] = integers.pop("wei_zero_point")
+    call = check_call(src, Weights.check(wei, **integers), options, add=add)
     return dispatch.plan_for(dispatch.suit_layout(call, impl).problem, options)
 
 
@@ -87,11 +93,11 @@ def test_no_random_call_needs_a_routine_that_is_not_listed(target, monkeypatch):
     for row in inventory.rows(target):
         if row.src in BYTES and (row.src, row.weights) != ("uint8", "int8"):
             continue  # these rows are alike, and are slow to list
-        listed = inventory.routines(target, row) | inventory.runtime(target)
+        listed = routines(target, row) | inventory.runtime(target)
         for _ in range(60):
             machine.asked.clear()
             plan = random_plan(rng, target, row)
-            assert {*plan.schedule.routines.values(), *machine.asked} - listed == set(), plan
+            assert {*plan.schedule.routines, *machine.asked} - listed == set(), plan
 
 
 @pytest.fixture

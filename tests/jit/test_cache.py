@@ -11,11 +11,12 @@ import pytest
 from support import assert_exact, finish, ints, needs_avx2, product, run_python, start_python
 
 import brgemm
-from brgemm import files
+from brgemm import files, tables
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache
 from brgemm.kernels.dot import Dot
-from brgemm.primitives.gemm import dispatch, executor
+from brgemm.primitives.gemm import record
+from brgemm.runtime.job import Job
 from brgemm.runtime.native import native
 
 ROUTINE, ISA = Dot(1, 1, 1), TARGETS["rvv256"].isa
@@ -145,17 +146,17 @@ def test_a_digest_is_the_same_in_every_process():
 
 
 @needs_avx2
-def test_kernels_and_memory_level_off_as_the_batch_grows(kernels_only, monkeypatch):
+def test_kernels_and_memory_level_off_as_the_batch_grows(monkeypatch):
     src, wei = ints(2000, 70), ints(40, 70)
     layer, expected = brgemm.InnerProduct(wei, threads=1), product(src, wei)
-    monkeypatch.setattr(dispatch, "REMEMBERED", 16)
+    monkeypatch.setattr(tables, "MOST_KEYS", 16)
     before = len(native()._addresses)
 
     def run(sizes):
         for mb in sizes:
             assert_exact(layer(src[:mb]), expected[:mb])
         gc.collect()
-        return len(native()._addresses) - before, sum(type(x) is executor.Job for x in gc.get_objects())
+        return len(native()._addresses) - before, sum(type(x) is Job for x in gc.get_objects())
 
     kernels, jobs = run(range(1, 200))
     more_kernels, more_jobs = run(range(200, 2001, 7))
@@ -168,7 +169,7 @@ def test_kernel_count_is_bounded_as_shapes_vary(target):
     routines, generator = set(), np.random.default_rng(0)
     for mb, ic, oc in np.exp(generator.uniform(0, 8, (400, 3))).astype(int):
         src, wei = np.empty((mb, ic), np.float32), np.empty((oc, ic), np.float32)
-        routines |= set(brgemm.explain(src, wei, target=target).schedule.routines.values())
+        routines |= set(brgemm.explain(src, wei, target=target).schedule.routines)
     assert len(routines) < 150
 
 
@@ -180,5 +181,5 @@ def test_scratch_stays_within_a_few_l2_sizes(target, dtype):
         for order in "CF":
             src, wei = np.empty((mb, ic), dtype), np.empty((oc, ic), dtype, order)
             plan = brgemm.explain(src, wei, target=target, threads=1)
-            scratch = executor._geometry(plan.problem, plan.schedule)["share_bytes"]
+            scratch = record.scratch_for(plan.problem, plan.schedule).size
             assert scratch <= 4 * plan.schedule.target.caches.l2

@@ -94,7 +94,7 @@ def test_unusual_parameters(target, activation, expected):
 def test_parameters_do_not_multiply_the_kernels():
     src, wei, _ = operands(7, 67, 131)
     plain, low, high = (
-        set(brgemm.explain(src, wei, target="rvv256", activation=x).schedule.routines.values())
+        set(brgemm.explain(src, wei, target="rvv256", activation=x).schedule.routines)
         for x in (None, Clamp(0, 1), Clamp(0, 6))
     )
     assert low == high
@@ -103,7 +103,7 @@ def test_parameters_do_not_multiply_the_kernels():
 
 @pytest.mark.parametrize("impl", IMPLS)
 @pytest.mark.parametrize("target", CORES)
-def test_the_whole_epilogue_in_order(target, impl, kernels_only):
+def test_the_whole_epilogue_in_order(target, impl):
     src, wei, bias = operands(31, 67, 131)
     mul, add, options = ints(31, 131), ints(31, 131), {"target": target, "impl": impl}
     expected = product(src, wei, bias).clip(-9, 20) * mul + add
@@ -129,6 +129,7 @@ def test_mul_and_add_broadcast(target, shape):
     assert_exact(layer(src), plain)
 
 
+@pytest.mark.fallback
 def test_a_float64_side_is_not_narrowed():
     src, wei, add = ints(3, 19), ints(21, 19), floats(21, dtype=np.float64)
     assert_exact(brgemm.inner_product(src, wei, add=add, target="rvv256"), product(src, wei) + add)

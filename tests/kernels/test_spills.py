@@ -12,8 +12,10 @@ from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE
 from brgemm.isa.targets import MAX_ROWS, TARGETS
 from brgemm.jit import compiler
 from brgemm.kernels.dot import Dot
+from brgemm.primitives.gemm.layout import dense
+from brgemm.primitives.gemm.plan import kernels_for
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import panel_width, tilings
+from brgemm.primitives.gemm.tiles import panels_for, tilings
 
 MULTIPLY_ADD = re.compile(r"\bv[fw]*(macc|madd)")
 WHOLE_STORE, WHOLE_LOAD = re.compile(r"\bvs[1248]r\.v"), re.compile(r"\bvl[1248]r(e\d+)?\.v")
@@ -44,27 +46,28 @@ def spills(assembly):
 
 def test_a_spill_would_be_seen():
     isa = TARGETS["rvv256"].isa
-    plain = Problem(100, 100, 100, panel=panel_width(TARGETS["rvv256"], "float32"))
-    tile = next(tilings(plain, TARGETS["rvv256"], "packed", "float32")).tile
-    found = spills(compiler.assembly(replace(tile, rows=isa.registers // tile.lmul + 1), isa))
+    plain = Problem(100, 100, 100, layouts=(panels_for(TARGETS["rvv256"], "float32"),))
+    tiling = next(tilings(plain, TARGETS["rvv256"], "packed", "float32"))
+    found = spills(compiler.assembly(tiling.kernel(isa.registers // tiling.tile.lmul + 1, tail=False), isa))
     assert any(map(WHOLE_STORE.search, found))
     assert any(map(WHOLE_LOAD.search, found))
 
 
 def problems(target, row, way):
     """Shapes that reach every tile, as a layer keeps its weights and as a one-off call finds them."""
-    width, lanes = panel_width(target, way.packed), target.isa.lanes
+    panels = panels_for(target, way.packed)
+    width, lanes = panels.width, target.isa.lanes
     zeros = [frozenset(), frozenset(["src_zero", "wei_zero"])] if row.src in BYTES else [frozenset()]
     for mb, operands in itertools.product([*range(1, MAX_ROWS + 1), 5 * MAX_ROWS], zeros):
         # Only one or two rows get tiles that are wider than a panel, and so have longer tails.
         for tail in range(0, width * (8 if mb <= 2 else 1) + 1, lanes):
-            problem = Problem(
-                mb, 256, 8 * width + tail, 1, row.src, row.weights, way.packed, operands=operands
-            )
-            yield "packed", replace(problem, panel=width)
+            oc = 8 * width + tail
+            problem = Problem(mb, 256, oc, src=row.src, weights=row.weights, operands=operands)
+            yield "packed", replace(problem, layouts=(panels,))
             if row.weights not in QUANTIZED.values():
                 for impl in ("direct", "packed", "dot"):
-                    yield impl, replace(problem, format=row.weights)
+                    layouts = dense(row.weights, oc, 256, transposed=impl == "direct")
+                    yield impl, replace(problem, layouts=layouts)
 
 
 def planned_kernels():
@@ -75,17 +78,19 @@ def planned_kernels():
         if way := row.on(target).way:
             for impl, problem in problems(target, row, way):
                 for tiling in tilings(problem, target, impl, way.operand):
-                    for kernel in tiling.kernels(problem.mb, problem.oc).values():
-                        found.setdefault((kernel, target.isa.in_order), target)
+                    for tail in (False, True):
+                        for kernel in kernels_for(problem, tiling, tail=tail).values():
+                            found.setdefault((kernel, target.isa.in_order), target)
     return [(kernel, target) for (kernel, _), target in found.items()]
 
 
 def most_crowded(kernels):
     """Of the kernels that differ only in size, the one that needs the most registers."""
     largest = {}
-    for kernel, target in sorted(kernels, key=lambda pair: pair[0].rows * getattr(pair[0], "columns", 1)):
+    shapes = [(getattr(kernel, "shape", kernel), kernel, target) for kernel, target in kernels]
+    for shape, kernel, target in sorted(shapes, key=lambda x: x[0].rows * getattr(x[0], "columns", 1)):
         sizes = dict.fromkeys(["rows", "columns"] if isinstance(kernel, Dot) else ["rows"], 0)
-        largest[replace(kernel, **sizes), target.isa.in_order] = kernel, target
+        largest[replace(shape, **sizes), target.isa.in_order] = kernel, target
     return list(largest.values())
 
 

@@ -21,9 +21,6 @@ from support import (
 
 import brgemm
 from brgemm.isa.targets import TARGETS
-from brgemm.primitives.gemm import executor
-
-pytestmark = pytest.mark.usefixtures("kernels_only")
 
 
 @pytest.mark.parametrize("impl", IMPLS)
@@ -136,11 +133,11 @@ def test_cache_blocks(target, variant):
         for plan in (brgemm.explain(src, wei, bias, **options), layer.explain(src)):
             blocks = plan.schedule.blocks
             loops = {
-                "rows": blocks.mc < mb,
-                "columns": blocks.nc < oc,
-                "outer": blocks.ko < ic,
-                "inner": blocks.kc < blocks.ko,
-                "kept": blocks.keep,
+                "rows": blocks.rows < mb,
+                "columns": blocks.columns < oc,
+                "outer": blocks.outer_steps < ic,
+                "inner": blocks.inner_steps < blocks.outer_steps,
+                "kept": blocks.keep_staged,
                 "packed src": plan.schedule.tiling.pack_src,
             }
             reached |= {loop for loop, taken in loops.items() if taken}
@@ -159,9 +156,7 @@ def test_negative_strides_across_blocks(target, impl, variant):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("target", BOTH)
-def test_a_job_resumes_where_its_slice_ended(target, threads, variant, monkeypatch):
-    monkeypatch.setitem(executor.FIRST_SLICE, TARGETS[target].isa.arch, 1)
-    monkeypatch.setattr(executor, "SLICE_SECONDS", 0)
+def test_a_job_resumes_where_its_slice_ended(target, threads, variant, short_slices):
     options = {"target": variant(target, tiny=True), "threads": threads}
     for shape, impl in itertools.product([(37, 301, 75), (300, 45, 70)], IMPLS):
         src, wei, bias = operands(*shape)

@@ -56,7 +56,7 @@ FORMS = {**LAYOUTS, "read-only": read_only, "list": np.ndarray.tolist, "dlpack":
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("target", BOTH)
-def test_each_operand_in_each_form(target, form, kernels_only):
+def test_each_operand_in_each_form(target, form):
     plain = [*operands(5, 19, 21), ints(5, 21), ints(5, 21)]
     expected = product(*plain[:3]) * plain[3] + plain[4]
     for which in range(5):
@@ -93,7 +93,7 @@ def test_out_in_each_layout(target, form):
 
 @pytest.mark.parametrize("impl", ["direct", "packed", "dot"])
 @pytest.mark.parametrize("target", BOTH)
-def test_broadcast_operands(target, impl, kernels_only):
+def test_broadcast_operands(target, impl):
     src, bias = np.broadcast_to(ints(19), (5, 19)), np.broadcast_to(np.float32(3), 21)
     for part in (ints(19), ints(21, 1), ints(1, 1)):
         wei = np.broadcast_to(part, (21, 19))
@@ -115,6 +115,7 @@ def test_out_may_overlap_any_input(target):
 
 
 @pytest.mark.parametrize("target", EVERYWHERE)
+@pytest.mark.fallback
 def test_a_repeated_call_notices_what_has_changed(target):
     src, wei, bias = operands(5, 40, 40)
     layer, out = InnerProduct(wei, bias, target=target), np.empty((5, 40), np.float32)
@@ -199,6 +200,7 @@ def test_empty_dimensions(target, impl):
         ("c8", "f4", "f4", "c8"),
     ],
 )
+@pytest.mark.fallback
 def test_types_without_a_kernel_take_numpys_precision(src, wei, bias, result):
     src, wei, bias = ints(5, 19, dtype=src), ints(21, 19, dtype=wei), ints(21, dtype=bias)
     if bias.dtype == np.float64:
@@ -209,6 +211,7 @@ def test_types_without_a_kernel_take_numpys_precision(src, wei, bias, result):
         assert_exact(y.real, product(src.real, wei, bias))
 
 
+@pytest.mark.fallback
 def test_lists_take_the_arrays_float_type():
     for dtype in (np.float16, np.float32, np.float64):
         assert inner_product([[1, 2]], np.ones((3, 2), dtype), (0.5, 1, 2)).dtype == dtype
@@ -217,6 +220,7 @@ def test_lists_take_the_arrays_float_type():
 
 
 @pytest.mark.parametrize("target", EVERYWHERE)
+@pytest.mark.fallback
 def test_tensors(target):
     torch = pytest.importorskip("torch")
     arrays = operands(5, 19, 21)

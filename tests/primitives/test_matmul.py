@@ -27,7 +27,7 @@ SHAPES = [
 
 @pytest.mark.parametrize("impl", [None, *IMPLS])
 @pytest.mark.parametrize("target", BOTH)
-def test_shapes(target, impl, kernels_only):
+def test_shapes(target, impl):
     for left, right in SHAPES:
         a, b = ints(*left), ints(*right)
         for layout in (np.array, np.asfortranarray, np.flip, misaligned):
@@ -59,7 +59,7 @@ def test_empty_dimensions(target):
 
 
 @pytest.mark.parametrize("target", BOTH)
-def test_attention_views_on_threads(target, variant, kernels_only):
+def test_attention_views_on_threads(target, variant):
     name = variant(target, tiny=True)
     q, k, v = ints(2, 13, 3, 4, 16).transpose(2, 0, 3, 1, 4)  # from one fused projection
     scores = matmul(q, k.swapaxes(-1, -2), target=name, threads=3)

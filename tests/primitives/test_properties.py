@@ -9,7 +9,6 @@ from support import BOTH, IMPLS, assert_accurate, assert_exact, floats, ints, pr
 
 import brgemm
 
-pytestmark = pytest.mark.usefixtures("kernels_only")
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 shapes = st.tuples(st.integers(1, 40), st.integers(1, 200), st.integers(1, 140))
 options = st.fixed_dictionaries({"impl": st.sampled_from([None, *IMPLS]), "threads": st.integers(1, 4)})

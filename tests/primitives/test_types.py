@@ -11,7 +11,8 @@ from support import AVX2, EVERYWHERE, IMPLS, assert_exact, ints, needs_avx2, pro
 
 import brgemm
 from brgemm import Descriptor, InnerProduct, UnsupportedError, inner_product
-from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE, X86_EXTENSIONS
+from brgemm.isa.avx2 import Avx2
+from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE
 from brgemm.isa.targets import TARGETS
 
 KINDS = {name: kind for kind, name in QUANTIZED.items()}
@@ -23,8 +24,8 @@ def ways():
     for row in TABLE.values():
         for way in row.ways:
             for choice in way.any_of:
-                x86 = choice in X86_EXTENSIONS
-                extensions = X86_EXTENSIONS if x86 else {"v", choice, *way.all_of}
+                x86 = choice in Avx2.extensions
+                extensions = Avx2.extensions if x86 else {"v", choice, *way.all_of}
                 name = "-".join([row.src, row.weights, *(["avx2"] if x86 else sorted(extensions))])
                 base, marks = ("avx2", needs_avx2) if x86 else ("rvv256", ())
                 if not x86 or row.on(TARGETS["avx2"]).way == way:
@@ -76,7 +77,7 @@ def check_row(row, target, shapes, out=None, epilogue=False, **options):
 
 
 @pytest.mark.parametrize(("row", "way", "base", "extensions"), list(ways()))
-def test_a_way_with_only_its_extensions(row, way, base, extensions, variant, kernels_only, tmp_path):
+def test_a_way_with_only_its_extensions(row, way, base, extensions, variant, tmp_path):
     target = variant(base, tiny=True, extensions=extensions)
     assert {(x.src, x.weights): x.way for x in brgemm.capabilities(target)}[row.src, row.weights] == way
     ragged = (13, 203, 2 * TARGETS[base].panel + 11)
@@ -114,7 +115,7 @@ def test_a_way_in_a_public_kernel(row, way, base, extensions, variant):
 
 @pytest.mark.parametrize("row", [x for x in ROWS if x.values[0].weights != "uint8"])
 @pytest.mark.parametrize("target", ["xuantie-c920v2", "sifive-x280", "spacemit-a100"])
-def test_a_row_at_the_other_vlens(target, row, kernels_only):
+def test_a_row_at_the_other_vlens(target, row):
     ic, oc = 131, TARGETS[target].panel + 5
     check_row(row, target, [(1, ic, oc), (8, ic, oc)], impl="packed")
 
@@ -126,6 +127,7 @@ def test_a_row_in_numpy(row):
 
 
 @pytest.mark.parametrize("row", ROWS)
+@pytest.mark.fallback
 def test_a_row_without_its_extensions(row, variant):
     needed = {name for way in row.ways for name in ("v", *way.all_of, *way.any_of)}
     sets = [("rvv256", x) for x in ([], ["v"], ["v", "zfhmin"], ["v", "zvfhmin"])]

@@ -10,7 +10,7 @@ from support import BOTH, assert_exact, finish, needs_avx2, operands, product, r
 
 import brgemm
 from brgemm.isa.targets import TARGETS
-from brgemm.primitives.gemm import executor, partition
+from brgemm.primitives.gemm import partition
 from brgemm.runtime import selection
 from brgemm.runtime.probe import read
 
@@ -35,16 +35,16 @@ def test_ctrl_c_ends_a_long_call(target):
     mb, ic, oc = (2048, 2**23, 1024) if target == "avx2" else (512, 2**17, 512)
     process = start_python(f"""
         import signal
-        from brgemm.primitives.gemm import executor
+        from brgemm.runtime import job
         signal.signal(signal.SIGINT, signal.default_int_handler)
         options, row = {{"target": {target!r}, "threads": 2}}, ones({ic})
         src, wei = np.broadcast_to(row, ({mb}, {ic})), np.broadcast_to(row, ({oc}, {ic}))
-        out, remaining = ones({mb}, {oc}), executor._remaining_slices
-        executor._remaining_slices = lambda run: print(flush=True) or remaining(run)  # it is under way
+        out, remaining = ones({mb}, {oc}), job._later_slices
+        job._later_slices = lambda *given: print(flush=True) or remaining(*given)  # it is under way
         try:
             brgemm.inner_product(src, wei, out=out, **options)
         except KeyboardInterrupt:
-            executor._remaining_slices = remaining
+            job._later_slices = remaining
             out[...] = -1
             print(time.monotonic())
             time.sleep(0.2)
@@ -94,7 +94,7 @@ def check_call(**options):
     assert_exact(brgemm.inner_product(src, wei, bias, target="rvv256", **options), product(src, wei, bias))
 
 
-def test_a_killed_worker_is_an_error_and_the_next_call_works(kernels_only):
+def test_a_killed_worker_is_an_error_and_the_next_call_works():
     check_call(threads=2)
     process = selection.machine(TARGETS["rvv256"])._worker.process
     process.kill()
@@ -104,7 +104,7 @@ def test_a_killed_worker_is_an_error_and_the_next_call_works(kernels_only):
     check_call(threads=2)
 
 
-def test_a_crash_inside_a_call_leaves_no_core_file(kernels_only, tmp_path, monkeypatch):
+def test_a_crash_inside_a_call_leaves_no_core_file(tmp_path, monkeypatch):
     machine = selection.machine(TARGETS["rvv256"])
     monkeypatch.chdir(tmp_path)
     for _ in range(2):  # the second worker starts in this folder
@@ -115,7 +115,7 @@ def test_a_crash_inside_a_call_leaves_no_core_file(kernels_only, tmp_path, monke
     check_call()
 
 
-def test_callers_take_turns_on_one_worker(kernels_only):
+def test_callers_take_turns_on_one_worker():
     layer = brgemm.InnerProduct(np.ones((40, 70), np.float32), target="rvv256")
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda t: layer(np.full((7, 70), t, np.float32)), range(60)))
@@ -163,9 +163,7 @@ def test_a_qemu_that_will_not_start_is_quoted(variant, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("target", BOTH)
-def test_pieces_are_taken_and_resumed_across_slices(target, monkeypatch):
-    monkeypatch.setattr(executor, "FIRST_SLICE", dict.fromkeys(executor.FIRST_SLICE, 1))
-    monkeypatch.setattr(executor, "SLICE_SECONDS", 0)  # so that every slice is two strips long
+def test_pieces_are_taken_and_resumed_across_slices(target, short_slices, monkeypatch):
     monkeypatch.setattr(partition, "PIECES_OVERHEAD", 2)
     rng = np.random.default_rng(0)
     src, wei = (rng.integers(-4, 5, (rows, 701)).astype(np.float32) for rows in (101, 403))

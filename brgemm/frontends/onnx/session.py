@@ -12,7 +12,7 @@ from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.model import load
 from brgemm.frontends.onnx.program import Program
 from brgemm.frontends.onnx.signature import Argument, Input
-from brgemm.primitives.gemm.weights import Options
+from brgemm.primitives.gemm.options import Options
 
 OVERRIDES_FROM = 4  # the IR version. Before it, every initializer had to be listed as an input
 
@@ -31,7 +31,7 @@ class OnnxSession:
         *,
         threads: int | None = None,
     ) -> None:
-        options = Options.check(target, threads)
+        options = Options.check(target=target, threads=threads)
         self._settings = options.named, options.threads
         model = load(path)
         graph = Graph(model)

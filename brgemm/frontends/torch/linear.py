@@ -99,7 +99,7 @@ def _wants_gradient(value: Any) -> bool:
 def _run_nested(layer: InnerProduct, src: Tensor) -> Tensor:
     """TransformerEncoder turns a padded batch into one of these."""
     parts = src.unbind()
-    result = layer(torch.cat(parts))
+    result: Any = layer(torch.cat(parts))
     return torch.nested.as_nested_tensor(list(result.split([len(part) for part in parts])))
 
 

@@ -20,7 +20,7 @@ from support import BOTH, EVERYWHERE, assert_exact, floats, ints, needs_kernels
 
 from brgemm.primitives.gemm.fallback import compute
 
-pytestmark = [needs_kernels, pytest.mark.usefixtures("kernels_only")]
+pytestmark = needs_kernels
 ONE_PRODUCT = [[op] for op in PRODUCTS]
 
 

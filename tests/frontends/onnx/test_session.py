@@ -18,7 +18,7 @@ from support import ROOT, assert_exact, floats, needs_kernels
 
 from brgemm import ExecutionError, InvalidArgumentError, UnsupportedError
 
-pytestmark = [needs_kernels, pytest.mark.usefixtures("kernels_only")]
+pytestmark = needs_kernels
 
 
 def test_weights_from_constant_nodes(remainder):

@@ -42,7 +42,7 @@ def test_guards_fire_at_their_limits_whatever_the_layout(shape, guards):
 
 
 @pytest.mark.parametrize(("shape", "guards"), [case for case in GUARDS if case[1]])
-def test_a_guard_routes_to_another_kernel(shape, guards, kernels_only):
+def test_a_guard_routes_to_another_kernel(shape, guards):
     routed = plan(*shape)
     assert routed.impl in ("packed", "dot")
     assert all(guard in routed.declined["direct"] for guard in guards)
@@ -134,7 +134,7 @@ def test_every_tile_has_one_owner_and_the_load_is_even(sizes, threads):
     assert len(shares) <= threads
     assert (owners(shares, sizes) == 1).all()
     assert all(share.row % 6 == share.column % 32 == 0 for share in shares)
-    heaviest = max(share.batches * tiles(share.rows, share.columns) for share in shares)
+    heaviest = max(share.products * tiles(share.rows, share.columns) for share in shares)
     assert heaviest <= 1.2 * sizes[0] * tiles(*sizes[1:]) / threads + 1
 
 
@@ -209,5 +209,5 @@ def test_verbose_setting(verbose, tmp_path):
 def test_row_groups_share_the_prefetching(groups, ic, pace):
     src, wei, bias = operands(groups * TARGETS["avx2"].tuning.rows, ic, 512)
     layer = brgemm.InnerProduct(wei, bias, target="avx2", threads=1, impl="packed")
-    assert layer.explain(src).schedule.tiling.tile.prefetch == pace
+    assert layer.explain(src).schedule.tiling.pace == pace
     assert_exact(layer(src), product(src, wei, bias))

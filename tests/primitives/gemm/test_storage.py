@@ -43,6 +43,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.fallback
 def test_a_file_from_any_target_loads_on_any_other(kind, path):
     dtype, options = KINDS[kind]
     src, wei = ints(3, 5, 13, dtype=dtype), ints(37, 5, 13, dtype=dtype)
@@ -189,7 +190,7 @@ def test_saving_again_keeps_a_link_and_the_files_mode(path):
 
 @pytest.mark.parametrize("impl", [None, "direct", "dot"])
 @pytest.mark.parametrize("target", EVERYWHERE[:2])
-def test_pickles_and_copies_keep_every_option(target, impl, kernels_only):
+def test_pickles_and_copies_keep_every_option(target, impl):
     src, wei, bias = operands(7, 67, 131, floats)
     layer = InnerProduct(wei, bias, target=target, impl=impl, threads=2, activation="silu")
     expected, plan = layer(src), str(layer.explain(src))

@@ -1,0 +1,172 @@
+"""The executor. A job is any operation's driver with its parameters, run on threads and in slices."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from brgemm import arrays
+from brgemm.arrays import Array
+from brgemm.integers import ceil_div, round_up
+from brgemm.isa.backend import Isa
+from brgemm.isa.records import WORD
+from brgemm.isa.targets import PAGE
+from brgemm.jit.routine import Routine
+from brgemm.runtime import cpus
+from brgemm.runtime.lookup import Lookup
+from brgemm.runtime.machine import Machine
+from brgemm.runtime.native import SPARE_BYTES, Native
+from brgemm.runtime.operands import MOST_OPERANDS, ArrayHeader, header
+from brgemm.runtime.pool import Dismiss, Worker
+from brgemm.runtime.shares import REFUSED, STATE_BYTES, UNFINISHED, Enter, EnterArguments, JobHeader, Member
+
+# Python sees Ctrl-C only between slices. They double in length until they take this long.
+SLICE_SECONDS = 0.05
+UNLIMITED = 2**62  # checkpoints
+TRUSTED_CALLS = 100  # back-to-back ones, before the CPU affinity and BRGEMM_NUM_THREADS are read again
+KEPT_BYTES = 64 << 20  # the largest workspace that waits for another call
+ROUTINES: tuple[Routine, ...] = (Enter(), Lookup())  # that every job needs
+THREAD_ROUTINES: tuple[Routine, ...] = (Worker(), Dismiss(), Member())
+
+Arrays: TypeAlias = Sequence[Array | None]  # a job's operands, the output first
+
+
+@dataclass(frozen=True)
+class Work:
+    """What an operation tells the executor. Sizes are the largest of any call that the job will run."""
+
+    driver: Routine  # written round a `Share`
+    operands: int  # how many
+    multiply_adds: int  # in all
+    between_checkpoints: int  # multiply-adds
+    threads: int = 1
+    pieces: int = 1  # at least `threads`
+    scratch: int = 0  # bytes for each thread
+    scalable: bool = False  # another number of CPUs might have given other threads
+    prepare: Routine | None = None  # also round a `Share`. It runs to its end before any driver starts
+    prepare_threads: int = 1  # at most `threads`
+    shared_scratch: int = 0  # bytes
+
+    @property
+    def routines(self) -> list[Routine]:
+        """All that the executor itself will load."""
+        own = [self.driver, self.prepare] if self.prepare else [self.driver]
+        return [*own, *ROUTINES, *(THREAD_ROUTINES if self.threads > 1 else ())]
+
+
+class _Space:
+    """A workspace. Each running call has one to itself, and idle ones wait in `_idle_spaces`."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.memory = size, arrays.aligned(size, PAGE)
+        self.address = self.memory.ctypes.data
+
+
+_idle_spaces: list[_Space] = []
+
+
+class Job:
+    """Work with its code loaded.
+
+    `parameters` is the record that the driver finds at `Share.parameters`. `threads` is the caller's own
+    limit, if any.
+    """
+
+    def __init__(
+        self, machine: Machine, isa: Isa, work: Work, parameters: bytes, *, threads: int | None
+    ) -> None:
+        assert work.operands <= MOST_OPERANDS
+        self.work, self._machine, self._isa, self._limit = work, machine, isa, threads
+        self.native = machine if isinstance(machine, Native) else None
+        # The CPUs that the work was planned for, or 0 if their number makes no difference.
+        self.cpus = cpus.available(threads) if (work.scalable or work.threads > 1) and threads != 1 else 0
+        addresses = {routine: machine.address(routine, isa) for routine in work.routines}
+        self._enter, self.lookup = addresses[Enter()], addresses[Lookup()]
+
+        shared_bytes = round_up(work.shared_scratch, STATE_BYTES)
+        thread_bytes = STATE_BYTES + round_up(work.scratch, STATE_BYTES)
+        self._space_bytes = STATE_BYTES + shared_bytes + work.threads * thread_bytes
+        one_slice = work.multiply_adds <= work.threads * isa.backend.first_slice
+        # A shortcut can run such a job with no help from Python.
+        self.brief = one_slice and self._space_bytes <= SPARE_BYTES
+        head = JobHeader.pack(
+            enter=self._enter,
+            driver=addresses[work.driver],
+            prepare=addresses[work.prepare] if work.prepare else 0,
+            pool=machine.pool_address,
+            member=addresses.get(Member(), 0),
+            operands=work.operands,
+            threads=work.threads,
+            prepare_threads=work.prepare_threads,
+            pieces=work.pieces,
+            budget=UNLIMITED if one_slice else ceil_div(isa.backend.first_slice, work.between_checkpoints),
+            shared_bytes=shared_bytes,
+            thread_bytes=thread_bytes,
+            generation=0,
+            trusted_calls=0,
+        )
+        self.record = np.frombuffer(bytearray(head + parameters), np.int64)
+
+    def __call__(self, operands: Arrays) -> bool:
+        """Run on any machine. False, with nothing written, if the operands or the CPUs do not suit."""
+        machine, headers = self._machine, np.zeros(len(operands) * ArrayHeader.SIZE // WORD, np.int64)
+        space = None if self.native else np.zeros(self._space_bytes, np.uint8)
+        with machine.mapped([*operands, self.record, space, headers]) as addresses:
+            *data, record_at, space_at, headers_at = addresses
+            machine.write(headers_at, b"".join(map(header, operands, data)))
+
+            def run_slice(space: int, size: int) -> int:
+                arguments = EnterArguments.ordered(
+                    job=record_at, space=space, operands=headers_at, slice=size
+                )
+                return machine.call(self._enter, *arguments)
+
+            if self.native:
+                return self.run(run_slice)
+            machine.start_threads(self.work.threads, self._isa)
+            return _run_slices(run_slice, space_at)
+
+    def run(self, run_slice: Callable[[int, int], int]) -> bool:
+        """Run in this process. `run_slice` takes a workspace's address and a slice, and calls `Enter`."""
+        if self.cpus and not self._gather_threads():
+            return False
+        try:
+            space = _idle_spaces.pop()
+        except IndexError:
+            space = _Space(self._space_bytes)
+        if space.size < self._space_bytes:
+            space = _Space(self._space_bytes)
+        done = _run_slices(run_slice, space.address)
+        if space.size <= KEPT_BYTES:
+            _idle_spaces.append(space)
+        return done
+
+    def _gather_threads(self) -> bool:
+        """Whether the number of CPUs is still the planned one. If so, shortcuts may trust that a while."""
+        assert self.native
+        generation = self.native.generation
+        if self.cpus != cpus.available(self._limit):
+            return False
+        if not self.native.team:
+            self.native.start_threads(self.work.threads, self._isa)
+        self.record[_GENERATION], self.record[_TRUSTED_CALLS] = generation, TRUSTED_CALLS
+        return True
+
+
+_GENERATION, _TRUSTED_CALLS = (JobHeader.offset(name) // WORD for name in ("generation", "trusted_calls"))
+
+
+def _run_slices(run_slice: Callable[[int, int], int], space: int) -> bool:
+    status = run_slice(space, 0)
+    return _later_slices(run_slice, space) if status == UNFINISHED else status != REFUSED
+
+
+def _later_slices(run_slice: Callable[[int, int], int], space: int) -> bool:
+    size, start = 1, time.monotonic()
+    while (status := run_slice(space, size)) == UNFINISHED:
+        if time.monotonic() - start < SLICE_SECONDS:
+            size += 1
+        start = time.monotonic()
+    return status != REFUSED

@@ -1,0 +1,159 @@
+"""From a plan to a job: the driver's parameters, and the scratch that it needs."""
+
+from dataclasses import dataclass
+
+from brgemm.arrays import Array
+from brgemm.integers import ceil_div, round_up
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.formats import FORMATS
+from brgemm.isa.targets import MAX_ROWS
+from brgemm.jit.routine import Routine
+from brgemm.kernels import activations
+from brgemm.kernels.driver import RATE_BITS, Driver, Operands, Parameters, Piece, StripKernels
+from brgemm.kernels.epilogue import FinishSettings
+from brgemm.kernels.nest import SUM_BYTES
+from brgemm.primitives.gemm.layout import Panels
+from brgemm.primitives.gemm.options import Options
+from brgemm.primitives.gemm.partition import Rectangle
+from brgemm.primitives.gemm.plan import Schedule
+from brgemm.primitives.gemm.problem import Problem
+from brgemm.runtime import selection
+from brgemm.runtime.job import Job, Work
+
+PREFETCH_BYTES = 8192  # about a busy DRAM's latency times one core's bandwidth
+FINISH_ROWS = 24  # few enough that their sums are still in L1
+SCRATCH_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The offset of each part of a thread's scratch, and its size. Packed src comes first."""
+
+    staged: int
+    sums: int
+    size: int
+
+
+def scratch_for(problem: Problem, schedule: Schedule) -> Scratch:
+    tiling, blocks, depth = schedule.tiling, schedule.blocks, problem.depth
+    rows, columns = _block_rows(problem, schedule), round_up(blocks.columns, tiling.width)
+    operand_size = ELEMENTS[tiling.operand].size
+    packed_src = staged = sums = 0
+    if tiling.pack_src:
+        packed_src = rows * round_up(blocks.outer_steps, tiling.pack_src.run) * operand_size
+    if tiling.pack_weights:
+        staged = (columns * depth if blocks.keep_staged else tiling.width * blocks.inner_steps) * operand_size
+    if blocks.outer_steps < depth:
+        sums = rows * columns * SUM_BYTES
+    elif blocks.inner_steps < depth or schedule.finish:
+        sums = rows * _strip_columns(schedule) * SUM_BYTES
+    packed_src, staged, sums = (round_up(size, SCRATCH_ALIGNMENT) for size in (packed_src, staged, sums))
+    return Scratch(staged=packed_src, sums=packed_src + staged, size=packed_src + staged + sums)
+
+
+def _block_rows(problem: Problem, schedule: Schedule) -> int:
+    return round_up(schedule.blocks.rows, schedule.tiling.tallest(problem.oc))
+
+
+def _strip_columns(schedule: Schedule) -> int:
+    width = schedule.tiling.width
+    return round_up(schedule.blocks.columns, width) if schedule.blocks.across else width
+
+
+def _piece(piece: Rectangle, mb: int, tallest: int) -> bytes:
+    return Piece.pack(
+        product=piece.product,
+        products=piece.products,
+        row_start=piece.row // tallest,
+        row_stop=ceil_div(piece.row + piece.rows, tallest),
+        row_parts=ceil_div(mb, tallest),
+        column=piece.column,
+        columns=piece.columns,
+    )
+
+
+def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | None], options: Options) -> Job:
+    """Loads the schedule's code. The job runs any operands that have these strides."""
+    isa, tiling, blocks = schedule.target.isa, schedule.tiling, schedule.blocks
+    machine, scratch = selection.machine(schedule.target, schedule.way), scratch_for(problem, schedule)
+
+    def address(routine: Routine | None) -> int:
+        return machine.address(routine, isa) if routine else 0
+
+    def strip_kernels(*, tail: bool) -> bytes:
+        kernels = schedule.tail_kernels if tail else schedule.kernels
+        strides = tiling.layout.strides(problem.depth, problem.oc if tail else tiling.width)
+        return StripKernels.pack(
+            by_height=[address(kernels.get(height)) for height in range(MAX_ROWS + 1)],
+            ldb=strides.ldb,
+            format_block_bytes=strides.block,
+        )
+
+    def row_stride(array: Array | None) -> int:
+        return 0 if array is None else array.strides[-2]
+
+    def element_size(array: Array | None) -> int:
+        return 0 if array is None else array.itemsize
+
+    format, tallest = FORMATS[problem.format], tiling.tallest(problem.oc)
+    rows, strip_columns = _block_rows(problem, schedule), _strip_columns(schedule)
+    column_bytes = tiling.layout.strides(problem.depth, tiling.width).column
+    panel = tiling.layout.width if isinstance(tiling.layout, Panels) else schedule.target.panel
+    # While a strip is computed the next is prefetched. A lone group uses weights as fast as they come, so it
+    # only runs a little ahead in its own panel.
+    lone_group = isinstance(tiling.layout, Panels) and rows == tallest
+    _, first, second = activations.split(problem.activation)
+    pieces = b"".join(_piece(piece, problem.mb, tallest) for piece in schedule.pieces)
+    parameters = Parameters.pack(
+        stacked=problem.stacked,
+        k=problem.ic,
+        depth=problem.depth,
+        tallest=tallest,
+        block_groups=rows // tallest,
+        block_columns=blocks.columns,
+        outer_steps=blocks.outer_steps,
+        inner_steps=blocks.inner_steps,
+        tile_columns=tiling.width,
+        strip_columns=strip_columns,
+        whole=strip_kernels(tail=False),
+        tail=strip_kernels(tail=True),
+        src_stride=problem.src_stride,
+        src_size=ELEMENTS[problem.src].size,
+        operand_size=ELEMENTS[tiling.operand].size,
+        run=schedule.target.tuning.unroll,
+        pack_src=address(tiling.pack_src),
+        packed_src=0,
+        column_bytes=column_bytes,
+        panel_bytes=panel * column_bytes,
+        format_steps=format.steps,
+        pack_weights=address(tiling.pack_weights),
+        staged=scratch.staged,
+        keep_staged=blocks.keep_staged,
+        prefetch_distance=PREFETCH_BYTES if lone_group else tiling.width * column_bytes,
+        prefetch_rate=int(2**RATE_BITS * tiling.width * format.size / blocks.rows),
+        sums=scratch.sums,
+        block_sums_bytes=rows * SUM_BYTES if blocks.outer_steps < problem.depth else 0,
+        zeros=Parameters.SIZE + len(pieces),
+        out_stride=row_stride(operands.out),
+        out_size=element_size(operands.out),
+        finish=address(schedule.finish),
+        finish_groups=ceil_div(FINISH_ROWS, tallest),
+        late_bias=operands.scale is not None and ELEMENTS[problem.src].is_float,
+        mul_stride=row_stride(operands.mul),
+        mul_size=element_size(operands.mul),
+        add_stride=row_stride(operands.add),
+        add_size=element_size(operands.add),
+        settings=FinishSettings.pack(first=first, second=second, zero_point=problem.out_zero_point),
+    )
+    zeros = bytes(round_up(strip_columns, 2) * SUM_BYTES)
+    work = Work(
+        driver=Driver(),
+        operands=len(operands),
+        multiply_adds=problem.multiply_adds,
+        between_checkpoints=rows * strip_columns * blocks.outer_steps,
+        threads=len(schedule.shares),
+        pieces=len(schedule.pieces),
+        scratch=scratch.size,
+        scalable=schedule.scalable,
+    )
+    return Job(machine, isa, work, parameters + pieces + zeros, threads=options.threads)
