@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from brgemm.errors import ExecutionError
-from brgemm.isa.ir import Function, Int
+from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.vector import Lanes
 
 
@@ -36,6 +36,10 @@ class Backend:
     futex: ClassVar[int] = 0  # Linux's numbers for the system calls that the pool makes
     sched_yield: ClassVar[int] = 0
     sched_getaffinity: ClassVar[int] = 0
+
+    def running_vlen(self, f: Function, vlen: int) -> Value:
+        """The VLEN of the core that is running code which was made for `vlen`."""
+        return f.value(vlen)
 
     def tile_shape(self, vlen: int, *, in_order: bool) -> tuple[int, int]:
         """The LMUL of the default tile, and its width in register groups."""
@@ -81,6 +85,16 @@ class Isa:
     def vector(self, f: Function, lmul: int, length: "Int | None" = None) -> Lanes:
         """Operations on groups of `lmul` registers, whose first `length` lanes are active (None: all)."""
         return self.backend.vector(f, self.lanes, self.extensions, lmul, length)
+
+    def suits_core(self, f: Function) -> Value:
+        """False after a thread has been moved to a core with another VLEN, as it can be on a K3."""
+        return self.backend.running_vlen(f, self.vlen).eq(self.vlen)
+
+    def accept_longer_vectors(self, f: Function) -> None:
+        """For a function that runs outside any job: make it right on a longer VLEN, and trap on a shorter."""
+        f.any_vlen = True
+        with f.when(self.backend.running_vlen(f, self.vlen) < self.vlen):
+            f.call("void", "@llvm.trap")
 
     def least_lmul(self, count: int) -> int:
         """The smallest register group that holds `count` lanes, or else the largest."""

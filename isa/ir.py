@@ -169,6 +169,7 @@ class Function:
         self.arguments = {name: Value(self, type, f"%{name}") for name, type in parameters.items()}
         self.returns = returns
         self.keep_order = False  # set by a generator that has scheduled its instructions itself
+        self.any_vlen = False  # see Isa.accept_longer_vectors
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._count = 0

@@ -1,6 +1,7 @@
 """Targets and their core profiles. A new core is one row of `TARGETS`."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from brgemm.isa.avx2 import Avx2
 from brgemm.isa.backend import Backend, Isa
@@ -8,6 +9,7 @@ from brgemm.isa.rvv import Rvv
 
 KIB = 1024
 LINE, PAGE = 64, 4096
+MOST_PLANNED_L2 = 1024 * KIB  # larger blocks gain next to nothing, and take scratch
 MAX_ROWS = 12  # each row of a tile needs a pointer and a scalar register
 
 
@@ -47,14 +49,20 @@ class Costs:
     memory: Miss  # of L2
     tlb: float
     thread: float  # the least work for which one more thread pays
+    bus: float  # the least time for a line from memory, for all the cores together
 
 
 @dataclass(frozen=True)
 class Caches:
     l1: int = 32 * KIB
-    ways: int = 4
-    l2: int = 512 * KIB  # what one core can count on
+    ways: int = 4  # of L1
+    l2: int = 512 * KIB  # the whole of one L2
+    l2_cores: int = 1  # that share it
     tlb: int = 32
+
+    def l2_for(self, threads: int) -> int:
+        """The part of L2 that each of so many threads can count on. They fill one cluster before the next."""
+        return self.l2 // min(threads, self.l2_cores)
 
 
 @dataclass(frozen=True)
@@ -110,12 +118,13 @@ def _tuning(isa: Isa, caches: Caches) -> Tuning:
         unroll=16,
         # Pages fall unevenly on a cache's sets, so a block gets under half. In L1, 8 ways even that out.
         inner_bytes=caches.l1 // 2 if caches.ways >= 8 else caches.l1 * 3 // 8,
-        outer_bytes=caches.l2 * 7 // 16,
+        outer_bytes=min(caches.l2, MOST_PLANNED_L2) * 7 // 16,
         prefetch=isa.backend.prefetches,
     )
 
 
-# Vector costs are rvv-bench's X60 figures and LLVM's P670 model; miss costs follow the K1's latencies.
+# Vector costs are rvv-bench's X60 figures and LLVM's P670 model; the memory costs are the K1's:
+# hardware counters for streams, half its latencies for scattered misses, and 8.2 GB/s for the bus.
 IN_ORDER = Costs(
     fma=1,
     load=2,
@@ -124,10 +133,11 @@ IN_ORDER = Costs(
     reduce=25,
     tile=40,
     strip=400,
-    l2=Miss(4, 20),
-    memory=Miss(20, 180),
+    l2=Miss(8.4, 20),
+    memory=Miss(9.5, 180),
     tlb=8,
     thread=60_000,
+    bus=12.4,
 )
 OUT_OF_ORDER = replace(IN_ORDER, fma=0.5, load=1, transpose=5, latency=6, reduce=12, tile=10, strip=120)
 # Fitted loosely on one Zen 3 core, where prefetching hides most of a stream.
@@ -143,6 +153,7 @@ X86 = Costs(
     memory=Miss(2, 15),
     tlb=2,
     thread=30_000,
+    bus=0.5,
 )
 
 
@@ -156,23 +167,53 @@ def _core(name: str, isa: Isa, costs: Costs, caches: Caches | None = None) -> Ta
 
 
 def _rvv(
-    name: str, vlen: int, extensions: str = "", caches: Caches | None = None, *, in_order: bool = True
+    name: str,
+    vlen: int,
+    extensions: str = "",
+    caches: Caches | None = None,
+    *,
+    in_order: bool = True,
+    **costs: Any,
 ) -> Target:
+    """`costs` are those that differ from the usual ones for that kind of core."""
     schedule = "spacemit-x60" if in_order else "sifive-p670"
     isa = Isa(Rvv(), vlen, frozenset(["v", *extensions.split()]), in_order, schedule)
-    return _core(name, isa, IN_ORDER if in_order else OUT_OF_ORDER, caches)
+    return _core(name, isa, replace(IN_ORDER if in_order else OUT_OF_ORDER, **costs), caches)
 
 
+K3_BUS = 5  # about 28 GB/s
 TARGETS = {
     target.name: target
     for target in (
         *(_rvv(f"rvv{vlen}", vlen) for vlen in (128, 256, 512, 1024)),
-        _rvv("spacemit-x60", 256, "zvfh", Caches()),
-        _rvv("spacemit-x100", 256, "zvfh zvfbfwma", Caches(64 * KIB, 4, 1024 * KIB), in_order=False),
-        _rvv("spacemit-a100", 1024, "zvfh zvfbfwma"),
+        _rvv("spacemit-x60", 256, "zvfh", Caches(l2=512 * KIB, l2_cores=4)),
+        _rvv(
+            "spacemit-x100",
+            256,
+            "zvfh zvfbfwma",
+            Caches(l1=64 * KIB, l2=4096 * KIB, l2_cores=4),
+            in_order=False,
+            fma=1,
+            load=1.5,
+            reduce=25,
+            bus=K3_BUS,
+        ),
+        _rvv(
+            "spacemit-a100",
+            1024,
+            "zvfh zvfbfwma",
+            Caches(l2=1024 * KIB, l2_cores=4),
+            fma=2,
+            transpose=40,
+            reduce=50,
+            bus=K3_BUS,
+        ),
         _rvv("xuantie-c908", 128, "zvfh", Caches(l2=256 * KIB)),
-        _rvv("xuantie-c920v2", 128, "zvfh", Caches(64 * KIB, 2), in_order=False),
-        _rvv("sifive-x280", 512, "zvfh"),
+        # No figure is known for the SG2044's bus. With 64 cores to feed, it is taken to be wide.
+        _rvv(
+            "xuantie-c920v2", 128, "zvfh", Caches(64 * KIB, 2, 2048 * KIB, l2_cores=4), in_order=False, bus=1
+        ),
+        _rvv("sifive-x280", 512, "zvfh", Caches(l2=128 * KIB)),
         _rvv("sifive-p670", 128, in_order=False),
         _core("avx2", Isa(Avx2(), 256, frozenset(["avx2", "fma", "f16c"])), X86, Caches(ways=8, tlb=64)),
         _core("numpy", Isa(Backend(), 0, frozenset()), X86),

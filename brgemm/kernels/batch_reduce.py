@@ -28,6 +28,7 @@ class BatchReduce(Routine):
     def emit(self, isa: Isa) -> Function:
         d, tuning = self.descriptor, self.tuning
         f = SIGNATURES[d.batch]().f
+        isa.accept_longer_vectors(f)
         product = Elementwise(d.dtype, d.b_dtype, self.operand, d.a_zero_point, d.b_zero_point)
         most = max(1, min(tuning.rows, isa.tile_rows(tuning.vectors, tuning.lmul, product.temporaries(isa))))
         groups = ceil_div(d.m, most)

@@ -24,6 +24,7 @@ class QuantizeTensor(Routine):
     def emit(self, isa: Isa) -> Function:
         given = QuantizeTensorArguments()
         f = given.f
+        isa.accept_longer_vectors(f)
         whole = isa.vector(f, self.lmul)
 
         def widen_range(ends: list[Variable], x: Value) -> None:

@@ -106,6 +106,8 @@ class PackWeights(Routine):
         f = given.f
         row = covering(f, isa, self.width)
         if self.transposed:
+            if self.source == self.operand:  # as when a layer packs its weights
+                isa.accept_longer_vectors(f)
             self._transpose(given, isa.vector(f, isa.lmuls[-1]))
         elif FORMATS[self.source].block:
             f.keep_order = isa.backend.hand_scheduled

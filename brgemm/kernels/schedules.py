@@ -1,5 +1,6 @@
 """The order of the instructions in one iteration of the nest's loop, for each kind of core."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from functools import partial
 
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import Deferred, Int, Value, Variable
+from brgemm.isa.targets import LINE
 from brgemm.isa.vector import Lanes
 from brgemm.kernels.product import Product
 
@@ -36,7 +38,7 @@ class Registers:
 
 @dataclass(frozen=True)
 class Prefetcher:
-    """Touches `address` every `pace` steps, and moves it on by `stride` bytes for each step."""
+    """Touches a step's worth of lines every `pace` steps, and moves on by `stride` bytes a step."""
 
     address: Variable
     stride: Value
@@ -91,7 +93,9 @@ class _Schedule:
         if not self.f.keep_order:
             self.f.barrier()  # or LLVM would hoist later steps' loads until the sums spill
         if (ahead := self.prefetcher) and step % ahead.pace == 0:
-            self.lanes[0].prefetch(ahead.address)
+            step_bytes = sum(lanes.width for lanes in self.lanes) * self.product.format.size
+            for line in range(math.ceil(step_bytes / LINE)):
+                self.lanes[0].prefetch(ahead.address + line * LINE)
             ahead.address.set(ahead.address + ahead.stride * min(ahead.pace, count))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from brgemm import arrays
 from brgemm.arrays import Array
+from brgemm.errors import ExecutionError
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.backend import Isa
 from brgemm.isa.records import WORD
@@ -20,7 +21,16 @@ from brgemm.runtime.machine import Machine
 from brgemm.runtime.native import SPARE_BYTES, Native
 from brgemm.runtime.operands import MOST_OPERANDS, ArrayHeader, header
 from brgemm.runtime.pool import Dismiss, Worker
-from brgemm.runtime.shares import REFUSED, STATE_BYTES, UNFINISHED, Enter, EnterArguments, JobHeader, Member
+from brgemm.runtime.shares import (
+    REFUSED,
+    STATE_BYTES,
+    UNFINISHED,
+    WRONG_CORE,
+    Enter,
+    EnterArguments,
+    JobHeader,
+    Member,
+)
 
 # Python sees Ctrl-C only between slices. They double in length until they take this long.
 SLICE_SECONDS = 0.05
@@ -160,13 +170,20 @@ _GENERATION, _TRUSTED_CALLS = (JobHeader.offset(name) // WORD for name in ("gene
 
 def _run_slices(run_slice: Callable[[int, int], int], space: int) -> bool:
     status = run_slice(space, 0)
-    return _later_slices(run_slice, space) if status == UNFINISHED else status != REFUSED
+    if status == UNFINISHED:
+        status = _later_slices(run_slice, space)
+    if status == WRONG_CORE:
+        raise ExecutionError(
+            "this thread has moved to a core with another VLEN than its kernels were made for: "
+            "move a process before its first call, not after"
+        )
+    return status != REFUSED
 
 
-def _later_slices(run_slice: Callable[[int, int], int], space: int) -> bool:
+def _later_slices(run_slice: Callable[[int, int], int], space: int) -> int:
     size, start = 1, time.monotonic()
     while (status := run_slice(space, size)) == UNFINISHED:
         if time.monotonic() - start < SLICE_SECONDS:
             size += 1
         start = time.monotonic()
-    return status != REFUSED
+    return status

@@ -155,7 +155,9 @@ class Worker(Routine):
             with f.when(control.quit.atomic_get().ne(0)):
                 slot.awake.atomic("xchg", 0)
                 f.leave()
-            idle.set(f.where(_run_if_posted(control, slot, index), 0, idle + 1))
+            idle.set(idle + 1)
+            with f.when(isa.suits_core(f)), f.when(_run_if_posted(control, slot, index)):
+                idle.set(0)
             with f.when(idle < SPINS):
                 control.pause(isa)
             with f.when(idle >= SPINS):

@@ -16,7 +16,7 @@ from brgemm.jit.routine import Routine
 from brgemm.runtime.operands import ArrayHeader
 from brgemm.runtime.pool import Control, ShareArguments, parallel_for
 
-DONE, UNFINISHED, REFUSED = range(3)  # how a slice ends
+DONE, UNFINISHED, REFUSED, WRONG_CORE = range(4)  # how a slice ends
 MOST_LOOPS = 8  # resumable ones, in a driver
 STATE_BYTES = 128  # of a CallState or a Progress, with padding
 
@@ -139,6 +139,8 @@ class Enter(Routine):
             with f.when(team.eq(0)):
                 parallel_for(isa, Control(job.pool), function, given.space.get(), count)
 
+        with f.when(isa.suits_core(f).eq(0)):
+            f.leave(WRONG_CORE)
         call.job.set(given.job)
         call.operands.set(given.operands)
         call.slice.set(given.slice)
@@ -180,7 +182,7 @@ class Member(Routine):
     def emit(self, isa: Isa) -> Function:
         given = MemberArguments()
         f, call = given.f, CallState(given.space)
-        with f.forever():
+        with f.when(isa.suits_core(f)), f.forever():
             share = call.team_claimed.atomic("add", 1)
             with f.when(share >= call.team_shares):
                 f.leave()

@@ -1,40 +1,26 @@
-"""A saved layer: `.npy` records one after another in one file.
+"""A layer as a list of arrays, for its file and its pickle.
 
-The first record is JSON, as bytes: the format version, the layer's settings and the other records' names.
-The last is a CRC-32 of everything before it, in every version, so that damage is told from a newer format.
-Each record starts at a multiple of 64 bytes.
+The first is JSON, as bytes: the format version, the layer's settings and the other records' names.
 """
 
-import io
 import json
-import math
-import mmap
-import os
-import stat
-import tokenize
-import zlib
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
-from brgemm import arrays, files
+from brgemm import arrays
 from brgemm.arrays import Array
-from brgemm.errors import BrgemmError, InvalidArgumentError, UnsupportedError, invalid
+from brgemm.errors import UnsupportedError
 from brgemm.integers import ceil_div
 from brgemm.isa.formats import FORMATS
 from brgemm.kernels import activations
+from brgemm.primitives.gemm import archive
 from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.gemm.weights import Weights
 
 FORMAT = 1
 ARRAYS = ("data", "bias", "scale", "zero_point")
-ALIGNMENT = 64
-
-
-class FileError(InvalidArgumentError, OSError):
-    """The system would not read or write a layer's file."""
 
 
 def to_records(weights: Weights, options: Options) -> list[Array]:
@@ -59,11 +45,12 @@ def _header(record: Array) -> Any:
     return header
 
 
-def from_records(records: list[Array]) -> tuple[Weights, dict[str, Any]]:
+def from_records(stored: Iterable[Array]) -> tuple[Weights, dict[str, Any]]:
     """The weights, and the keyword arguments that give their options."""
-    header = _header(records[0])
+    records = iter(stored)
+    header = _header(next(records, np.empty(0, np.uint8)))
     found = {
-        name: np.require(x, requirements="A") for name, x in zip(header["records"], records[1:], strict=True)
+        name: np.require(x, requirements="A") for name, x in zip(header["records"], records, strict=True)
     }
     if header["format"] == "bfloat16":
         found["data"] = found["data"].view(arrays.BFLOAT16)
@@ -89,81 +76,9 @@ def from_records(records: list[Array]) -> tuple[Weights, dict[str, Any]]:
     return weights, {"activation": activations.join(*header["activation"]), **settings}
 
 
-def _path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise invalid("path", path, "must be a str or a path")
-    return Path(os.path.realpath(os.fsdecode(path)))  # so that a save follows a link and does not replace it
+def save(path: object, weights: Weights, options: Options) -> None:
+    archive.save(path, to_records(weights, options))
 
 
-def _head(array: Array) -> bytes:
-    head = io.BytesIO()
-    npy.write_array_header_1_0(head, npy.header_data_from_array_1_0(array))
-    return head.getvalue()
-
-
-def save(path: Any, weights: Weights, options: Options) -> None:
-    place = _path(path)
-    try:
-        old = place.stat().st_mode if place.exists() else None
-        if old is not None and not stat.S_ISREG(old):
-            raise OSError("it is not a regular file")
-        with files.replacing(place) as file:
-            if old is not None:
-                os.fchmod(file.fileno(), stat.S_IMODE(old))
-            checksum = 0
-            for record in to_records(weights, options):
-                plain = np.ascontiguousarray(
-                    record.view(np.uint16) if record.dtype == arrays.BFLOAT16 else record
-                )
-                for part in (
-                    _head(plain),
-                    plain.reshape(-1).view(np.uint8).data,
-                    bytes(-plain.nbytes % ALIGNMENT),
-                ):
-                    file.write(part)
-                    checksum = zlib.crc32(part, checksum)
-            file.write(_trailer(checksum))
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise FileError(f"cannot save a layer to {path}: {error.strerror or error}") from error
-
-
-def _trailer(checksum: int) -> bytes:
-    record = np.array([checksum], np.uint32)
-    return _head(record) + record.tobytes()
-
-
-def load(path: Any) -> tuple[Weights, dict[str, Any]]:
-    source = _path(path)
-    try:
-        with source.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        end = -len(_trailer(0))
-        if memory[end:] != _trailer(zlib.crc32(memoryview(memory)[:end])):
-            raise ValueError("its checksum does not match")
-        records = [_record(memory)]
-        records += [_record(memory) for _ in _header(records[0])["records"]]
-        return from_records(records)
-    except UnsupportedError:
-        raise
-    except OSError as error:
-        raise FileError(f"cannot load a layer from {path}: {error.strerror or error}") from error
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        SyntaxError,
-        OverflowError,
-        tokenize.TokenError,
-        BrgemmError,
-    ) as error:
-        raise InvalidArgumentError(f"{path} is damaged, or is not a saved layer: {error}") from error
-
-
-def _record(memory: Any) -> Array:
-    npy.read_magic(memory)
-    shape, _, dtype = npy.read_array_header_1_0(memory)
-    array = np.frombuffer(memory, dtype, math.prod(shape), memory.tell()).reshape(shape)
-    memory.seek(ceil_div(array.nbytes, ALIGNMENT) * ALIGNMENT, os.SEEK_CUR)
-    return array
+def load(path: object) -> tuple[Weights, dict[str, Any]]:
+    return archive.load(path, from_records)
