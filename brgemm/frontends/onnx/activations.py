@@ -1,118 +1,87 @@
 """The ways in which graphs spell activations. A new spelling is one expression."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from brgemm.errors import InvalidArgumentError
-from brgemm.frontends.onnx.graph import Graph, Node
+from brgemm.errors import InvalidArgumentError, UnsupportedError
+from brgemm.frontends.onnx.expressions import AnyOf, Expression, match_at
+from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.steps import Spelling
 from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
 
-# X, a constant, or an operator and its operands. Add and Mul match in either order.
-Expression: TypeAlias = str | float | tuple[Any, ...]
 X = "x"
-TOLERANCE = 1e-5  # exporters write their constants to six digits or more
 
 
-def _gelus(odd: Expression) -> list[Expression]:
+def _gelu(odd: Expression) -> Expression:
     """x * (odd + 1) / 2, however it is bracketed."""
     cdf = ("Add", odd, 1.0)
-    return [("Mul", ("Mul", a, b), c) for a, b, c in ((X, cdf, 0.5), (X, 0.5, cdf), (cdf, 0.5, X))]
+    return AnyOf(*(("Mul", ("Mul", a, b), c) for a, b, c in ((X, cdf, 0.5), (X, 0.5, cdf), (cdf, 0.5, X))))
 
 
-def _tanh_of(cube: Expression) -> Expression:
-    return "Tanh", ("Mul", ("Add", X, ("Mul", cube, 0.044715)), math.sqrt(2 / math.pi))
+_ERF = ("Erf", AnyOf(("Div", X, math.sqrt(2)), ("Mul", X, math.sqrt(0.5))))
+_CUBE = AnyOf(("Pow", X, 3.0), ("Mul", ("Mul", X, X), X))
+_TANH = ("Tanh", ("Mul", ("Add", X, ("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))
 
-
-SPELLINGS: dict[str, list[Expression]] = {
-    "gelu": [
-        *_gelus(("Erf", ("Div", X, math.sqrt(2)))),
-        *_gelus(("Erf", ("Mul", X, math.sqrt(0.5)))),
-        ("com.microsoft.Gelu", X),
-    ],
-    "gelu_tanh": [
-        *_gelus(_tanh_of(("Pow", X, 3.0))),
-        *_gelus(_tanh_of(("Mul", ("Mul", X, X), X))),
-        ("com.microsoft.FastGelu", X),
-    ],
-    "silu": [("Mul", X, ("Sigmoid", X))],
-    "relu": [("Relu", X)],
-    "sigmoid": [("Sigmoid", X)],
-    "tanh": [("Tanh", X)],
+SPELLINGS: dict[str, Expression] = {
+    "gelu": AnyOf(_gelu(_ERF), ("com.microsoft.Gelu", X)),
+    "gelu_tanh": AnyOf(_gelu(_TANH), ("com.microsoft.FastGelu", X)),
+    "silu": ("Mul", X, ("Sigmoid", X)),
+    "relu": ("Relu", X),
+    "sigmoid": ("Sigmoid", X),
+    "tanh": ("Tanh", X),
 }
+WITH_BIAS = {"com.microsoft.BiasGelu": "gelu", "com.microsoft.FastGelu": "gelu_tanh"}  # of x + bias
 
 
-def _operators(expression: Expression) -> list[str]:
-    if not isinstance(expression, tuple):
-        return []
-    return [expression[0], *(op for part in expression[1:] for op in _operators(part))]
-
-
-_USED = [_operators(expression) for group in SPELLINGS.values() for expression in group]
-OPERATORS, LONGEST = {op for ops in _USED for op in ops}, max(map(len, _USED))
-
-
-def following(graph: Graph, x: str, dtype: np.dtype[Any]) -> tuple[Activation, list[Node]] | None:
-    """The activation that alone reads `x`, and its nodes, of which the last gives the result."""
-    node = graph.only_reader(x)
-    if node and node.input(0) == x and (activation := _with_parameters(graph, node, dtype)):
-        return activation, [node]
-    for last in _downstream(graph, x):
-        for name, expressions in SPELLINGS.items():
-            for expression in expressions:
-                nodes = _match(graph, expression, last.writes[0], x)
-                if nodes and all(graph.private(v, nodes) for v in (x, *(n.writes[0] for n in nodes[:-1]))):
-                    return name, nodes
+def ending_at(graph: Graph, last: Node) -> Spelling | None:
+    """The activation whose result this node gives."""
+    if activation := _with_parameters(graph, last):
+        return Spelling(last.input(0), activation, [last])
+    for name, expression in SPELLINGS.items():
+        if match := match_at(graph, expression, last):
+            return Spelling(match.values[X], name, list(match.nodes))
     return None
 
 
-def _with_parameters(graph: Graph, node: Node, dtype: np.dtype[Any]) -> Activation:
-    try:
-        if node.op == "Gelu":
-            return {b"none": "gelu", b"tanh": "gelu_tanh"}.get(node.attribute("approximate", b"none"))
-        if node.op == "Swish":
+def _with_parameters(graph: Graph, node: Node) -> Activation:
+    match node.op:
+        case "Gelu":
+            return {"none": "gelu", "tanh": "gelu_tanh"}.get(node.attribute("approximate", "none"))
+        case "Swish":
             return "silu" if node.attribute("alpha", 1) == 1 else None
-        if node.op == "LeakyRelu":
-            return LeakyRelu(node.attribute("alpha", 0.01))
-        if node.op == "Clip":
+        case "com.microsoft.QuickGelu":
+            return "silu" if node.attribute("alpha") == 1 else None
+        case "LeakyRelu":
+            return _made(LeakyRelu, node.attribute("alpha", 0.01))
+        case "Clip" if (dtype := graph.dtype(node.input(0))) is not None and dtype.kind == "f":
             most = np.finfo(dtype).max
-            lo, hi = (
-                graph.scalar(node.input(index)) if node.input(index) else node.attribute(name, default)
-                for index, name, default in ((1, "min", -most), (2, "max", most))
-            )
-            return None if lo is None or hi is None else Clamp(float(lo), float(hi))
+            lo = graph.scalar(node.input(1)) if node.input(1) else node.attribute("min", -most)
+            hi = graph.scalar(node.input(2)) if node.input(2) else node.attribute("max", most)
+            return None if lo is None or hi is None else _made(Clamp, lo, hi)
+    return None
+
+
+def inside(node: Node) -> Activation:
+    """The activation that ONNX Runtime's optimiser has put into a FusedGemm or a FusedConv."""
+    name = node.attribute("activation")
+    parameters = node.attribute("activation_params") or [node.attribute("activation_alpha", 0.01)]
+    activation: Activation = None
+    if name in ("Relu", "Sigmoid", "Tanh"):
+        activation = name.lower()
+    elif (name, len(parameters)) in (("LeakyRelu", 1), ("Clip", 2)):
+        activation = _made(Clamp if name == "Clip" else LeakyRelu, *parameters)
+    if name and not activation:
+        raise UnsupportedError(f"there is no kernel for its activation, {name}")
+    return activation
+
+
+def _made(kind: Any, *parameters: Any) -> Activation:
+    """None for NaN or crossed bounds, to which ONNX Runtime has its own answer."""
+    try:
+        activation: Activation = kind(*map(float, parameters))
     except InvalidArgumentError:
-        pass  # NaN, or crossed bounds: ONNX Runtime has its own answer
-    return None
-
-
-def _downstream(graph: Graph, x: str) -> Iterator[Node]:
-    """The nodes that could end an activation of `x`."""
-    names = [x]
-    for _ in range(LONGEST):
-        nodes = dict.fromkeys(n for name in names for n in graph.readers[name] if n.op in OPERATORS)
-        yield from nodes
-        names = [node.writes[0] for node in nodes]
-
-
-def _match(graph: Graph, expression: Expression, name: str, x: str) -> list[Node] | None:
-    """The nodes that compute the value `name` as this expression of `x`, if any do."""
-    if isinstance(expression, str):
-        return [] if name == x else None
-    if isinstance(expression, float):
-        value = graph.scalar(name)
-        if value is None or value.dtype.kind not in "fi":
-            return None
-        rounded = value.dtype.kind == "f" and value == value.dtype.type(expression)
-        return [] if rounded or math.isclose(float(value), expression, rel_tol=TOLERANCE) else None
-    op, *operands = expression
-    node = graph.writer.get(name)
-    if not node or node.op != op or len(node.inputs) != len(operands):
         return None
-    for inputs in (node.inputs, node.inputs[::-1]) if op in ("Add", "Mul") else (node.inputs,):
-        parts = [_match(graph, *pair, x) for pair in zip(operands, inputs, strict=True)]
-        if None not in parts:
-            return [*dict.fromkeys(inner for part in parts for inner in part or ()), node]
-    return None
+    return activation

@@ -1,9 +1,8 @@
-"""A model's graph as edges: who makes each value, who reads it, and which values are constant."""
+"""A model's graph as edges: who makes each value, who reads it, its type, and which values are constant."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx
@@ -11,44 +10,43 @@ from onnx import helper, numpy_helper
 
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError
-from brgemm.frontends.onnx.model import Model
+from brgemm.frontends.onnx import glue, inference
+from brgemm.frontends.onnx.model import NUMERIC, Model
+from brgemm.frontends.onnx.node import STANDARD, Node
+from brgemm.frontends.onnx.wire import LARGE
 
-STANDARD = ("", "ai.onnx")
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # how the operators' names start
 CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
-class Node:
-    def __init__(self, proto: onnx.NodeProto) -> None:
-        self.proto = proto
-        self.op: str = proto.op_type if proto.domain in STANDARD else f"{proto.domain}.{proto.op_type}"
-        self.inputs: tuple[str, ...] = tuple(proto.input)
-        self.writes: tuple[str, ...] = tuple(filter(None, proto.output))
-        self.name: str = proto.name or next(iter(self.writes), self.op)
-        self.subgraphs: list[onnx.GraphProto] = [
-            graph for a in proto.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)
-        ]
-        outer = (name for graph in self.subgraphs for name in _outer_reads(graph))
-        self.reads: tuple[str, ...] = tuple(filter(None, dict.fromkeys([*self.inputs, *outer])))
+class Unit(Protocol):
+    """A node, or a step that stands for some."""
 
-    def input(self, index: int) -> str:
-        """Empty if it is left out."""
-        return self.inputs[index] if index < len(self.inputs) else ""
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return next((helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name), default)
+    @property
+    def name(self) -> str: ...
+    @property
+    def reads(self) -> tuple[str, ...]: ...
 
 
-def _outer_reads(graph: onnx.GraphProto) -> Iterator[str]:
-    nodes = [Node(proto) for proto in graph.node]
-    local = {
-        *(value.name for value in graph.input),
-        *(tensor.name for tensor in graph.initializer),
-        *(tensor.values.name for tensor in graph.sparse_initializer),
-        *(name for node in nodes for name in node.writes),
-    }
-    reads = [*(name for node in nodes for name in node.reads), *(value.name for value in graph.output)]
-    return (name for name in reads if name not in local)
+U = TypeVar("U", bound=Unit)
+
+
+def ancestors(names: Iterable[str], writer: Mapping[str, U]) -> list[U]:
+    """The units that these values depend on, each soon after those that it reads from."""
+    done: dict[U, None] = {}
+    path: dict[U | None, Any] = {None: iter(names)}  # each open unit, with the values that it has yet to get
+    while path:
+        unit, waiting = next(reversed(path.items()))
+        source = next((writer[name] for name in waiting if name in writer and writer[name] not in done), None)
+        if source is None:
+            path.popitem()
+            if unit is not None:
+                done[unit] = None
+        elif source in path:
+            raise InvalidArgumentError(f"the model has a cycle through {source.name!r}")
+        else:
+            path[source] = iter(source.reads)
+    return list(done)
 
 
 class Graph:
@@ -57,79 +55,137 @@ class Graph:
     def __init__(self, model: Model, fed: Collection[str] = ()) -> None:
         self.model, graph = model, model.proto.graph
         self.opset = max((o.version for o in model.proto.opset_import if o.domain in STANDARD), default=0)
-        self.dense = {x.name: x for x in graph.initializer if x.name not in fed}
+        self.dense = {x.name: x for x in graph.initializer if x.name not in fed}  # and Constant nodes' values
         self.sparse = {x.values.name: x for x in graph.sparse_initializer if x.values.name not in fed}
         self.static = {*self.dense, *self.sparse}  # the values that are the same in every run
         self.inputs = {value.name: value for value in graph.input if value.name not in self.static}
         self.outputs = dict.fromkeys(value.name for value in graph.output)
-
+        self._functions = {(function.domain, function.name): function for function in model.proto.functions}
         self.writer: dict[str, Node] = {}
         for node in map(Node, graph.node):
-            for name in node.writes:
-                if name in self.writer or name in self.inputs or name in self.static:
-                    raise InvalidArgumentError(f"the model defines {name!r} twice")
-                self.writer[name] = node
-        self.nodes = self.ancestors(self.outputs)
+            self._define(node)
+        self.nodes = ancestors(self.outputs, self.writer)
         self.readers: defaultdict[str, list[Node]] = defaultdict(list)
+        self.sizes: set[str] = set()  # the values that follow from shapes and constants alone
         for node in self.nodes:
-            for name in node.reads:
-                self.readers[name].append(node)
-            pure = node.op == node.proto.op_type and not node.subgraphs and not node.op.startswith(RANDOM)
-            if pure and self.static.issuperset(node.reads) and onnx.defs.has(node.op):
-                self.static.update(node.writes)
+            self._link(node)
         for name in (*self.readers, *self.outputs):
-            if not (name in self.writer or name in self.inputs or name in self.static):
+            if not self._defined(name):
                 raise InvalidArgumentError(f"the model reads {name!r}, which nothing defines")
+        self.types = inference.infer(self._outline())
+        self._small_constants: dict[str, Array] = {}
 
-    def ancestors(self, names: Iterable[str]) -> list[Node]:
-        """The nodes that these values depend on, each after those that it reads from."""
-        edges: dict[Node, list[Node]] = {}
-        waiting = [self.writer[name] for name in names if name in self.writer]
-        while waiting:
-            if (node := waiting.pop()) not in edges:
-                edges[node] = [self.writer[name] for name in node.reads if name in self.writer]
-                waiting += edges[node]
-        try:
-            return list(TopologicalSorter(edges).static_order())
-        except CycleError as error:
-            raise InvalidArgumentError(f"the model has a cycle through {error.args[1][0].name!r}") from None
+    def _defined(self, name: str) -> bool:
+        return name in self.writer or name in self.inputs or name in self.static
+
+    def _define(self, node: Node) -> None:
+        if twice := next(filter(self._defined, node.writes), None):
+            raise InvalidArgumentError(f"the model defines {twice!r} twice")
+        if (tensor := _constant_tensor(node)) is not None:
+            self.dense[node.writes[0]] = tensor
+            self.static.add(node.writes[0])
+        else:
+            self.writer.update(dict.fromkeys(node.writes, node))
+
+    def _link(self, node: Node) -> None:
+        for name in node.reads:
+            self.readers[name].append(node)
+        pure = "." not in node.op and not node.subgraphs and not node.op.startswith(RANDOM)
+        if pure and self.static.issuperset(node.reads):
+            self.static.update(node.writes)
+        elif node.op == "Shape" or (pure and all(x in self.sizes or x in self.static for x in node.reads)):
+            self.sizes.update(node.writes)
+
+    def _outline(self) -> onnx.ModelProto:
+        """The model with its large constants as inputs, and every value as an output of no stated type."""
+        outline = self.model.emptied()
+        graph = outline.graph
+        graph.node.extend(node.proto for node in self.nodes)
+        graph.input.extend(self.inputs.values())
+        graph.sparse_initializer.extend(self.sparse.values())
+        for name, tensor in self.dense.items():
+            if self.model.is_large(tensor):
+                graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+            else:
+                graph.initializer.append(tensor)
+                graph.initializer[-1].name = name
+        for name in (*self.inputs, *self.dense, *(name for node in self.nodes for name in node.writes)):
+            graph.output.add(name=name)
+        return outline
+
+    def bodies(self, node: Node) -> list[Sequence[onnx.NodeProto]]:
+        """The nodes of its subgraphs, or of the function that it calls."""
+        function = self._functions.get((node.proto.domain, node.proto.op_type))
+        return [subgraph.node for subgraph in node.subgraphs] + ([function.node] if function else [])
+
+    def dtype(self, name: str) -> np.dtype[Any] | None:
+        """None unless the value is a tensor of one of NumPy's numeric types."""
+        return self.types.get(name, inference.UNKNOWN).dtype
+
+    def shape(self, name: str) -> tuple[int | None, ...]:
+        """Empty for a scalar, and if the rank is not known."""
+        return self.types.get(name, inference.UNKNOWN).shape
 
     def private(self, name: str, nodes: Collection[Node]) -> bool:
         """Whether nothing but `nodes` needs this value."""
         return name not in self.outputs and all(reader in nodes for reader in self.readers[name])
 
+    def needed(self, name: str) -> bool:
+        return name in self.outputs or bool(self.readers[name])
+
     def only_reader(self, name: str) -> Node | None:
         readers = self.readers[name]
         return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
+    def does_nothing(self, node: Node) -> bool:
+        if node.op == "Cast":
+            before, after = self.dtype(node.input(0)), self.dtype(node.writes[0])
+            return before is not None and after is not None and before == after
+        return node.op == "Identity"
+
     def constant(self, name: str) -> Array | None:
-        """An initializer or a Constant, also through the Identity and Transpose nodes of exporters."""
-        if name in self.dense:
-            return self._array(self.dense[name])
-        if name not in self.static or not (node := self.writer.get(name)):
+        """An initializer or a Constant, or what glue makes of them."""
+        if name in self._small_constants:
+            return self._small_constants[name]
+        if name not in self.static:
             return None
-        if node.op == "Constant":
-            for a in node.proto.attribute:
-                if a.name == "value":
-                    return self._array(a.t)
-                if a.name in CONSTANT_TYPES:
-                    return np.array(helper.get_attribute_value(a), CONSTANT_TYPES[a.name])
-        elif node.op in ("Identity", "Transpose") and (value := self.constant(node.input(0))) is not None:
-            order = node.attribute("perm", range(value.ndim)[:: -1 if node.op == "Transpose" else 1])
-            return value.transpose(order) if sorted(order) == list(range(value.ndim)) else None
-        return None
+        value = self.model.array(self.dense[name]) if name in self.dense else self._fold(name)
+        if value is not None and value.nbytes < LARGE:
+            self._small_constants[name] = value
+        return value
 
     def scalar(self, name: str) -> Array | None:
         """A constant that leaves the shape of any layer's result alone, as a 0-D array."""
-        value = self.constant(name)
+        value = self.constant(name) if self.shape(name) in ((), (1,)) else None
         return value.reshape(()) if value is not None and value.shape in ((), (1,)) else None
 
-    def _array(self, tensor: onnx.TensorProto) -> Array:
-        source = tensor
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            source = onnx.TensorProto()  # reading fills the message in
-            source.CopyFrom(tensor)
-        try:
-            return numpy_helper.to_array(source, self.model.folder)
-        except (OSError, KeyError, TypeError, ValueError, onnx.checker.ValidationError) as error:
-            raise InvalidArgumentError(f"the tensor {tensor.name!r} cannot be read: {error}") from error
+    def _fold(self, name: str) -> Array | None:
+        nodes = ancestors([name], self.writer)
+        functions = [self._folding(node) for node in nodes]
+        values: dict[str, Any] = {"": None}
+        for node, function in zip(nodes, functions, strict=True):
+            if function is None:
+                return None
+            operands = [values[x] if x in values else self.constant(x) for x in node.inputs]
+            try:
+                with np.errstate(all="ignore"):
+                    result = function(*operands)
+            except (ValueError, IndexError, TypeError):
+                return None  # ONNX Runtime will say what is wrong
+            values.update(zip(node.writes, result if len(node.writes) > 1 else [result], strict=True))
+        return values.get(name)
+
+    def _folding(self, node: Node) -> Callable[..., Any] | None:
+        known = node.op in glue.OPERATORS and self.sparse.keys().isdisjoint(node.reads)
+        if not known or (node.op == "Cast" and node.attribute("to") not in NUMERIC):
+            return None
+        return glue.OPERATORS[node.op](node)
+
+
+def _constant_tensor(node: Node) -> onnx.TensorProto | None:
+    if node.op != "Constant" or len(node.writes) != 1 or len(node.proto.attribute) != 1:
+        return None
+    kind = node.proto.attribute[0].name
+    if kind in CONSTANT_TYPES:
+        return numpy_helper.from_array(np.array(node.attribute(kind), CONSTANT_TYPES[kind]))
+    return node.proto.attribute[0].t if kind == "value" else None

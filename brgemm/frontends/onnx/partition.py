@@ -1,82 +1,94 @@
-"""Cuts a graph into stages: layers, then one ONNX Runtime session, then layers again, and so on.
+"""Cuts a graph into stages: our steps, then one ONNX Runtime session, then our steps again, and so on.
 
-Everything runs in the earliest stage that it can, which gives the fewest sessions.
+Everything runs in the earliest stage that it can, which gives the fewest sessions. Stage s runs its steps
+at time 2s, and its session at 2s + 1.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from brgemm.frontends.onnx import patterns
-from brgemm.frontends.onnx.graph import Graph, Node
-from brgemm.frontends.onnx.patterns import Match, Quantizer
+from brgemm.frontends.onnx.graph import Graph, ancestors
+from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.steps import Step
 
-Ours: TypeAlias = Match | Quantizer
-
-
-@dataclass
-class Stage:
-    layers: list[Ours] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)  # the session's, but for those that make constants
-    exports: list[str] = field(default_factory=list)  # what later steps, or the caller, want of it
-
-    def needs(self, name: str) -> bool:
-        return any(name in unit.reads for units in (self.layers, self.nodes) for unit in units)
+Unit: TypeAlias = Step | Node
 
 
-class _Times:
-    """When each value is ready. Stage s runs its layers at time 2s, and its session at 2s + 1."""
+@dataclass(eq=False)
+class Cut:
+    """The nodes of one session, but for those that make its constants."""
 
-    def __init__(self, graph: Graph, ours: Sequence[Ours]) -> None:
-        self._graph = graph
-        self._ready: dict[str, int] = {}
-        self.units: dict[Ours | Node, int] = {}
-        owners = {node: unit for unit in ours for node in unit.nodes}
-        for node in graph.nodes:
-            unit = owners.get(node)
-            # A match may read at its last node, and a quantiser is read from its first.
-            if unit and node is unit.nodes[-1 if isinstance(unit, Match) else 0]:
-                time = max(map(self.for_layer, unit.reads))
-                self._place(unit, time + time % 2)
-            elif not unit and not graph.static.issuperset(node.writes):
-                self._place(node, max((self._ready.get(name, 0) for name in node.reads), default=0) | 1)
-
-    def _place(self, unit: Ours | Node, time: int) -> None:
-        self.units[unit] = time
-        self._ready.update(dict.fromkeys(unit.writes, time))
-
-    def for_layer(self, name: str) -> int:
-        # A session makes its own constants. A layer gets those that need computing from the first one.
-        computed = name in self._graph.static and self._graph.constant(name) is None
-        return 1 if computed else self._ready.get(name, 0)
-
-    def in_time(self, match: Match, name: str) -> bool:
-        return self.for_layer(name) <= self.units[match]
+    nodes: list[Node]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]  # what later steps, or the caller, want of it
 
 
-def fuse_neighbours(graph: Graph, ours: Sequence[Ours]) -> None:
-    """Add the gates and residuals that would not hold a layer back: waiting could cost a session."""
-    times, claimed = _Times(graph, ours), {node for unit in ours for node in unit.nodes}
-    for match in (unit for unit in ours if isinstance(unit, Match)):
-        patterns.extend(graph, match, partial(times.in_time, match), claimed)
-        claimed.update(match.nodes)
+def _in_session(time: int) -> bool:
+    return time % 2 == 1
 
 
-def stages(graph: Graph, ours: Sequence[Ours], constants: Collection[str]) -> list[Stage]:
-    """`constants` are the values that the caller has at hand."""
-    units = _Times(graph, ours).units
-    result = [Stage() for _ in range(max(units.values(), default=0) // 2 + 1)]
-    wanted = dict(graph.outputs)
-    made_at = {name: time for unit, time in units.items() for name in unit.writes}
-    for unit, time in units.items():
-        if not isinstance(unit, Node):
-            result[time // 2].layers.append(unit)
-            wanted.update(dict.fromkeys(unit.reads))
-        else:
-            result[time // 2].nodes.append(unit)
-            wanted.update({name: None for name in unit.reads if made_at.get(name, time) != time})
-    for name in wanted:
-        if name not in constants and name not in graph.inputs and (time := made_at.get(name, 1)) % 2:
-            result[time // 2].exports.append(name)
-    return result
+def _earliest_times(graph: Graph, steps: Sequence[Step]) -> dict[Unit, int]:
+    """The steps and the nodes that the outputs need, in an order in which they can run."""
+    writer: dict[str, Unit] = {name: node for name, node in graph.writer.items() if name not in graph.static}
+    writer.update((name, step) for step in steps for name in step.writes)
+    times: dict[Unit, int] = {}
+    for unit in ancestors(graph.outputs, writer):
+        time = max((times[writer[name]] for name in unit.reads if name in writer), default=0)
+        suits = not _in_session(time) or unit.cheap if isinstance(unit, Step) else _in_session(time)
+        times[unit] = time if suits else time + 1
+    return times
+
+
+def fuse_sides(graph: Graph, steps: Sequence[Step]) -> None:
+    """Add the gates and residuals that would not hold a step back: waiting could cost a session."""
+    times = _earliest_times(graph, steps)
+    ready = {name: time for unit, time in times.items() for name in unit.writes}
+    claimed = {node for step in steps if not step.cheap for node in step.nodes}
+    for step in steps:
+        for op, place in step.sides.items():
+            node = graph.only_reader(result := step.writes[0])
+            if not node or node.op != op or node in claimed or len(node.reads) != 2:
+                continue
+            other = node.other_input(result)
+            if ready.get(other, 0) <= times.get(step, -1):
+                step.reads = (*step.reads[:place], other, *step.reads[place + 1 :])
+                step.writes = node.writes
+                step.nodes.append(node)
+                step.fusions.append(op.lower())
+                claimed.add(node)
+
+
+def schedule(graph: Graph, steps: Sequence[Step]) -> list[Step | Cut]:
+    """What to run, in order. Of two steps that write a value, the later one in `steps` counts."""
+    times = _earliest_times(graph, steps)
+    read_at = _postpone_cheap_steps(times, graph.outputs)
+    stages: defaultdict[int, list[Unit]] = defaultdict(list)
+    for unit, time in times.items():
+        stages[time].append(unit)
+    order: list[Step | Cut] = []
+    for time, units in sorted(stages.items()):
+        if not _in_session(time):
+            order += [unit for unit in units if isinstance(unit, Step)]
+            continue
+        nodes = [unit.nodes[0] if isinstance(unit, Step) else unit for unit in units]
+        made = dict.fromkeys(name for node in nodes for name in node.writes)
+        read = dict.fromkeys(name for node in nodes for name in node.reads)
+        reads = tuple(name for name in read if name not in made and name not in graph.static)
+        order.append(Cut(nodes, reads, tuple(name for name in made if read_at[name] - {time})))
+    return order
+
+
+def _postpone_cheap_steps(times: dict[Unit, int], outputs: Collection[str]) -> defaultdict[str, set[int]]:
+    """Move a cheap step into the session that alone needs it. Gives the times at which each value is read."""
+    after_all = 2 * len(times) + 2
+    read_at = defaultdict(set, {name: {after_all} for name in outputs})
+    for unit in reversed(times):
+        if isinstance(unit, Step) and unit.cheap:
+            first, *others = {time for name in unit.writes for time in read_at[name]}
+            if _in_session(first) and not others:
+                times[unit] = first
+        for name in unit.reads:
+            read_at[name].add(times[unit])
+    return read_at

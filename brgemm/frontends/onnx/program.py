@@ -1,123 +1,113 @@
-"""A graph as a list of steps."""
+"""A graph as a list of steps, and the loop that runs them."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import onnx
-from onnx import helper
+import numpy as np
 
-from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx import partition, patterns
-from brgemm.frontends.onnx.graph import Graph, Node
-from brgemm.frontends.onnx.layers import LayerStep, Packer, QuantizerStep
-from brgemm.frontends.onnx.patterns import PRODUCTS, Match, Quantizer
-from brgemm.frontends.onnx.quantizer import TensorQuantizer
-from brgemm.frontends.onnx.remainder import SessionStep, tensor_type
-from brgemm.frontends.onnx.summary import describe
-from brgemm.primitives.layer import InnerProduct
-from brgemm.runtime import cpus, selection
+from brgemm.errors import BrgemmError, ExecutionError, InvalidArgumentError, UnsupportedError
+from brgemm.frontends.onnx import counting, partition, sizes
+from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.partition import Cut
+from brgemm.frontends.onnx.remainder import RUN_OPTIONS, Remainder
+from brgemm.frontends.onnx.steps import Step
 
-Step: TypeAlias = LayerStep | QuantizerStep | SessionStep
-Route: TypeAlias = list[tuple[Step, list[str]]]  # each step, and the values that are dead after it
 REMEMBERED = 64  # routes
-BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 
 
-class _CannotCut(Exception):
-    """A value between two steps has a type that Python cannot carry."""
+class _Stop(NamedTuple):
+    """A step on the way to some outputs. It keeps no node, and so nothing of the model's message."""
+
+    run: Callable[..., Any]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    name: str
+    is_glue: bool
+    multiply_adds: Callable[..., float] | None
+    is_session: bool
+    dead: tuple[str, ...] = ()  # the values that nothing needs after it
 
 
 class Program:
-    def __init__(self, graph: Graph, target: str | None, threads: int | None) -> None:
-        packer = Packer(graph, target, threads)
-        layers: dict[Match, InnerProduct] = {}
-        reasons: dict[Node, str] = {}
-        for node in graph.nodes:
-            if node.op in PRODUCTS:
-                try:
-                    match = patterns.match_at(graph, node)
-                    layers[match] = packer.pack(match)
-                except UnsupportedError as error:
-                    reasons[node] = str(error)
-        quantizers = patterns.quantizers(graph, layers)
-        partition.fuse_neighbours(graph, [*layers, *quantizers])
-        try:
-            self._build(graph, layers, quantizers, target, cpus.available(threads))
-        except _CannotCut as error:
-            reasons.update((match.nodes[0], str(error)) for match in layers)
-            layers, quantizers = {}, []
-            self._build(graph, layers, quantizers, target, cpus.available(threads))
-        self._routes: dict[tuple[str, ...], Route] = {}
-        self.report = describe(graph, layers, quantizers, reasons)
+    """Raises a BrgemmError if the graph cannot be cut round these steps."""
 
-    def _build(
-        self,
-        graph: Graph,
-        layers: Mapping[Match, InnerProduct],
-        quantizers: Sequence[Quantizer],
-        target: str | None,
-        threads: int,
-    ) -> None:
-        ours: list[partition.Ours] = [*layers, *quantizers]
-        direct = [*graph.outputs, *(name for unit in ours for name in unit.reads)]
-        self._constants = {name: x for name in direct if (x := graph.constant(name)) is not None}
-        self._given = {*self._constants, *graph.inputs}
-        self._steps: list[Step] = []
-        types = {name: value.type for name, value in graph.inputs.items()}
-        for name, x in self._constants.items():
-            types[name] = tensor_type(helper.np_dtype_to_tensor_dtype(x.dtype), x.ndim)
+    def __init__(self, graph: Graph, ours: Sequence[Step], remainder: Remainder) -> None:
+        order = partition.schedule(graph, ours)
+        cuts = [unit for unit in order if isinstance(unit, Cut)]
+        for name in (name for cut in cuts for name in cut.reads if name not in graph.inputs):
+            if name not in graph.types or graph.types[name].portable is None:
+                raise UnsupportedError(f"the type of {name!r} cannot pass between ONNX Runtime sessions")
+        self.tally = counting.Tally()
+        counts = {cut: counting.add_meters(graph, cut, self.tally) for cut in cuts}
+        sessions = {cut: replace(step, count=counts[cut]) for cut, step in remainder.steps(cuts).items()}
+        steps = sizes.remembered(graph, [sessions[unit] if isinstance(unit, Cut) else unit for unit in order])
+        self._stops = [
+            _Stop(
+                step.run,
+                step.reads,
+                step.writes,
+                step.name,
+                step.cheap,
+                step.count,
+                RUN_OPTIONS in step.reads,
+            )
+            for step in steps
+        ]
+        self._routes: dict[tuple[str, ...], list[_Stop]] = {}
 
-        stages = partition.stages(graph, ours, self._constants)
-        for index, stage in enumerate(stages):
-            for unit in stage.layers:
-                if isinstance(unit, Match):
-                    types[unit.writes[0]] = _result_type(unit, types)
-                    self._steps.append(LayerStep(unit, layers[unit]))
-                else:
-                    types |= _quantized_types(unit, types)
-                    self._steps.append(QuantizerStep(unit, TensorQuantizer(selection.resolve(target))))
-            if stage.exports:
-                self._steps.append(step := SessionStep(graph, stage, types, threads))
-                types |= step.portable_types()
-                for name in set(stage.exports).difference(types):
-                    if any(later.needs(name) for later in stages[index + 1 :]):
-                        raise _CannotCut(f"the type of {name!r} cannot pass between ONNX Runtime sessions")
+        wanted = [*graph.outputs, *(name for step in steps for name in step.reads)]
+        constants = {name: graph.constant(name) for name in dict.fromkeys(wanted) if name in graph.static}
+        if unfolded := [name for name, value in constants.items() if value is None]:
+            constants |= remainder.constants(unfolded)
+        self._constants = {"": None, **constants}
+        self._given = {*constants, *graph.inputs}
+        self._from_sessions = {name for cut in cuts for name in cut.writes}
 
     def run(self, names: tuple[str, ...], feeds: Mapping[str, Any], options: Any) -> list[Any]:
-        values = {**self._constants, **feeds}
-        for step, dead in self._routes.get(names) or self._route(names):
-            step.run(values, options)
-            for name in dead:
-                del values[name]
-        # The caller owns the results, so none may be a feed or a constant itself.
-        return [copy.copy(values[name]) if name in self._given else values[name] for name in names]
+        values = {**self._constants, **feeds, RUN_OPTIONS: options}
+        value_of, tally = values.__getitem__, self.tally
+        route = self._routes.get(names) or self._route(names)
+        with np.errstate(all="ignore"):
+            for run, reads, writes, node, is_glue, multiply_adds, is_session, dead in route:
+                if options is not None and options.terminate:
+                    raise ExecutionError("the run was stopped by run_options.terminate")
+                try:
+                    result = run(*map(value_of, reads))
+                except (ValueError, IndexError, TypeError) as error:
+                    raise _explained(error, node, is_glue) from error
+                if multiply_adds and is_session:
+                    tally.left += multiply_adds(result)
+                elif multiply_adds:
+                    tally.taken += multiply_adds(result, *map(value_of, reads))
+                if len(writes) == 1:
+                    values[writes[0]] = result
+                else:
+                    values.update(zip(writes, result, strict=True))
+                for name in dead:
+                    del values[name]
+        return [self._owned(name, values[name]) for name in names]
 
-    def _route(self, names: tuple[str, ...]) -> Route:
+    def _owned(self, name: str, value: Any) -> Any:
+        """The caller owns the results, so none may be a feed, a constant or a view of something."""
+        if not isinstance(value, np.ndarray):
+            return copy.copy(value)
+        is_new = name in self._from_sessions or (value.base is None and name not in self._given)
+        return value if is_new and value.flags.c_contiguous else np.array(value, order="C")
+
+    def _route(self, names: tuple[str, ...]) -> list[_Stop]:
         live, route = set(names), []
-        for step in reversed(self._steps):
-            if not live.isdisjoint(step.writes):
-                route.append((step, list({*step.reads, *step.writes} - live)))
-                live.update(step.reads)
+        for stop in reversed(self._stops):
+            if not live.isdisjoint(stop.writes):
+                route.append(stop._replace(dead=tuple({*stop.reads, *stop.writes} - live)))
+                live.update(stop.reads)
         if len(self._routes) >= REMEMBERED:
             self._routes.clear()
         return self._routes.setdefault(names, route[::-1])
 
 
-def _result_type(match: Match, types: Mapping[str, onnx.TypeProto]) -> onnx.TypeProto:
-    """Also checks the operands, as ONNX Runtime would have."""
-    element = helper.np_dtype_to_tensor_dtype(match.result)
-    for name in match.reads:
-        is_byte = match.dtype.kind != "f" and name in (match.src, match.src_zero_point)
-        if types[name].tensor_type.elem_type not in (BYTES if is_byte else (element,)):
-            raise InvalidArgumentError(f"node {match.name}: {name!r} does not suit {match.dtype} weights")
-    ranks = [len(types[name].tensor_type.shape.dim) for name in (match.src, match.mul, match.add) if name]
-    return tensor_type(element, max(*ranks, match.rank) if all(ranks) else 0)
-
-
-def _quantized_types(quantizer: Quantizer, types: Mapping[str, onnx.TypeProto]) -> dict[str, onnx.TypeProto]:
-    x, byte, real = types[quantizer.reads[0]].tensor_type, onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT
-    if x.elem_type != real:
-        raise InvalidArgumentError(f"node {quantizer.nodes[0].name}: {quantizer.reads[0]!r} must be float32")
-    results = [(byte, len(x.shape.dim)), (real, 0), (byte, 0), *((real, k.ndim) for k in quantizer.factors)]
-    return {name: tensor_type(*result) for name, result in zip(quantizer.writes, results, strict=True)}
+def _explained(error: Exception, node: str, is_glue: bool) -> BrgemmError:
+    """Of the kind that the node would give in ONNX Runtime."""
+    kind = ExecutionError if is_glue and not isinstance(error, IndexError) else InvalidArgumentError
+    return kind(f"node {node}: {error}")

@@ -18,6 +18,8 @@ class TensorQuantizer:
     def __call__(self, x: Array) -> tuple[Array, Array, Array]:
         """The bytes, their scale and their zero point."""
         x, y = np.require(x, np.float32, ["C", "A"]), np.empty(x.shape, np.uint8)
-        with self._machine.mapped([y, x] if x.size else [None, None]) as addresses:
+        if not x.size:
+            return y, np.ones((), np.float32), np.zeros((), np.uint8)
+        with self._machine.mapped([y, x]) as addresses:
             word = self._machine.call(self._address, *addresses, x.size).to_bytes(8, "little")
         return y, np.ndarray((), np.float32, bytearray(word)), np.array(word[4], np.uint8)

@@ -1,94 +1,240 @@
-"""Runs the nodes between layers in an ONNX Runtime session."""
+"""Runs the cuts in ONNX Runtime, on one pool of threads and one arena however many there are.
 
-import re
-from collections.abc import Mapping
+A session always has its own, so a light cut gets a session with neither. The heavy ones share a session:
+they are the branches of a tree of If nodes, and each run picks one.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import helper
+from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
+from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.partition import Stage
+from brgemm.frontends.onnx import options
+from brgemm.frontends.onnx.counting import PRODUCTS
+from brgemm.frontends.onnx.graph import Graph, ancestors
+from brgemm.frontends.onnx.model import NUMERIC, Model
+from brgemm.frontends.onnx.node import INTERNAL, Node
+from brgemm.frontends.onnx.partition import Cut
+from brgemm.frontends.onnx.steps import Step
 
-# The types that ONNX Runtime both hands to Python and takes back.
-PORTABLE = re.compile(r"(seq\()?tensor\((float|float16|double|bool|string|u?int(?:8|16|32|64))\)\)?")
-FATAL_ONLY = 4  # its errors reach the caller as exceptions, so they need not be logged too
+RUN_OPTIONS, CHOICE = f"{INTERNAL}run_options", f"{INTERNAL}choice"
+UNLIKE_BRANCHES_FROM = 11  # the opset. Before it, the branches of an If may not differ in known shapes
+# Parts of the names of the operators that do much work for each element.
+HEAVY = (*PRODUCTS, "Pool", "Resize", "Sample", "Norm", "FT", "LRN", "RoiAlign", "TopK", "Tree", "SVM")
 
 
-class SessionStep:
-    """`types` has each value that the stage reads from outside."""
+class Remainder:
+    """Opens a graph's sessions. `given` is the caller's SessionOptions, or None."""
 
-    def __init__(self, graph: Graph, stage: Stage, types: Mapping[str, onnx.TypeProto], threads: int) -> None:
-        model = _extract(graph, stage, types)
-        self.reads = tuple(value.name for value in model.graph.input)
-        self.writes = tuple(stage.exports)
+    def __init__(self, graph: Graph, given: Any, threads: int) -> None:
+        self._graph, self._threads = graph, threads
+        self._options = given and options.copy(given, threads=1)
 
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = FATAL_ONLY
-        # Each session has a pool, whose idle threads would take the cores from the next step.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if folder := graph.model.folder:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        try:
-            self._session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    def steps(self, cuts: Sequence[Cut]) -> dict[Cut, Step]:
+        heavy = [cut for cut in cuts if self._threads > 1 and any(map(self._is_heavy, cut.nodes))]
+        sharing = [cut for cut in heavy if self._can_share(cut)]
+        if len(sharing) > 1:
+            steps = self._shared(sharing)
+        else:
+            longest = sorted(heavy, key=lambda cut: len(cut.nodes))[-1:]
+            steps = {cut: self._alone(cut, self._threads) for cut in longest}
+        return {cut: steps.get(cut) or self._alone(cut, threads=1) for cut in cuts}
+
+    def constants(self, names: Sequence[str]) -> dict[str, Any]:
+        """Static values that glue cannot compute."""
+        values = self._alone(Cut([], (), tuple(names)), threads=1).run(None)
+        return dict(zip(names, values if len(names) > 1 else [values], strict=True))
+
+    def _is_heavy(self, node: Node) -> bool:
+        return bool(self._graph.bodies(node)) or any(part in node.proto.op_type for part in HEAVY)
+
+    def _can_share(self, cut: Cut) -> bool:
+        types = map(self._graph.dtype, cut.reads + cut.writes)
+        return self._graph.opset >= UNLIKE_BRANCHES_FROM and all(dtype is not None for dtype in types)
+
+    def _alone(self, cut: Cut, threads: int) -> Step:
+        graph, model = self._graph, self._graph.model.emptied()
+        large = self._fill(model.graph, cut)
+        for name in cut.reads:
+            model.graph.input.append(
+                graph.inputs.get(name) or onnx.ValueInfoProto(name=name, type=graph.types[name].portable)
             )
-        except (status.NotImplemented, EncodeError) as error:
-            raise UnsupportedError(f"ONNX Runtime cannot run the model: {error}") from error
-        except Exception as error:  # its exceptions have no base of their own
-            raise InvalidArgumentError(f"ONNX Runtime refuses the model: {error}") from error
+        for name in cut.writes:
+            model.graph.output.add(name=name)
+        run = partial(_run, self._open(model, large, threads), {}, cut.reads, cut.writes)
+        return Step(cut.nodes, (RUN_OPTIONS, *cut.reads), cut.writes, run)
 
-    def portable_types(self) -> dict[str, onnx.TypeProto]:
-        """The results that another step can read. ONNX Runtime infers even its own operators' types."""
-        types = {}
-        for value in self._session.get_outputs():
-            if found := PORTABLE.fullmatch(value.type):
-                element = onnx.TensorProto.DataType.Value(found[2].upper())
-                tensor = tensor_type(element, 0 if found[1] else len(value.shape))
-                types[value.name] = helper.make_sequence_type_proto(tensor) if found[1] else tensor
-        return types
+    def _shared(self, cuts: Sequence[Cut]) -> dict[Cut, Step]:
+        """A run must feed every input, so the cuts' values take turns in a few slots."""
+        inputs = _Slots(self._graph, "in", [cut.reads for cut in cuts])
+        outputs = _Slots(self._graph, "out", [cut.writes for cut in cuts])
+        model, large, branches = self._graph.model.emptied(), set(), []
+        for index, cut in enumerate(cuts):
+            branches.append(branch := onnx.GraphProto(name=f"cut {index}"))
+            for slot, name in zip(inputs.of(cut.reads), cut.reads, strict=True):
+                branch.node.append(helper.make_node("Identity", [slot], [name]))
+            large |= self._fill(branch, cut)
+            filled = dict(zip(outputs.of(cut.writes), cut.writes, strict=True))
+            for slot, nothing in outputs.empty.items():
+                name = filled.get(slot, f"{slot}/unused")
+                if slot not in filled:
+                    branch.node.append(_constant(name, nothing))
+                branch.output.append(_declare(name, nothing))
+        model.graph.MergeFrom(_choice_among(branches, 0, outputs.empty))
+        model.graph.input.append(helper.make_tensor_value_info(CHOICE, TensorProto.FLOAT, []))
+        model.graph.input.extend(_declare(slot, nothing) for slot, nothing in inputs.empty.items())
+        result_of = {slot: value.name for slot, value in zip(outputs.empty, model.graph.output, strict=True)}
 
-    def run(self, values: dict[str, Any], options: Any) -> None:
-        feeds = {name: values[name] for name in self.reads}
-        try:
-            results = self._session.run(self.writes, feeds, options)
-        except status.InvalidArgument as error:
-            raise InvalidArgumentError(str(error)) from error
-        except Exception as error:
-            raise ExecutionError(str(error)) from error
-        values.update(zip(self.writes, results, strict=True))
+        session, steps = self._open(model, large, self._threads), {}
+        for index, cut in enumerate(cuts):
+            fixed = {**inputs.empty, CHOICE: np.array(index, np.float32)}
+            results = [result_of[slot] for slot in outputs.of(cut.writes)]
+            run = partial(_run, session, fixed, inputs.of(cut.reads), results)
+            steps[cut] = Step(cut.nodes, (RUN_OPTIONS, *cut.reads), cut.writes, run)
+        return steps
+
+    def _fill(self, body: onnx.GraphProto, cut: Cut) -> set[str]:
+        """Add a cut's nodes and small constants. Gives the names of the large ones."""
+        graph = self._graph
+        wanted = [*(name for node in cut.nodes for name in node.reads), *cut.writes]
+        nodes = [*ancestors((name for name in wanted if name in graph.static), graph.writer), *cut.nodes]
+        body.node.extend(node.proto for node in nodes)
+        large = set()
+        for name in dict.fromkeys([*wanted, *(name for node in nodes for name in node.reads)]):
+            if name in graph.sparse:
+                body.sparse_initializer.append(graph.sparse[name])
+            elif name in graph.dense and graph.model.is_large(graph.dense[name]):
+                large.add(name)
+            elif name in graph.dense:
+                body.initializer.append(graph.dense[name])
+                body.initializer[-1].name = name
+        return large
+
+    def _open(self, model: onnx.ModelProto, large: Iterable[str], threads: int) -> Any:
+        settings, source = options.copy(self._options, threads), self._graph.model
+        if threads == 1:
+            settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
+            settings.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+        # A spinning pool would take the cores from the next step.
+        for key, value in {options.SPINNING: "0", options.DATA_FOLDER: str(source.folder)}.items():
+            if not options.entry(settings, key):
+                settings.add_session_config_entry(key, value)
+        # Inside the model's bytes a tensor would be copied three times, so it is handed over beside them.
+        beside = {}
+        for name in sorted(large):
+            tensor = self._graph.dense[name]
+            if tensor.data_type in NUMERIC and tensor.data_location != TensorProto.EXTERNAL:
+                beside[name] = onnxruntime.OrtValue.ortvalue_from_numpy(source.array(tensor))
+                tensor = TensorProto(
+                    data_type=tensor.data_type, dims=tensor.dims, data_location=TensorProto.EXTERNAL
+                )
+                tensor.external_data.add(key="location", value="beside")
+            model.graph.initializer.append(source.whole(tensor))
+            model.graph.initializer[-1].name = name
+        if beside:
+            settings.add_external_initializers(list(beside), list(beside.values()))
+        return _session(model, settings)
 
 
-def tensor_type(element: int, rank: int) -> onnx.TypeProto:
-    """With every size left open, as a cut would enforce them. A rank of 0 is left open too."""
-    return helper.make_tensor_type_proto(element, [None] * rank if rank else None)
+class _Slots:
+    """Enough named places of each type for any one of these groups of values."""
+
+    def __init__(self, graph: Graph, side: str, groups: Iterable[Sequence[str]]) -> None:
+        self._graph, self._side = graph, side
+        self.empty: dict[str, Array] = {  # what a slot holds while it is not used
+            slot: np.empty(0, graph.dtype(name))
+            for names in groups
+            for slot, name in zip(self.of(names), names, strict=True)
+        }
+
+    def of(self, names: Sequence[str]) -> list[str]:
+        used, slots = Counter[Any](), []
+        for dtype in map(self._graph.dtype, names):
+            slots.append(f"{INTERNAL}{self._side}/{dtype}/{used[dtype]}")
+            used[dtype] += 1
+        return slots
 
 
-def _extract(graph: Graph, stage: Stage, types: Mapping[str, onnx.TypeProto]) -> onnx.ModelProto:
-    needed = dict.fromkeys([*(name for node in stage.nodes for name in node.reads), *stage.exports])
-    nodes = [*graph.ancestors(name for name in needed if name in graph.static), *stage.nodes]
-    needed.update((name, None) for node in nodes for name in node.reads)
-    made = {name for node in nodes for name in node.writes}
+def _choice_among(
+    branches: Sequence[onnx.GraphProto], first: int, slots: Mapping[str, Array]
+) -> onnx.GraphProto:
+    """A graph that runs the branch whose number is CHOICE. They are numbered from `first`."""
+    if len(branches) == 1:
+        return branches[0]
+    half = len(branches) // 2
+    middle, is_lower = (f"{INTERNAL}{word}/{first + half}" for word in ("middle", "is_lower"))
+    results = [_declare(f"{slot}/{first + half}", nothing) for slot, nothing in slots.items()]
+    nodes = [
+        _constant(middle, np.array(first + half, np.float32)),
+        helper.make_node("Less", [CHOICE, middle], [is_lower]),
+        helper.make_node(
+            "If",
+            [is_lower],
+            [result.name for result in results],
+            then_branch=_choice_among(branches[:half], first, slots),
+            else_branch=_choice_among(branches[half:], first + half, slots),
+        ),
+    ]
+    return helper.make_graph(nodes, middle, [], results)
 
-    whole = graph.model.proto
-    model = onnx.ModelProto(
-        ir_version=whole.ir_version, opset_import=whole.opset_import, functions=whole.functions
+
+def _declare(name: str, like: Array) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), None)
+
+
+def _constant(name: str, value: Array) -> onnx.NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
+
+
+def whole(model: Model, given: Any, threads: int) -> Callable[..., list[Any]]:
+    """The `run` of a stock session."""
+    lacks_folder = (
+        model.has_external_data and not model.path and not options.entry(given, options.DATA_FOLDER)
     )
-    part = model.graph
-    part.name = whole.graph.name or "remainder"
-    part.node.extend(node.proto for node in nodes)
-    for name in needed:
-        if name in graph.dense:
-            part.initializer.add().CopyFrom(graph.dense[name])
-        elif name in graph.sparse:
-            part.sparse_initializer.add().CopyFrom(graph.sparse[name])
-        elif name not in made:
-            part.input.add(name=name, type=types[name])
-    declared = {value.name: value for value in whole.graph.output}
-    part.output.extend(declared.get(name, onnx.ValueInfoProto(name=name)) for name in stage.exports)
-    return model
+    if given is None or lacks_folder or given.intra_op_num_threads not in (0, threads):
+        given = options.copy(given, threads)  # only if need be: a copy loses the custom operators
+    if lacks_folder:
+        given.add_session_config_entry(options.DATA_FOLDER, str(model.folder))
+    return partial(_run_whole, _session(model.path or model.proto, given))
+
+
+def _session(model: onnx.ModelProto | Path, settings: Any) -> Any:
+    try:
+        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+        return onnxruntime.InferenceSession(source, settings, providers=[options.CPU])
+    except (status.NotImplemented, EncodeError) as error:
+        raise UnsupportedError(f"ONNX Runtime cannot run the model: {error}") from error
+    except Exception as error:  # its exceptions have no base of their own
+        raise InvalidArgumentError(f"ONNX Runtime refuses the model: {error}") from error
+
+
+def _run_whole(session: Any, outputs: Sequence[str], feeds: Mapping[str, Any], run_options: Any) -> list[Any]:
+    try:
+        return list(session.run(outputs, feeds, run_options))
+    except status.InvalidArgument as error:
+        raise InvalidArgumentError(str(error)) from error
+    except Exception as error:
+        raise ExecutionError(str(error)) from error
+
+
+def _run(
+    session: Any,
+    fixed: Mapping[str, Array],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    run_options: Any,
+    *feeds: Any,
+) -> Any:
+    """A cut, as a step. `fixed` are the feeds that are the same in every run."""
+    results = _run_whole(session, outputs, {**fixed, **dict(zip(inputs, feeds, strict=True))}, run_options)
+    return results if len(outputs) > 1 else results[0]

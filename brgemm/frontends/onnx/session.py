@@ -1,42 +1,80 @@
-"""`OnnxSession`: the part of ONNX Runtime's interface that inference needs."""
+"""`OnnxSession`: ONNX Runtime's `InferenceSession`, with most of the work on generated kernels."""
 
-import copy
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx
+import onnxruntime
 
-from brgemm.errors import InvalidArgumentError, invalid
+from brgemm.errors import BrgemmError, InvalidArgumentError, UnsupportedError, choice, invalid
+from brgemm.frontends.onnx import options, patterns, remainder, summary
+from brgemm.frontends.onnx.counting import Tally
 from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.model import load
+from brgemm.frontends.onnx.model import OVERRIDES_FROM, load
 from brgemm.frontends.onnx.program import Program
-from brgemm.frontends.onnx.signature import Argument, Input
+from brgemm.frontends.onnx.signature import Argument, Input, Metadata
+from brgemm.frontends.onnx.steps import Settings
+from brgemm.frontends.report import Report
+from brgemm.isa.capabilities import QUANTIZED
 from brgemm.primitives.gemm.options import Options
+from brgemm.runtime import cpus
 
-OVERRIDES_FROM = 4  # the IR version. Before it, every initializer had to be listed as an input
+
+class _Prepared(NamedTuple):
+    run: Callable[[tuple[str, ...], Mapping[str, Any], Any], list[Any]]
+    report: Report
+    tally: Tally | None  # None if ONNX Runtime runs the model as it is
 
 
 class OnnxSession:
-    """Runs a model's linear layers on generated kernels, and the remainder in ONNX Runtime.
+    """Runs a model's products, convolutions, attention and norms on generated kernels.
 
-    `path` may also be the bytes of a model, or a `ModelProto`. `.report` says who runs what.
-    Several threads may call `run` at once.
+    ONNX Runtime runs the remainder. `.report` says who runs what. Several threads may call `run` at once.
+
+    Args:
+        path: A model's file, its bytes or a `ModelProto`. `path_or_bytes` is ONNX Runtime's name for it.
+        target: As for a layer. A `SessionOptions` here is taken as `sess_options`.
+        providers: Must come down to "CPUExecutionProvider".
+        provider_options: Must be empty for that provider.
+        threads: For the kernels and for ONNX Runtime. By default, `sess_options.intra_op_num_threads`.
+        quantize: "int8" or "int4" keeps the float weights of products in fewer bits.
+        compute: "int8" rounds the input of each product with quantised weights to 8 bits.
+        sess_options: ONNX Runtime's. Profiling and saving the optimised model are refused.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | bytes | onnx.ModelProto,
-        target: str | None = None,
+        path: str | os.PathLike[str] | bytes | onnx.ModelProto | None = None,
+        target: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         threads: int | None = None,
+        quantize: str | None = None,
+        compute: str | None = None,
+        sess_options: Any = None,
+        path_or_bytes: str | os.PathLike[str] | bytes | None = None,
     ) -> None:
-        options = Options.check(target=target, threads=threads)
-        self._settings = options.named, options.threads
-        model = load(path)
+        if isinstance(target, onnxruntime.SessionOptions) and sess_options is None:
+            target, sess_options = None, target
+        options.check(sess_options)
+        options.check_providers(providers, provider_options)
+        if threads is None and sess_options and sess_options.intra_op_num_threads > 0:
+            threads = sess_options.intra_op_num_threads
+        checked = Options.check(target=target, threads=threads)
+        self._sess_options = sess_options
+        self._settings = Settings(
+            target=checked.named,
+            threads=checked.threads,
+            quantize=None if quantize is None else choice("quantize", quantize, QUANTIZED),
+            compute=None if compute is None else choice("compute", compute, ["int8"]),
+        )
+        model = load(
+            path_or_bytes if path is None else path, options.entry(sess_options, options.DATA_FOLDER)
+        )
         graph = Graph(model)
-        self._program = Program(graph, *self._settings)
-        self.report = self._program.report
+        self._prepared = self._prepare(graph)
 
         declared = model.proto.graph
         overrides = model.proto.ir_version >= OVERRIDES_FROM
@@ -45,9 +83,64 @@ class OnnxSession:
         self._absent = {name: None for name in graph.inputs if self._inputs[name].optional}
         self._required = graph.inputs.keys() - self._absent.keys()
         self._outputs = {value.name: Argument.of(value) for value in declared.output}
+        self._metadata = Metadata.of(model.proto)
         # Packing has copied the weights, so the model is kept only if it may have to be cut afresh.
-        self._model = (copy.deepcopy(model) if model.proto is path else model) if self._defaults else None
-        self._overridden = frozenset[str](), self._program
+        self._model = model.in_memory() if self._defaults and self._prepared.tally else None
+        self._overridden = frozenset[str](), self._prepared
+
+    def _prepare(self, graph: Graph) -> _Prepared:
+        """Cut the graph round what we can run. Failing that, ONNX Runtime gets all of it."""
+        given, threads = self._sess_options, cpus.available(self._settings.threads)
+        reasons, obstacle = {}, patterns.obstacle(graph)
+        if replaced := options.replaced_initializer(given, graph.dense):
+            obstacle = f"sess_options replaces the initializer {replaced!r}"
+        if not obstacle:
+            findings = patterns.find(graph, self._settings)
+            reasons = findings.reasons
+            if any(step.what and not step.cheap for step in findings.steps):
+                try:
+                    program = Program(graph, findings.steps, remainder.Remainder(graph, given, threads))
+                    return _Prepared(program.run, summary.describe(findings), program.tally)
+                except BrgemmError as error:
+                    obstacle = str(error)
+            del findings  # with its layers
+        run = remainder.whole(graph.model, given, threads)
+        return _Prepared(run, summary.nothing_taken(graph, reasons, obstacle), tally=None)
+
+    @property
+    def report(self) -> Report:
+        """Who runs what. Its share is of the weights at first, and then of the runs' multiply-adds."""
+        _, report, tally = self._prepared
+        return summary.after_runs(report, tally) if tally else report
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """The outputs called `output_names`, in that order; or all of them, for None.
+
+        `input_feed` maps each input's name to an array, a list or an `OrtValue`. `run_options` is ONNX
+        Runtime's `RunOptions`.
+        """
+        names, feeds = self._check_names(output_names), self._check_feeds(input_feed)
+        if run_options is not None and not isinstance(run_options, onnxruntime.RunOptions):
+            raise invalid("run_options", run_options, "must be an onnxruntime.RunOptions")
+        prepared = self._prepared
+        if self._model and (fed := self._defaults.intersection(feeds)):
+            known, prepared = self._overridden
+            if known != fed:
+                prepared = self._prepare(Graph(self._model, fed))
+                self._overridden = fed, prepared
+        return prepared.run(names, feeds, run_options)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        """As `run`, with `OrtValue`s for results."""
+        results = self.run(output_names, input_dict_ort_values, run_options)
+        return [onnxruntime.OrtValue.ortvalue_from_numpy(result) for result in results]
 
     def get_inputs(self) -> list[Argument]:
         return [x.argument for name, x in self._inputs.items() if name not in self._defaults]
@@ -58,18 +151,33 @@ class OnnxSession:
     def get_outputs(self) -> list[Argument]:
         return list(self._outputs.values())
 
-    def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> list[Any]:
-        """The named outputs, in that order; or all of them, for None."""
-        names, feeds = self._check_names(output_names), self._check_feeds(input_feed)
-        program = self._program
-        if self._model and (fed := self._defaults.intersection(feeds)):
-            known, program = self._overridden
-            if known != fed:
-                program = Program(Graph(self._model, fed), *self._settings)
-                self._overridden = fed, program
-        return program.run(names, feeds, run_options)
+    def get_modelmeta(self) -> Metadata:
+        return self._metadata
+
+    def get_session_options(self) -> Any:
+        return self._sess_options or onnxruntime.SessionOptions()
+
+    def get_providers(self) -> list[str]:
+        return [options.CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {options.CPU: {}}
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Only checks them, as the constructor does."""
+        options.check_providers(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """There is one provider, so this changes nothing."""
+
+    enable_fallback = disable_fallback
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(
+            onnxruntime.capi.onnxruntime_inference_collection.Session, name
+        ):
+            raise _Lacking(f"OnnxSession does not support InferenceSession.{name}")
+        raise AttributeError(f"'OnnxSession' object has no attribute {name!r}")
 
     def _check_names(self, names: object) -> tuple[str, ...]:
         if names is not None and not isinstance(names, list | tuple):
@@ -90,3 +198,7 @@ class OnnxSession:
         if missing := self._required.difference(checked):
             raise InvalidArgumentError(f"input_feed lacks {', '.join(sorted(missing))}")
         return checked
+
+
+class _Lacking(UnsupportedError, AttributeError):
+    """Also an AttributeError, so that code which asks `hasattr` first takes its other way."""

@@ -1,4 +1,4 @@
-"""A model's declared inputs and outputs, and the check of a feed against them."""
+"""A model's declared inputs, outputs and metadata, and the check of a feed against them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,8 @@ import onnxruntime
 from onnx import helper
 
 from brgemm.errors import invalid
+
+NO_VERSION = 2**63 - 1  # what ONNX Runtime gives for a model that states none
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,10 @@ class Argument:
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
             for d in value.type.tensor_type.shape.dim
         ]
-        return cls(value.name, shape, _spell(value.type))
+        return cls(value.name, shape, spell(value.type))
 
 
-def _spell(type: onnx.TypeProto) -> str:
+def spell(type: onnx.TypeProto) -> str:
     def element(code: int) -> str:
         return str(onnx.TensorProto.DataType.Name(code)).lower()
 
@@ -36,11 +38,11 @@ def _spell(type: onnx.TypeProto) -> str:
         case "tensor_type" | "sparse_tensor_type":
             return f"{kind.removesuffix('_type')}({element(getattr(type, kind).elem_type)})"
         case "sequence_type":
-            return f"seq({_spell(type.sequence_type.elem_type)})"
+            return f"seq({spell(type.sequence_type.elem_type)})"
         case "optional_type":
-            return f"optional({_spell(type.optional_type.elem_type)})"
+            return f"optional({spell(type.optional_type.elem_type)})"
         case "map_type":
-            return f"map({element(type.map_type.key_type)},{_spell(type.map_type.value_type)})"
+            return f"map({element(type.map_type.key_type)},{spell(type.map_type.value_type)})"
     return "undefined"
 
 
@@ -73,3 +75,28 @@ class Input:
             return np.asarray(feed, self._dtype if isinstance(feed, list) else None)
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise invalid(self.argument.name, feed, f"must be an array of {self._dtype}") from error
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Spelt as in ONNX Runtime's `ModelMetadata`."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> "Metadata":
+        return cls(
+            producer_name=model.producer_name,
+            graph_name=model.graph.name,
+            domain=model.domain,
+            description=model.doc_string,
+            graph_description=model.graph.doc_string,
+            version=model.model_version if model.HasField("model_version") else NO_VERSION,
+            custom_metadata_map={entry.key: entry.value for entry in model.metadata_props},
+        )

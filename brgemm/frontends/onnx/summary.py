@@ -1,45 +1,65 @@
 """The report of who runs which of a graph's layers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
-import onnx
-
-from brgemm.frontends.onnx.graph import Graph, Node
-from brgemm.frontends.onnx.patterns import PRODUCTS, Match, Quantizer
+from brgemm.frontends.onnx import glue
+from brgemm.frontends.onnx.counting import Tally, is_product, products_within
+from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.patterns import Findings
 from brgemm.frontends.report import Fusion, Left, Report, Taken
-from brgemm.primitives.layer import InnerProduct
 
 
-def describe(
-    graph: Graph,
-    layers: Mapping[Match, InnerProduct],
-    quantizers: Sequence[Quantizer],
-    reasons: Mapping[Node, str],
-) -> Report:
-    taken = {node for units in (layers, quantizers) for unit in units for node in unit.nodes}
-    quantized = {quantizer.writes[0] for quantizer in quantizers}
-    fusions = {match: ["quantize"] * (match.src in quantized) + match.fusions for match in layers}
-    functions = {(f.domain, f.name): f.node for f in graph.model.proto.functions}
-
-    def products_within(node: Node) -> Iterator[Node]:
-        bodies: list[Sequence[onnx.NodeProto]] = [subgraph.node for subgraph in node.subgraphs]
-        bodies.append(functions.get((node.proto.domain, node.proto.op_type), ()))
-        for inner in (Node(proto) for body in bodies for proto in body):
-            yield from [inner] if inner.op in PRODUCTS else products_within(inner)
-
-    left = []
-    for node in graph.nodes:
-        shapes = (graph.dense[name].dims for name in node.inputs if name in graph.dense)
-        has_matrix = any(sum(size > 1 for size in shape) > 1 for shape in shapes)
-        if node in reasons:
-            left.append(Left(node.name, reasons[node]))
-        elif inside := list(products_within(node)):
-            left += [Left(inner.name, f"it is inside the {node.op} {node.name}") for inner in inside]
-        elif has_matrix and node not in taken and graph.static.isdisjoint(node.writes):
-            left.append(Left(node.name, f"no pattern starts with {node.op}"))
+def describe(findings: Findings) -> Report:
+    graph = findings.context.graph
+    place = {node: index for index, node in enumerate(graph.nodes)}
+    steps = sorted((step for step in findings.steps if step.what), key=lambda step: place[step.nodes[0]])
+    weights = {node: _count_weights(graph, node) for node in graph.nodes if is_product(node)}
+    taken = sum(count for node, count in weights.items() if node in findings.claimed)
     return Report(
-        tuple(Taken(m.name, f"{m.nodes[0].op}, {m.shape[1]} -> {m.shape[0]}, {m.dtype}") for m in layers),
-        tuple(Fusion(match.name, ", ".join(what)) for match, what in fusions.items() if what),
-        tuple(left),
-        sum(layer.nbytes for layer in set(layers.values())),
+        taken=tuple(Taken(step.name, step.what) for step in steps),
+        fusions=tuple(Fusion(step.name, ", ".join(step.fusions)) for step in steps if step.fusions),
+        left=tuple(_left(graph, findings.reasons, taken=findings.claimed)),
+        nbytes=sum(layer.nbytes for layer in findings.context.layers.values()),
+        share=taken / sum(weights.values()) if any(weights.values()) else None,
     )
+
+
+def nothing_taken(graph: Graph, reasons: Mapping[Node, str], obstacle: str) -> Report:
+    """`obstacle` is the reason for the products that have none of their own."""
+    general = {node: obstacle for node in graph.nodes if obstacle and is_product(node)}
+    return Report(left=tuple(_left(graph, {**general, **reasons}, taken=())), share=0)
+
+
+def after_runs(report: Report, tally: Tally) -> Report:
+    """With the share of the multiply-adds, once there are some and if all could be counted."""
+    total = tally.taken + tally.left
+    return (
+        replace(report, share=tally.taken / total, share_of="multiply-adds")
+        if total and tally.complete
+        else report
+    )
+
+
+def _left(graph: Graph, reasons: Mapping[Node, str], taken: Collection[Node]) -> Iterator[Left]:
+    """Every product, and every other node that has a reason or what look like weights."""
+    for node in graph.nodes:
+        if node in taken:
+            continue
+        if not graph.static.isdisjoint(node.writes):
+            if is_product(node):
+                yield Left(node.name, "its operands are constant, so ONNX Runtime computes it once")
+        elif node in reasons:
+            yield Left(node.name, reasons[node])
+        elif inside := products_within(graph, node):
+            yield from (Left(inner.name, f"it is inside the {node.op} {node.name}") for inner in inside)
+        elif is_product(node) or (node.op not in glue.OPERATORS and _count_weights(graph, node)):
+            yield Left(node.name, f"no pattern starts with {node.op}")
+
+
+def _count_weights(graph: Graph, node: Node) -> int:
+    """The elements of its constant inputs that are more than a row."""
+    shapes = ([size or 1 for size in graph.shape(name)] for name in node.inputs if name in graph.static)
+    return sum(math.prod(shape) for shape in shapes if sum(size > 1 for size in shape) > 1)

@@ -1,5 +1,6 @@
 """Graphs in ONNX's text syntax, and their comparison with stock ONNX Runtime."""
 
+import importlib
 import random
 
 import numpy as np
@@ -37,14 +38,14 @@ def shuffled(model):
     return copy
 
 
-def compare(model, *feeds, tolerance=2e-5, **options):
+def compare(model, *feeds, tolerance=2e-5, atol=None, **options):
     """Our session, once it matches the stock one on each feed, cold and warm. We get shuffled nodes."""
     onnxruntime.set_default_logger_severity(3)
     stock = onnxruntime.InferenceSession(model.SerializeToString())
     session = OnnxSession(shuffled(model), **options)
     for feed in 2 * (feeds or ({"x": floats(3, 8)}, {"x": floats(1, 8)})):
         for actual, expected in zip(session.run(None, feed), stock.run(None, feed), strict=True):
-            np.testing.assert_allclose(actual, expected, tolerance, tolerance, strict=True)
+            np.testing.assert_allclose(actual, expected, tolerance, atol or tolerance, strict=True)
     return session
 
 
@@ -54,3 +55,40 @@ def fused(session):
 
 def activated(tail, signature=XY, **keywords):
     return model_of(f"p = MatMul(x, w) q = Add(b, p) {tail}", signature, **{**NUMBERS, **keywords})
+
+
+def node_cases(*modules, only=lambda case: True):
+    """ONNX's own cases of one node, from these modules. Its public collector makes every operator's."""
+    cases = onnx.backend.test.case.node._NodeTestCases
+    for module in modules:
+        importlib.import_module(f"onnx.backend.test.case.node.{module}")
+    single = [case for case in cases if len(case.model.graph.node) == 1]
+    names = {module.replace("_", "") for module in modules}
+    chosen = [case for case in single if case.model.graph.node[0].op_type.lower() in names]
+    return [pytest.param(case, id=case.name) for case in chosen if only(case)]
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def run_node_case(case, fed=1, *, listed=False):
+    """Our session, once it gives the case's results. The inputs after the first `fed` become initializers."""
+    model = onnx.load_from_string(case.model.SerializeToString())
+    inputs, outputs = ([as_array(x) for x in values] for values in case.data_sets[0])
+    names = [value.name for value in model.graph.input]
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, inputs[fed:], names[fed:]))
+    if not listed:
+        del model.graph.input[fed:]
+    session = OnnxSession(model)
+    for actual, expected in zip(
+        session.run(None, dict(zip(names[:fed], inputs, strict=False))), outputs, strict=True
+    ):
+        # Some results are close to 0 by cancellation, where the cases allow for no rounding at all.
+        rounding = (
+            2 * np.finfo(expected.dtype).eps * abs(expected).max(initial=0)
+            if expected.dtype.kind == "f"
+            else 0
+        )
+        np.testing.assert_allclose(actual, expected, case.rtol, case.atol + rounding, strict=True)
+    return session

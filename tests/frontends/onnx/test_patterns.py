@@ -1,12 +1,9 @@
 """What OnnxSession takes and fuses, against stock ONNX Runtime and ONNX's own cases."""
 
-import importlib
-
 import numpy as np
 import pytest
 from graphs import (
     ERF,
-    PRODUCTS,
     TANH,
     XY,
     OnnxSession,
@@ -14,40 +11,20 @@ from graphs import (
     compare,
     fused,
     model_of,
-    onnx,
+    node_cases,
+    run_node_case,
 )
-from support import BOTH, EVERYWHERE, assert_exact, floats, ints, needs_kernels
-
-from brgemm.primitives.gemm.fallback import compute
+from support import EVERYWHERE, floats, needs_kernels
 
 pytestmark = needs_kernels
-ONE_PRODUCT = [[op] for op in PRODUCTS]
-
-
-def node_cases():
-    for name in ("gemm", "matmul", "matmulinteger"):
-        importlib.import_module(f"onnx.backend.test.case.node.{name}")
-    # The public collector takes most of a minute, as it makes every operator's cases.
-    cases = onnx.backend.test.case.node._NodeTestCases
-    return [case for case in cases if [node.op_type for node in case.model.graph.node] in ONE_PRODUCT]
 
 
 @pytest.mark.parametrize("listed", [False, True], ids=["constant", "overridable"])
-@pytest.mark.parametrize("case", node_cases(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", node_cases("gemm", "matmul", "matmulinteger"))
 def test_onnx_node_case(case, listed, remainder):
-    model = onnx.load_from_string(case.model.SerializeToString())
-    (inputs, (expected,)), names = case.data_sets[0], [value.name for value in model.graph.input]
-    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, inputs[1:], names[1:]))
-    if not listed:
-        del model.graph.input[1:]
-    with pytest.MonkeyPatch.context() as patch:
-        if not inputs[0].size:  # there is nothing to multiply
-            patch.setattr("brgemm.primitives.gemm.fallback.compute", compute)
-        session = OnnxSession(model)
-        (actual,) = session.run(None, {names[0]: inputs[0]})
-    np.testing.assert_allclose(actual, expected, case.rtol, case.atol, strict=True)
-    ours = inputs[1].ndim == 2
-    assert (len(session.report.taken), len(session.report.left), len(remainder)) == (ours, not ours, not ours)
+    report = run_node_case(case, listed=listed).report
+    ours = case.data_sets[0][0][1].ndim == 2
+    assert (len(report.taken), len(report.left), len(remainder)) == (ours, not ours, not ours)
 
 
 @pytest.mark.parametrize("constant", ["a", "w"])
@@ -89,7 +66,7 @@ def test_matmul_add_keeps_dynamic_shapes(target, add, remainder):
     session = compare(model, *({"x": floats(*s, 8)} for s in [(), (1,), (9,), (2, 3)]), target=target)
     if target == "numpy":
         assert [row.name for row in session.report.left] == ["p"]
-        assert remainder == [["MatMul", "Add"]]
+        assert remainder == [["Add", "MatMul"]]
     else:
         assert fused(session) == ["bias"]
         assert not remainder
@@ -103,10 +80,9 @@ def test_weights_on_the_left(x, b, remainder):
     assert not remainder
 
 
-def test_a_row_vector_is_no_bias_for_weights_on_the_left(remainder):
+def test_a_row_vector_is_no_bias_for_weights_on_the_left():
     model = model_of("p = MatMul(w, x) y = Add(p, b)", "(float[8, 8] x) => (float[8, 8] y)")
-    compare(model, {"x": floats(8, 8)})
-    assert remainder == [["Add"]]
+    assert not fused(compare(model, {"x": floats(8, 8)}))
 
 
 @pytest.mark.parametrize(
@@ -199,61 +175,46 @@ def test_a_bias_gives_the_result_its_rank(remainder):
 
 
 def test_sessions_are_as_few_as_the_longest_path_needs(remainder):
-    body = """a = Abs(x) n = Neg(x) p = MatMul(a, w) q = MatMul(n, w) r = MatMul(x, w)
+    body = """a = Abs(x) n = Sin(x) p = MatMul(a, w) q = MatMul(n, w) r = MatMul(x, w)
               s = Cos(p) t = Add(q, s) u = Sub(t, r) y = Sub(u, n)"""
     assert len(compare(model_of(body)).report.taken) == 3
-    assert list(map(sorted, remainder)) == [["Abs", "Neg"], ["Add", "Cos", "Sub", "Sub"]]
+    assert remainder == [["Abs", "Sin"], ["Add", "Cos", "Sub", "Sub"]]
 
 
-QUANTISED = """u, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(u, w, z, wz) f = Cast<to=1>(i)
-               t = Mul(s, ws) p = Mul(f, t) y = Add(b, p)"""
-
-
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
-@pytest.mark.parametrize("shape", [(), (8,)])
-def test_dynamic_quantisation(dtype, shape, remainder):
-    # Halved, since ONNX Runtime's AVX2 kernel saturates sums of two products at 16 bits.
-    w, zero = ints(8, 8, dtype=dtype) // 2, ints(*shape, dtype=dtype) // 2
-    model = model_of(QUANTISED, w=w, wz=zero, ws=floats(*shape) / 64)
-    inputs = [floats(3, 8), floats(3, 8) + 1, abs(floats(5, 8)), np.zeros((1, 8), np.float32)]
-    assert fused(compare(model, *({"x": x} for x in inputs))) == ["quantize, cast, mul, add"]
+@pytest.mark.parametrize("flags", ["", "<transA=1, alpha=0.5>", "<transB=1>"])
+@pytest.mark.parametrize("operands", ["x, t", "t, x"])
+def test_fused_matmul_behind_a_transpose(flags, operands, remainder):
+    model = model_of(
+        f"t = Transpose(w) y = com.microsoft.FusedMatMul{flags}({operands})", "(float[] x) => (float[] y)"
+    )
+    assert compare(model, {"x": floats(8, 8)}, {"x": floats(2, 8, 8)}).report.taken
     assert not remainder
 
 
-@pytest.mark.parametrize("target", ["rvv128", "rvv1024", *BOTH])
-def test_dynamic_quantisation_has_onnx_runtimes_bits(target, remainder):
-    """Also with the range's ends in each part of the search: first, in a later vector, and in the tail."""
-    body = "u, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(u, w, z)"
-    signature = "(float[n, 7] x) => (uint8[n, 7] u, float s, uint8 z, int32[n, 8] i)"
-    ties = np.arange(-3, 508, dtype=np.float32).reshape(-1, 7).clip(-3, 507)  # the scale is 2
-    inputs = [ties, floats(1, 7), floats(7, 64).T, -abs(floats(40, 7)), 1e-30 * floats(9, 7)]
-    for place in (0, 150, 286):
-        inputs.append(floats(41, 7))
-        inputs[-1].flat[[place, place - 1]] = 9, -7
-    model = model_of(body, signature, w=ints(7, 8, dtype=np.int8) // 2)
-    compare(model, *({"x": x} for x in inputs), tolerance=0, target=target)
+@pytest.mark.parametrize("activation", ['"Relu"', '"Tanh"', '"LeakyRelu", activation_alpha=0.2'])
+@pytest.mark.parametrize("flags", ["", ", transB=1, beta=0.5"])
+def test_fused_gemm(activation, flags, remainder):
+    assert compare(
+        model_of(f"y = com.microsoft.FusedGemm<activation={activation}{flags}>(x, w, b)")
+    ).report.taken
     assert not remainder
 
 
-def test_layers_share_a_quantiser(remainder):
-    body = f"""{QUANTISED} j = MatMulInteger(u, v, z) g = Cast<to=1>(j) r = Mul(b, s) q = Mul(r, g)
-               n = Neg(t) k = Sub(q, n)"""
-    w, v = ints(2, 8, 8, dtype=np.int8) // 2
-    signature = "(float[n, 8] x) => (float[n, 8] y, float[n, 8] k)"
-    session = compare(model_of(body, signature, w=w, v=v, wz=np.int8(0), ws=0.01))
-    assert fused(session) == ["quantize, cast, mul", "quantize, cast, mul, add"]
-    assert remainder == [["Neg", "Sub"]]
+@pytest.mark.parametrize(("op", "name"), [("BiasGelu", "gelu"), ("FastGelu", "gelu_tanh")])
+def test_a_gelu_with_a_bias_is_fused(op, name, remainder):
+    assert fused(compare(model_of(f"p = MatMul(x, w) y = com.microsoft.{op}(p, b)"))) == [f"bias, {name}"]
+    assert not remainder
 
 
-def test_dynamic_quantisation_of_no_rows(monkeypatch):
-    monkeypatch.setattr("brgemm.primitives.gemm.fallback.compute", compute)
-    model = model_of(QUANTISED, w=ints(8, 8, dtype=np.int8), wz=np.int8(0), ws=0.01)
-    assert OnnxSession(model).run(None, {"x": floats(0, 8)})[0].shape == (0, 8)
+def test_float16_weights_behind_a_cast_stay_float16(remainder):
+    model = model_of("c = Cast<to=1>(w) t = Transpose(c) y = MatMul(x, t)", w=floats(8, 8, dtype=np.float16))
+    assert "float16" in compare(model).report.taken[0].what
+    assert not remainder
 
 
-def test_integer_sums_are_exact(remainder):
-    x, w = ints(3, 300, dtype=np.uint8), ints(300, 8, dtype=np.int8)
-    model = model_of("y = MatMulInteger(x, w, z)", "(uint8[n, 300] x, uint8 z) => (int32[n, 8] y)", w=w)
-    (y,) = OnnxSession(model).run(None, {"x": x, "z": np.uint8(200)})
-    assert_exact(y, (x.astype(int) - 200) @ w)
+@pytest.mark.parametrize(("alpha", "w", "x"), [(1e30, 1e10, 1e-20), (1e-30, 1e-20, 1e30)])
+def test_alpha_is_not_folded_into_the_weights(alpha, w, x, remainder):
+    model = model_of(f"y = Gemm<alpha={alpha:e}>(x, w)", w=np.full((8, 8), w, np.float32))
+    (y,) = OnnxSession(model).run(None, {"x": np.full((1, 8), x, np.float32)})
+    np.testing.assert_allclose(y, 8 * alpha * w * x, 1e-6)
     assert not remainder

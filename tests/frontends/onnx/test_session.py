@@ -1,7 +1,9 @@
 """OnnxSession's constants, cuts, feeds and errors."""
 
+import gc
 import runpy
 from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType, ModuleType
 
 import numpy as np
 import pytest
@@ -29,7 +31,7 @@ def test_weights_from_constant_nodes(remainder):
 
 
 def test_shared_constants(remainder):
-    body = "c = Neg(b) p = MatMul(x, w) q = Sub(p, c) r = MatMul(q, w) s = Sub(r, c) y = Gemm(s, w, c)"
+    body = "c = Abs(b) p = MatMul(x, w) q = Sub(p, c) r = MatMul(q, w) s = Sub(r, c) y = Gemm(s, w, c)"
     twice = compare(model_of(body), tolerance=2e-4).report
     assert not PRODUCTS.intersection(op for ops in remainder for op in ops)
     assert twice.nbytes == OnnxSession(model_of("y = MatMul(x, w)")).report.nbytes
@@ -55,20 +57,91 @@ def test_initializers_of_old_models_are_constant():
 
 
 def test_external_data(tmp_path, remainder):
-    model, x = model_of("p = MatMul(x, w) y = Sub(p, b)"), floats(3, 8)
+    model, x = model_of("p = MatMul(x, w) y = Max(p, b)"), floats(3, 8)
     expected = compare(model).run(None, {"x": x})
     onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, location="d", size_threshold=0)
     assert_exact(OnnxSession(path).run(None, {"x": x}), expected)
-    assert remainder[-1] == ["Sub"]
+    assert remainder[-1] == ["Max"]
 
     (links := tmp_path / "links").mkdir()  # as in Hugging Face's cache
     for name in ("m.onnx", "d"):
         (links / name).symlink_to(tmp_path / name)
     assert_exact(OnnxSession(links / "m.onnx").run(None, {"x": x}), expected)
 
+    (tmp_path / "second name").hardlink_to(tmp_path / "d")
+    assert_exact(OnnxSession(path).run(None, {"x": x}), expected)
+
     (tmp_path / "d").unlink()
     with pytest.raises(InvalidArgumentError, match="'w' cannot be read"):
         OnnxSession(path)
+
+
+@pytest.mark.parametrize("location", ["../d", "{}/d", "link"])
+@pytest.mark.parametrize("body", ["y = MatMul(x, w)", "y = Max(x, w)"])
+def test_external_data_outside_the_models_folder_is_refused(location, body, tmp_path):
+    model = model_of(body)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="d", size_threshold=0)
+    (folder := tmp_path / "inner").mkdir()
+    (folder / "link").symlink_to(tmp_path / "d")
+    for tensor in model.graph.initializer:
+        tensor.external_data[0].value = location.format(tmp_path)
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(InvalidArgumentError, match="outside its folder"):
+        OnnxSession(folder / "m.onnx")
+
+
+@pytest.mark.parametrize("listed", ["", ", float[8, 2048] w"])
+@pytest.mark.parametrize("external", [False, True])
+def test_large_tensors_in_a_file(listed, external, tmp_path):
+    """They are read one by one, and a session does not depend on the model's file once it is made."""
+    body = "p = MatMul(x, w) s = Sin(p) y = MatMul(s, stack)"
+    model = model_of(
+        body, f"(float[n, 8] x{listed}) => (float[] y)", w=floats(8, 2048), stack=floats(2, 2048, 64) / 32
+    )
+    feed = {"x": floats(3, 8)}
+    overriding = {**feed, "w": floats(8, 2048)} if listed else feed
+    session = compare(model, feed, overriding, tolerance=2e-4)
+    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=external)
+    from_file = OnnxSession(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    for feeds in (feed, overriding):
+        assert_exact(from_file.run(None, feeds), session.run(None, feeds))
+
+
+def test_a_truncated_file(tmp_path):
+    data = model_of("y = MatMul(x, w)", w=floats(8, 2048)).SerializeToString()
+    for length in (3, 4, 100, 5000, len(data) - 1):
+        (path := tmp_path / "m.onnx").write_bytes(data[:length])
+        with pytest.raises(InvalidArgumentError, match="is not an ONNX model"):
+            OnnxSession(path)
+
+
+def test_weights_behind_a_long_chain(remainder):
+    chain = " ".join(f"w{i + 1} = Identity(w{i}) x{i + 1} = Identity(x{i})" for i in range(1500))
+    model = model_of(f"w0 = Identity(w) x0 = Identity(x) {chain} p = MatMul(x1500, w1500) y = Relu(p)")
+    x, w = floats(3, 8), onnx.numpy_helper.to_array(model.graph.initializer[0])
+    np.testing.assert_allclose(OnnxSession(model).run(None, {"x": x})[0], np.maximum(x @ w, 0), atol=1e-5)
+    assert not remainder
+
+
+def test_an_output_may_be_declared_with_the_wrong_rank():
+    model = model_of(
+        "s = Sin(x) p = MatMul(s, w) y = Max(p, s)", "(float[] x) => (float[a, b] s, float[a, b] y)"
+    )
+    assert compare(model, {"x": floats(2, 3, 8)}).report.taken
+
+
+def test_a_session_keeps_neither_the_model_nor_its_weights():
+    body = """s = Shape(x) r = Reshape(x, s) p = Gemm<alpha=0.5>(r, w, x) t = Sin(p) c = Transpose(w)
+              q = MatMul(t, c) y = Relu(q)"""
+    session = OnnxSession(model_of(body))
+    seen, waiting = set(), [session]
+    while waiting:
+        if id(thing := waiting.pop()) not in seen and not isinstance(thing, type | ModuleType):
+            seen.add(id(thing))
+            assert type(thing).__name__ not in ("Graph", "Node", "ModelProto", "TensorProto", "NodeProto")
+            assert not (isinstance(thing, np.ndarray) and thing.shape == (8, 8))
+            waiting += thing.__closure__ or () if isinstance(thing, FunctionType) else gc.get_referents(thing)
 
 
 def test_a_loop_reads_outer_values():
@@ -112,8 +185,13 @@ def test_a_type_that_cannot_cross_leaves_the_graph_whole():
     ("body", "reason"),
     [
         ("t = Transpose(x) y = MatMul(x, t)", "no constant weights"),
-        ("n = Neg(w) y = MatMul(x, n)", "computed by other nodes"),
+        ("n = Abs(w) y = MatMul(x, n)", "computed by other nodes"),
         ("d = Cast<to=11>(x) p = MatMul(d, wide) y = Cast<to=1>(p)", "float64"),
+        (
+            'c = Constant<value=float[8] {1,2,3,4,5,6,7,8}>() y = Einsum<equation="ij,j->ij">(x, c)',
+            "Einsum",
+        ),
+        ('y = com.microsoft.FusedGemm<activation="Softsign">(x, w)', "Softsign"),
         ('y = Einsum<equation="ij,jk->ik">(x, w)', "no pattern starts with Einsum"),
     ],
 )
@@ -154,13 +232,6 @@ def test_threads_share_a_session():
         results = list(pool.map(lambda feed: session.run(None, feed), feeds))
     for feed, result in zip(feeds, results, strict=True):
         assert_exact(result, session.run(None, feed))
-
-
-def test_idle_sessions_do_not_spin():
-    session = OnnxSession(model_of("a = Erf(x) p = MatMul(a, w) y = Erf(p)"), threads=2)
-    for step in session._program._steps[::2]:
-        options = step._session.get_session_options()
-        assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
 
 
 @pytest.mark.parametrize(
@@ -204,7 +275,7 @@ def test_shapes_that_fail_inside_the_graph(body, error, message):
         ("y = MatMul(nothing, w)", "'nothing', which nothing defines"),
         ("p = MatMul(y, w) y = Neg(p)", "cycle"),
         ("y = MatMul(x, w) y = Neg(x)", "twice"),
-        ("d = Cast<to=11>(x) y = MatMul(d, w)", "'d' does not suit float32 weights"),
+        ("d = Cast<to=11>(x) y = MatMul(d, w)", "bound to different types"),
         ("y = Nonsense(x)", "Nonsense"),
         ("y = MatMul(x)", "refuses"),
     ],

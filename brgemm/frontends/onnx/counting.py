@@ -1,0 +1,90 @@
+"""Counts the multiply-adds that runs do on generated kernels, and those that they do in ONNX Runtime."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from brgemm.frontends.onnx import inference
+from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.node import INTERNAL, Node
+from brgemm.frontends.onnx.partition import Cut
+
+Shape: TypeAlias = list[int]
+Formula: TypeAlias = Callable[[Shape, Shape], float]  # of the shapes of a node's first two inputs
+# Parts of the names of the operators that multiply and add.
+PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN", "MoE")
+
+
+@dataclass
+class Tally:
+    taken: float = 0
+    left: float = 0
+    complete: bool = True  # every product that is left has a formula
+
+
+def is_product(node: Node) -> bool:
+    return any(part in node.proto.op_type for part in PRODUCTS)
+
+
+def _matmul(node: Node) -> Formula:
+    flipped = bool(node.attribute("transA"))
+
+    def count(a: Shape, b: Shape) -> float:
+        depth = a[-2] if flipped and len(a) > 1 else a[-1]
+        batch = math.prod(np.broadcast_shapes(a[:-2], b[:-2]))
+        return batch * math.prod(a[-2:]) * math.prod(b[-2:]) / max(depth, 1)
+
+    return count
+
+
+def _convolution(node: Node) -> Formula:
+    """As if the padding kept the size."""
+    stride = 1 if node.op == "ConvTranspose" else math.prod(node.attribute("strides", ()))
+    return lambda x, wei: x[0] * math.prod(x[2:]) * math.prod(wei) / stride
+
+
+FORMULAS: dict[str, Callable[[Node], Formula]] = {
+    **dict.fromkeys(("MatMul", "Gemm", "MatMulInteger", "FusedMatMul", "FusedGemm"), _matmul),
+    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger", "FusedConv"), _convolution),
+}
+
+
+def add_meters(graph: Graph, cut: Cut, tally: Tally) -> Callable[..., float] | None:
+    """Make a cut give the shapes of its products' inputs too. Gives a count from the cut's results."""
+    products = [node for node in cut.nodes if is_product(node) or graph.bodies(node)]
+    formulas = {
+        node: FORMULAS[node.proto.op_type](node) for node in products if node.proto.op_type in FORMULAS
+    }
+    tally.complete &= all(
+        node in formulas or not (is_product(node) or products_within(graph, node)) for node in products
+    )
+    first = len(cut.writes)
+    for node in formulas:
+        for index in range(2):
+            shape = f"{INTERNAL}{node.writes[0]}/shape/{index}"
+            graph.types[shape] = inference.Type(dtype=helper.tensor_dtype_to_np_dtype(TensorProto.INT64))
+            cut.nodes.append(Node(helper.make_node("Shape", [node.input(index)], [shape])))
+            cut.writes += (shape,)
+    counts = list(formulas.values())
+
+    def count(results: Sequence[Any]) -> float:
+        shapes = [shape.tolist() for shape in results[first:]]
+        return sum(formula(a, b) for formula, a, b in zip(counts, shapes[::2], shapes[1::2], strict=True))
+
+    return count if counts else None
+
+
+def products_within(graph: Graph, node: Node) -> list[Node]:
+    """Those in its subgraphs, or in the function that it calls."""
+    found, waiting = [], [node]
+    while waiting:
+        for inner in (Node(proto) for body in graph.bodies(waiting.pop()) for proto in body):
+            if graph.bodies(inner):
+                waiting.append(inner)
+            elif is_product(inner):
+                found.append(inner)
+    return found

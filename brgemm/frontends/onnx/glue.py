@@ -1,0 +1,193 @@
+"""The cheap operators between layers, in NumPy. Running them here saves a cut, and folds constants.
+
+An entry takes a node and gives a function of the node's inputs, with None for one that is left out.
+A result is a new array or a view, never an input itself: that is how a session tells what to copy.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import numpy_helper
+
+from brgemm.arrays import Array
+from brgemm.frontends.onnx.model import NUMERIC
+from brgemm.frontends.onnx.node import Node
+
+Function: TypeAlias = Callable[..., Any]
+
+
+def _reshape(node: Node) -> Function:
+    zero_copies = not node.attribute("allowzero")
+
+    def reshape(x: Array, shape: Array) -> Array:
+        sizes = shape.tolist()
+        if zero_copies and 0 in sizes:
+            sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
+        return x.reshape(sizes)
+
+    return reshape
+
+
+def _flatten(node: Node) -> Function:
+    axis = node.attribute("axis", 1)
+    return lambda x: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _transpose(node: Node) -> Function:
+    order = node.attribute("perm")
+    return lambda x: x.transpose(order)
+
+
+def _with_axes(function: Callable[[Array, Any], Array]) -> Callable[[Node], Function]:
+    """For operators whose axes were an attribute before opset 13."""
+
+    def build(node: Node) -> Function:
+        stated = node.attribute("axes")
+        return lambda x, axes=None: function(x, stated if axes is None else axes.ravel().tolist())
+
+    return build
+
+
+def _squeeze(x: Array, axes: Sequence[int] | None) -> Array:
+    return x.squeeze(tuple(axes) if axes else None).view()
+
+
+def _shape(node: Node) -> Function:
+    axes = slice(node.attribute("start"), node.attribute("end"))
+    return lambda x: np.array(x.shape[axes], np.int64)
+
+
+def _gather(node: Node) -> Function:
+    axis = node.attribute("axis", 0)
+
+    def gather(x: Any, indices: Array) -> Any:
+        if indices.ndim:
+            return x.take(indices, axis)
+        index: list[Any] = [slice(None)] * x.ndim
+        index[axis] = int(indices)
+        return x[*index, ...]  # a view, and never a NumPy scalar
+
+    return gather
+
+
+def _range(start: int, end: int, step: int, size: int) -> slice:
+    if step >= 0:
+        return slice(start, end, step)
+    # ONNX starts no lower than the first element, and ONNX Runtime reads the largest ends as "all the way".
+    return slice(max(start, -size), None if end in (2**31 - 1, 2**63 - 1) else end, step)
+
+
+def _slice(node: Node) -> Function:
+    def cut(x: Any, starts: Array, ends: Array, axes: Any = None, steps: Any = None) -> Any:
+        index = [slice(None)] * x.ndim
+        for place, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+            axis = place if axes is None else int(axes[place])
+            index[axis] = _range(start, end, 1 if steps is None else int(steps[place]), x.shape[axis])
+        return x[*index, ...]
+
+    if len(node.inputs) > 1:
+        return cut
+    stated = [np.array(values) for name in ("starts", "ends", "axes") if (values := node.attribute(name))]
+    return lambda x: cut(x, *stated)
+
+
+def _split(node: Node) -> Function:
+    axis, stated, count = node.attribute("axis", 0), node.attribute("split"), len(node.writes)
+
+    def split(x: Array, given: Array | None = None) -> Any:
+        total, sizes = x.shape[axis], stated if given is None else given.tolist()
+        if not sizes:
+            most = math.ceil(total / count)
+            sizes = [most] * (count - 1) + [total - most * (count - 1)]
+        if sum(sizes) != total or len(sizes) != count or min(sizes) < 0:
+            raise ValueError(f"{total} elements cannot be split into {sizes}")
+        parts = np.split(x, np.cumsum(sizes[:-1], dtype=int), axis)
+        return parts if count > 1 else parts[0]
+
+    return split
+
+
+def _concat(node: Node) -> Function:
+    axis = node.attribute("axis")
+    # ONNX Runtime ignores the other sizes of an empty operand, and empty KV caches rely on it.
+    return lambda *parts: np.concatenate([part for part in parts if part.size] or parts, axis)
+
+
+def _expand(x: Array, shape: Array) -> Array:
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.tolist())))
+
+
+def _constant_of_shape(node: Node) -> Function:
+    value = node.attribute("value")
+    filling = np.zeros((), np.float32) if value is None else numpy_helper.to_array(value).reshape(())
+    return lambda shape: np.full(shape.tolist(), filling)
+
+
+def _cast(node: Node) -> Function:
+    to = node.attribute("to")
+    return lambda x: x.view() if x.dtype == NUMERIC[to] else x.astype(NUMERIC[to])
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    if not b.all():
+        raise ValueError("an integer is divided by zero")
+    return (a - np.fmod(a, b)) // b  # towards zero
+
+
+def _dequantize(node: Node) -> Function:
+    axis, block = node.attribute("axis", 1), node.attribute("block_size", 0)
+    result = NUMERIC.get(node.attribute("output_dtype", 0))
+
+    def spread(values: Array, x: Array) -> Any:
+        if values.size == 1:
+            return values.reshape(())
+        if block:
+            return values.take(np.arange(x.shape[axis]) // block, axis)
+        return values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+
+    def dequantize(x: Array, scale: Array, zero_point: Array | None = None) -> Any:
+        y = x.astype(np.float32)
+        if zero_point is not None:
+            y -= spread(zero_point, x).astype(np.float32)
+        y *= spread(scale, x)
+        return y.astype(result or scale.dtype, copy=False)
+
+    return dequantize
+
+
+def _elementwise(function: Function) -> Callable[[Node], Function]:
+    return lambda _: lambda *operands: np.asarray(function(*operands))
+
+
+ARITHMETIC = {
+    "Add": _elementwise(np.add),
+    "Sub": _elementwise(np.subtract),
+    "Mul": _elementwise(np.multiply),
+    "Div": _elementwise(_divide),
+    "Neg": _elementwise(np.negative),
+    "Sqrt": _elementwise(np.sqrt),
+    "Equal": _elementwise(np.equal),
+    "Where": _elementwise(np.where),
+}
+OPERATORS: dict[str, Callable[[Node], Function]] = {
+    "Identity": lambda _: np.ndarray.view,
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Transpose": _transpose,
+    "Squeeze": _with_axes(_squeeze),
+    "Unsqueeze": _with_axes(np.expand_dims),
+    "Expand": lambda _: _expand,
+    "Slice": _slice,
+    "Split": _split,
+    "Gather": _gather,
+    "Concat": _concat,
+    "Shape": _shape,
+    "ConstantOfShape": _constant_of_shape,
+    "Cast": _cast,
+    "DequantizeLinear": _dequantize,
+    **ARITHMETIC,
+}

@@ -1,0 +1,57 @@
+"""The type of each value in a graph, and its shape as far as that is known before a run."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from brgemm.frontends.onnx import options
+from brgemm.frontends.onnx.model import NUMERIC
+from brgemm.frontends.onnx.signature import Argument
+
+# The types that ONNX Runtime both hands to Python and takes back.
+PORTABLE = re.compile(r"(seq\()?tensor\((float|float16|double|bool|string|u?int(?:8|16|32|64))\)\)?")
+
+
+@dataclass(frozen=True)
+class Type:
+    shape: tuple[int | None, ...] = ()
+    dtype: np.dtype[Any] | None = None  # of a tensor of one of NumPy's numeric types
+    portable: onnx.TypeProto | None = None  # with no shape, if the value can pass between sessions
+
+    @classmethod
+    def of(cls, value: Any) -> "Type":
+        """`value` is an `Argument`, or ONNX Runtime's like of one."""
+        shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
+        if not (found := PORTABLE.fullmatch(value.type)):
+            return cls(shape)
+        element = onnx.TensorProto.DataType.Value(found[2].upper())
+        tensor = helper.make_tensor_type_proto(element, None)
+        if found[1]:
+            return cls(portable=helper.make_sequence_type_proto(tensor))
+        return cls(shape, NUMERIC.get(element), tensor)
+
+
+UNKNOWN = Type()
+
+
+def infer(outline: onnx.ModelProto) -> dict[str, Type]:
+    """The types of a model's outputs. An invalid model has none, so nothing is taken from it.
+
+    Only ONNX Runtime knows its own operators, and only onnx may know a new opset.
+    """
+    try:
+        values = options.unstarted_session(outline.SerializeToString()).outputs_meta
+    except Exception:  # its exceptions have no base of their own
+        try:
+            graph = onnx.shape_inference.infer_shapes(outline, check_type=True, strict_mode=True).graph
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            return {}
+        values = [Argument.of(value) for value in (*graph.output, *graph.value_info, *graph.input)]
+        values += [
+            Argument.of(helper.make_tensor_value_info(x.name, x.data_type, x.dims)) for x in graph.initializer
+        ]
+    return {value.name: Type.of(value) for value in values}

@@ -1,0 +1,206 @@
+"""Products of 8-bit src and 8-bit weights, whose sums are exact.
+
+dynamic   [DynamicQuantizeLinear]  MatMulInteger  [Cast to float  [Mul]  [Add]]
+          DynamicQuantizeMatMul or MatMulIntegerToFloat, which are the same in one node
+static    DequantizeLinear of both operands, MatMul or Gemm  [activation]  [QuantizeLinear]
+          QLinearMatMul or QGemm, which are the same in one node
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from brgemm.arrays import Array
+from brgemm.errors import UnsupportedError
+from brgemm.frontends.onnx import layers, weights
+from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.quantizer import TensorQuantizer
+from brgemm.frontends.onnx.steps import Chain, Context, Step
+from brgemm.frontends.onnx.weights import Weights
+from brgemm.runtime import selection
+
+BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+LONGEST_SUM = 2**31 // 255**2  # whatever zero point a run brings
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """The bytes `name`, which stand for `(bytes - zero_point) * scale`."""
+
+    name: str
+    dtype: np.dtype[Any]
+    scale: np.float32
+    zero_point: int
+
+
+def _quantized(graph: Graph, name: str, scale: str, zero_point: str) -> Quantized | None:
+    """None unless these are bytes, with one constant scale above zero and one zero point."""
+    dtype, factor = graph.dtype(name), graph.scalar(scale)
+    zero = graph.scalar(zero_point) if zero_point else 0
+    if dtype is None or dtype not in BYTES or factor is None or zero is None or not factor > 0:
+        return None
+    return Quantized(name, dtype, np.float32(factor), int(zero))
+
+
+def dequantized(graph: Graph, name: str) -> Quantized | None:
+    """The bytes that a float32 value is made from."""
+    node = graph.writer.get(name)
+    if not node or node.op != "DequantizeLinear" or graph.dtype(name) != np.float32:
+        return None
+    return _quantized(graph, node.input(0), node.input(1), node.input(2))
+
+
+def are_bytes(candidate: Weights) -> bool:
+    fits = candidate.values.dtype in BYTES and candidate.ic <= LONGEST_SUM
+    return fits and candidate.bits == 8 and not candidate.group
+
+
+def _weights(graph: Graph, name: str, scale: str, zero_point: str, *, transposed: bool = True) -> Weights:
+    found = weights.read(graph, name, transposed=transposed)
+    if found.ic > LONGEST_SUM:
+        raise UnsupportedError(f"a sum of more than {LONGEST_SUM} products can overflow int32")
+    if not are_bytes(found):
+        raise UnsupportedError(f"its weights are {found.values.dtype.name}, not int8 or uint8")
+    scales = weights.required(graph, scale, "its weights' scale is") if scale else None
+    zero_points = weights.required(graph, zero_point, "its weights' zero point is") if zero_point else None
+    return weights.per_channel(found, scales, zero_points)
+
+
+def _quantizer(context: Context) -> TensorQuantizer:
+    return TensorQuantizer(selection.resolve(context.settings.target))
+
+
+def _dynamic_layer(
+    context: Context, found: Weights, src: str, zero_point: str, **options: Any
+) -> Callable[..., Array]:
+    """For src whose zero point comes with each run. With no name, src is the quantiser's."""
+    graph = context.graph
+    if (dtype := graph.dtype(src) if src else np.dtype(np.uint8)) is None:
+        raise UnsupportedError("its input is not int8 or uint8")
+    if any(size != 1 for size in graph.shape(zero_point)):
+        raise UnsupportedError("its input has a zero point for each row")
+    return layers.with_sides(layers.for_bytes(context, found, dtype, **options), found.oc)
+
+
+def _quantizing_steps(chain: Chain, src: str) -> list[Step]:
+    """The DynamicQuantizeLinear that makes src. Layers may share it, so it is a step of its own."""
+    node = chain.graph.writer.get(src)
+    if not node or node.op != "DynamicQuantizeLinear" or len(node.writes) != 3:
+        return []
+    chain.fusions.insert(0, "quantize")
+    return [Step([node], node.inputs, node.writes, _quantizer(chain.context))]
+
+
+def matmul_integer(context: Context, node: Node) -> list[Step]:
+    src, zero_point, chain = node.input(0), node.input(2), Chain(context, node)
+    found = _weights(context.graph, node.input(1), scale="", zero_point=node.input(3))
+    cast = chain.next("Cast")
+    to_float = cast is not None and cast.attribute("to") == TensorProto.FLOAT
+    if cast and to_float:
+        chain.absorb("cast", cast)
+    run = _dynamic_layer(context, found, src, zero_point, scale=1.0 if to_float else None)
+    sides = {"Mul": 1, "Add": 2} if to_float else {}
+    return [
+        *_quantizing_steps(chain, src),
+        chain.step(str(found), found.ic, (src, "", "", zero_point), run, **sides),
+    ]
+
+
+def matmul_integer_to_float(context: Context, node: Node) -> list[Step]:
+    src, name, scale, wei_scale, zero_point, wei_zero_point, bias = map(node.input, range(7))
+    if context.graph.dtype(node.writes[0]) != np.float32:
+        raise UnsupportedError("its result is not float32")
+    found, chain = _weights(context.graph, name, wei_scale, wei_zero_point), Chain(context, node)
+    multiply, scales = _dynamic_layer(context, found, src, zero_point, scale=1.0), found.scales
+
+    def run(src: Array, scale: Array, zero_point: Array | None, bias: Array | None) -> Array:
+        return multiply(src, scale * scales, bias, zero_point)
+
+    return [
+        *_quantizing_steps(chain, src),
+        chain.step(str(found), found.ic, (src, scale, zero_point, bias), run),
+    ]
+
+
+def dynamic_quantize_matmul(context: Context, node: Node) -> list[Step]:
+    src, name, wei_scale, wei_zero_point, bias = map(node.input, range(5))
+    found = _weights(context.graph, name, wei_scale, wei_zero_point)
+    multiply = _dynamic_layer(context, found, src="", zero_point="", scale=1.0)
+    quantize, scales = _quantizer(context), found.scales
+
+    def run(src: Array, bias: Array | None) -> Array:
+        levels, scale, zero_point = quantize(src)
+        return multiply(levels, scale * scales, bias, zero_point)
+
+    return [Chain(context, node).step(str(found), found.ic, (src, bias), run)]
+
+
+def qlinear_matmul(context: Context, node: Node) -> list[Step]:
+    """QLinearMatMul, and QGemm, which has an int32 bias between the weights and the result's scale."""
+    graph, is_gemm = context.graph, node.op != "QLinearMatMul"
+    result_scale, result_zero_point = map(node.input, (7, 8) if is_gemm else (6, 7))
+    found = _weights(graph, *map(node.input, (3, 4, 5)), transposed=not node.attribute("transB"))
+    src = _quantized(graph, *map(node.input, (0, 1, 2)))
+    result = _quantized(graph, node.writes[0], result_scale, result_zero_point)
+    if not src or (result_scale and not result):
+        raise UnsupportedError("its input or its result lacks one constant scale and zero point")
+    bias = weights.required(graph, node.input(6), "its C is") if is_gemm and node.input(6) else None
+    if node.attribute("transA") or (bias is not None and bias.shape not in ((found.oc,), (1, found.oc))):
+        raise UnsupportedError("its input is transposed, or its C is not a row")
+    scales = src.scale * np.float32(node.attribute("alpha", 1.0)) * np.asarray(found.scales, np.float32)
+    return [
+        _static_step(
+            Chain(context, node), src, found, scales, result, bias=None if bias is None else bias.ravel()
+        )
+    ]
+
+
+def static_step(chain: Chain, src: Quantized, found: Weights, bias: Array | None, alpha: float) -> Step:
+    """For a float product of dequantised operands. `bias` is float32."""
+    scales = src.scale * np.float32(alpha) * np.asarray(found.scales, np.float32)
+    chain.fusions.append("dequantize")
+    options: dict[str, Any] = {}
+    if bias is not None and (units := _in_units(bias, scales, found.ic)) is not None:
+        options["bias"], bias = units, None
+    if bias is None:  # one that remains is added after the activation
+        options["activation"] = chain.absorb_activation()
+    result = None
+    # The result's scale joins the others, ahead of the activation. Only ReLU is indifferent to that.
+    if options.get("activation") in (None, "relu") and (node := chain.next("QuantizeLinear")):
+        result = _quantized(chain.graph, node.writes[0], node.input(1), node.input(2))
+        if result:
+            chain.absorb("quantize", node)
+    return _static_step(chain, src, found, scales, result, bias, **options)
+
+
+def _in_units(bias: Array, scales: Array, ic: int) -> Array | None:
+    """The bias as int32 multiples of the sums' scale, which is how quantising tools make it."""
+    units = np.rint(bias.astype(np.float64) / scales)
+    fits = (abs(units) < 2**31 - ic * 255**2).all()
+    return units.astype(np.int32) if fits and np.allclose(units * scales, bias, rtol=1e-6, atol=0) else None
+
+
+def _static_step(
+    chain: Chain,
+    src: Quantized,
+    found: Weights,
+    scales: Array,
+    result: Quantized | None,
+    add: Array | None = None,
+    **options: Any,
+) -> Step:
+    """`(sums * scales + add)`, quantised as `result` says. `options` are the layer's."""
+    if result:
+        scales, add = scales / result.scale, None if add is None else add / result.scale
+        options |= {"out_dtype": result.dtype, "out_zero_point": result.zero_point}
+    layer = layers.for_bytes(
+        chain.context, found, src.dtype, scale=scales, src_zero_point=src.zero_point, **options
+    )
+    run = layers.with_sides(layer, found.oc)
+    if result or add is not None:
+        return chain.step(str(found), found.ic, (src.name,), lambda levels: run(levels, None, add))
+    return chain.step(str(found), found.ic, (src.name, "", ""), run, Mul=1, Add=2)

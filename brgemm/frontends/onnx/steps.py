@@ -1,0 +1,99 @@
+"""A step is work that Python starts: a kernel, a NumPy call or an ONNX Runtime session."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.node import Node
+from brgemm.kernels.activations import Activation
+
+
+@dataclass(eq=False)
+class Step:
+    """`run` takes the values in `reads`, with None for "". It gives that in `writes`, or a sequence of them.
+
+    It must hold no node or weights, which would keep the model in memory.
+    """
+
+    nodes: list[Node]  # that it stands for. The first gives it its name
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    run: Callable[..., Any]
+    what: str = ""  # for the report, which leaves a step out without it
+    fusions: list[str] = field(default_factory=list)
+    # The Mul and the Add that it could still do on its way out, with the other operand's place in `reads`.
+    sides: dict[str, int] = field(default_factory=dict)
+    count: Callable[..., float] | None = None  # its multiply-adds, from its result and then its operands
+    cheap: bool = False  # not worth a cut, so a session that is there anyway may run its node instead
+
+    @property
+    def name(self) -> str:
+        return self.nodes[0].name if self.nodes else "the model"
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str | None
+    threads: int | None
+    quantize: str | None = None
+    compute: str | None = None
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The nodes that apply an activation to the value `x`. The last gives the result."""
+
+    x: str
+    activation: Activation
+    nodes: list[Node]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the patterns of one graph share."""
+
+    graph: Graph
+    settings: Settings
+    activations: dict[str, Spelling] = field(default_factory=dict)  # by `x`, if nothing else needs it
+    layers: dict[Hashable, Any] = field(default_factory=dict)  # nodes that do the same thing share one
+
+
+class Chain:
+    """A node, and those that follow it into one step. One joins if nothing else needs its operand."""
+
+    def __init__(self, context: Context, node: Node) -> None:
+        self.context, self.graph = context, context.graph
+        self.nodes = [node]
+        self.fusions: list[str] = []
+
+    @property
+    def result(self) -> str:
+        return self.nodes[-1].writes[0]
+
+    def next(self, *operators: str) -> Node | None:
+        """The node that alone reads the result, if it is one of these, and reads it once."""
+        node = self.graph.only_reader(self.result)
+        return node if node and node.op in operators and node.inputs.count(self.result) == 1 else None
+
+    def absorb(self, what: str, *nodes: Node) -> None:
+        self.nodes += nodes
+        self.fusions.append(what)
+
+    def next_activation(self) -> Spelling | None:
+        return self.context.activations.get(self.result)
+
+    def absorb_activation(self) -> Activation:
+        if not (spelling := self.next_activation()):
+            return None
+        self.absorb(str(spelling.activation), *spelling.nodes)
+        return spelling.activation
+
+    def step(
+        self, what: str, depth: int, reads: tuple[str, ...], run: Callable[..., Any], **sides: int
+    ) -> Step:
+        """`depth` is the number of multiply-adds for each element of the result."""
+        what = f"{self.nodes[0].proto.op_type}, {what}"
+        return Step(
+            self.nodes, reads, (self.result,), run, what, self.fusions, sides, lambda y, *_: y.size * depth
+        )
