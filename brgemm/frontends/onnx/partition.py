@@ -5,7 +5,7 @@ at time 2s, and its session at 2s + 1.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -63,7 +63,7 @@ def fuse_sides(graph: Graph, steps: Sequence[Step]) -> None:
 def schedule(graph: Graph, steps: Sequence[Step]) -> list[Step | Cut]:
     """What to run, in order. Of two steps that write a value, the later one in `steps` counts."""
     times = _earliest_times(graph, steps)
-    read_at = _postpone_cheap_steps(times, graph.outputs)
+    read_at = _postpone_cheap_steps(graph, times)
     stages: defaultdict[int, list[Unit]] = defaultdict(list)
     for unit, time in times.items():
         stages[time].append(unit)
@@ -80,12 +80,17 @@ def schedule(graph: Graph, steps: Sequence[Step]) -> list[Step | Cut]:
     return order
 
 
-def _postpone_cheap_steps(times: dict[Unit, int], outputs: Collection[str]) -> defaultdict[str, set[int]]:
+def _postpone_cheap_steps(graph: Graph, times: dict[Unit, int]) -> defaultdict[str, set[int]]:
     """Move a cheap step into the session that alone needs it. Gives the times at which each value is read."""
     after_all = 2 * len(times) + 2
-    read_at = defaultdict(set, {name: {after_all} for name in outputs})
+    read_at = defaultdict(set, {name: {after_all} for name in graph.outputs})
     for unit in reversed(times):
-        if isinstance(unit, Step) and unit.cheap:
+        # A session would copy a table of embeddings twice while it loads.
+        if (
+            isinstance(unit, Step)
+            and unit.cheap
+            and not (unit.nodes[0].op == "Gather" and unit.reads[0] in graph.static)
+        ):
             first, *others = {time for name in unit.writes for time in read_at[name]}
             if _in_session(first) and not others:
                 times[unit] = first

@@ -1,13 +1,14 @@
 """Finds the steps that can stand for a graph's nodes. A new operator is a function, and a row of STARTS."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx import activations, glue, integers, partition, products, rows
+from brgemm.frontends.onnx import activations, glue, integers, norms, partition, products, rows
 from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.node import Node
 from brgemm.frontends.onnx.steps import Context, Settings, Spelling, Step
@@ -16,7 +17,7 @@ from brgemm.frontends.onnx.steps import Context, Settings, Spelling, Step
 Pattern: TypeAlias = Callable[[Context, Node], list[Step]]
 
 # Declared as expressions, so they are found from their last node.
-ENDS: list[Pattern] = []
+ENDS: list[Pattern] = [norms.spelt_out]
 # Found from their first node, and take in what follows it.
 STARTS: dict[str, Pattern] = {
     "MatMul": products.matmul,
@@ -29,6 +30,9 @@ STARTS: dict[str, Pattern] = {
     "com.microsoft.MatMulIntegerToFloat": integers.matmul_integer_to_float,
     "com.microsoft.DynamicQuantizeMatMul": integers.dynamic_quantize_matmul,
     "com.microsoft.QGemm": integers.qlinear_matmul,
+    **dict.fromkeys(norms.NODES, norms.one_node),
+    **dict.fromkeys(norms.WITH_SKIP, norms.with_skip),
+    "Softmax": rows.softmax,
 }
 FIRST_OPSET = 7  # before it, broadcasting had other rules
 
@@ -64,9 +68,8 @@ def find(graph: Graph, settings: Settings) -> Findings:
     nodes = [node for node in graph.nodes if graph.static.isdisjoint(node.writes)]
     spellings = _spellings(graph, nodes)
     fusable = {found.x: found for found in spellings.values() if graph.private(found.x, found.nodes)}
-    findings = Findings(
-        Context(graph, settings, fusable), [_glue(node) for node in nodes if _is_glue(graph, node)]
-    )
+    context = Context(graph, settings, fusable)
+    findings = Findings(context, [_glue(context, node) for node in nodes if _is_glue(graph, node)])
     for node in reversed(nodes):  # so that the longest match comes first
         for pattern in ENDS:
             findings.attempt(pattern, node)
@@ -99,5 +102,9 @@ def _is_glue(graph: Graph, node: Node) -> bool:
     return node.op not in glue.ARITHMETIC or np.float16 not in types
 
 
-def _glue(node: Node) -> Step:
-    return Step([node], node.inputs, node.writes, glue.OPERATORS[node.op](node), cheap=True)
+def _glue(context: Context, node: Node) -> Step:
+    run = glue.OPERATORS[node.op](node)
+    if node.op in rows.BINARY and context.graph.dtype(node.writes[0]) == np.float32:
+        with suppress(UnsupportedError):
+            run = rows.binary(context, node.op, np.dtype(np.float32))
+    return Step([node], node.inputs, node.writes, run, cheap=True)

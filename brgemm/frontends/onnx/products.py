@@ -80,7 +80,7 @@ def _dequantized_step(chain: Chain, product: Product) -> Step | None:
 
 def step(chain: Chain, product: Product) -> Step:
     graph = chain.graph
-    dtype = rows.float_type(graph, product.src, "weights are")
+    dtype = rows.float_type(graph, product.src)
     bias = _as_bias(graph, product, product.c)
     # Folded into the weights, alpha could overflow or be rounded to 16 bits.
     if product.alpha != 1 or (product.c and bias is None):
@@ -115,7 +115,7 @@ def _layer(chain: Chain, product: Product, dtype: np.dtype[Any], **options: Any)
 
 def _scaled_step(chain: Chain, product: Product, dtype: np.dtype[Any]) -> Step:
     """With alpha as the layer's `mul`, and C as its `add`."""
-    activate = product.activation and rows.activator(chain.context, product.activation, dtype)
+    activate = product.activation and rows.kernel(chain.context, product.activation, dtype)
     multiply, oc = _layer(chain, product, dtype), product.weights.oc
     alpha = None if product.alpha == 1 else np.full(oc, product.alpha, np.float32)
     beta, transposed = np.float32(product.beta), product.transpose_result

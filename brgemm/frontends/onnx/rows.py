@@ -1,28 +1,86 @@
-"""Layer norm, RMS norm, and the activations that follow no product."""
+"""The work between products that has kernels of its own: softmax, lone activations, sums and products.
+
+The report leaves these out, as it does glue.
+"""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from brgemm.arrays import Array
-from brgemm.errors import UnsupportedError
+from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.node import Node
 from brgemm.frontends.onnx.steps import Context, Spelling, Step
 from brgemm.kernels.activations import Activation
+from brgemm.primitives.rows import Rows
+
+BINARY = {"Add": ("add", np.add), "Mul": ("multiply", np.multiply)}
+LEAST_ELEMENTS = 512  # with fewer, NumPy has added them before a kernel has started
+PIECEWISE_LINEAR = ("Relu", "LeakyRelu", "Clip")  # even scalar code is quick at these
+LAST_AXIS_ONLY_FROM = 13  # the opset. Before it, Softmax ran over its axis and all later ones
 
 
-def float_type(graph: Graph, name: str, what: str = "input is") -> np.dtype[Any]:
+def float_type(graph: Graph, name: str) -> np.dtype[Any]:
     dtype = graph.dtype(name)
     if dtype is None or dtype not in (np.float32, np.float16):
         kind = "" if dtype is None else f"{dtype.name}, "
-        raise UnsupportedError(f"its {what} {kind}not float32 or float16")
+        raise UnsupportedError(f"its input is {kind}not float32 or float16")
     return dtype
 
 
-def activator(context: Context, activation: Activation, dtype: np.dtype[Any]) -> Callable[[Array], Array]:
-    raise UnsupportedError("its activation follows a scale, or a C that is not a row")
+def kernel(context: Context, operation: Activation, dtype: np.dtype[Any], eps: float = 0.0) -> Rows:
+    """Raises UnsupportedError if the target has none."""
+    key = operation, dtype, eps
+    if key not in context.rows:
+        settings, one = context.settings, np.ones(1, dtype)
+        try:
+            rows = Rows(operation, eps=eps, threads=settings.threads, target=settings.target)
+        except InvalidArgumentError as error:
+            raise UnsupportedError(str(error)) from error
+        rows(one, one if operation in ("add", "multiply") else None)
+        context.rows[key] = rows
+    return context.rows[key]
+
+
+def binary(context: Context, op: str, dtype: np.dtype[Any]) -> Callable[[Array, Array], Array]:
+    """Add or Mul, on a kernel when the operands need no broadcasting."""
+    operation, ufunc = BINARY[op]
+    rows = kernel(context, operation, dtype)
+
+    def run(a: Array, b: Array) -> Array:
+        if (
+            a.size >= LEAST_ELEMENTS
+            and b.shape in (a.shape, ())
+            and a.flags.c_contiguous
+            and b.flags.c_contiguous
+        ):
+            return rows(a, b)
+        return np.asarray(ufunc(a, b))
+
+    return run
+
+
+def _if_there_is_a_kernel(context: Context, operation: Activation, x: str, nodes: list[Node]) -> list[Step]:
+    with suppress(UnsupportedError):
+        rows = kernel(context, operation, float_type(context.graph, x))
+        cheap = len(nodes) == 1 and nodes[0].op in PIECEWISE_LINEAR
+        return [Step(nodes, (x,), nodes[-1].writes, rows, cheap=cheap)]
+    return []
 
 
 def lone_activation(context: Context, spelling: Spelling) -> list[Step]:
-    return []
+    return _if_there_is_a_kernel(context, spelling.activation, spelling.x, spelling.nodes)
+
+
+def softmax_axis(graph: Graph, node: Node) -> int:
+    return int(node.attribute("axis", -1 if graph.opset >= LAST_AXIS_ONLY_FROM else 1))
+
+
+def softmax(context: Context, node: Node) -> list[Step]:
+    graph, x = context.graph, node.input(0)
+    if softmax_axis(graph, node) not in (-1, len(graph.shape(x)) - 1):
+        return []
+    return _if_there_is_a_kernel(context, "softmax", x, [node])

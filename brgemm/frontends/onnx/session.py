@@ -97,7 +97,7 @@ class OnnxSession:
         if not obstacle:
             findings = patterns.find(graph, self._settings)
             reasons = findings.reasons
-            if any(step.what and not step.cheap for step in findings.steps):
+            if any(step.what for step in findings.steps):
                 try:
                     program = Program(graph, findings.steps, remainder.Remainder(graph, given, threads))
                     return _Prepared(program.run, summary.describe(findings), program.tally)

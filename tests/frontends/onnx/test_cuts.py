@@ -25,7 +25,7 @@ HEAVY = "h{i} = MatMul(p{i}, stack) v{j} = ReduceSum<axes=[0], keepdims=0>(h{i})
 
 
 @pytest.mark.parametrize(
-    ("between", "pools"), [("v{j} = Softmax(p{i})", 0), (HEAVY, 1)], ids=["light", "heavy"]
+    ("between", "pools"), [("v{j} = LogSoftmax(p{i})", 0), (HEAVY, 1)], ids=["light", "heavy"]
 )
 def test_there_is_one_pool_at_most(between, pools):
     model, feed = alternating(between, 12, opset=12), {"x": floats(3, 8)}

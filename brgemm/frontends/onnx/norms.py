@@ -1,0 +1,129 @@
+"""Layer norm and RMS norm, as exporters spell them out and as one node."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from brgemm.arrays import Array
+from brgemm.errors import UnsupportedError
+from brgemm.frontends.onnx import rows
+from brgemm.frontends.onnx.expressions import ROW_MEAN, AnyOf, Expression, Named, is_scalar, match_at
+from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.steps import Context, Step
+from brgemm.primitives.rows import Rows
+
+
+def _is_row(graph: Graph, name: str) -> bool:
+    return name in graph.static and len(graph.shape(name)) == 1
+
+
+def _norm_of(x: Expression) -> Expression:
+    """x over its root mean square, perhaps times a weight and plus a bias."""
+    mean_square = (ROW_MEAN, AnyOf(("Pow", x, 2.0), ("Mul", x, x)))
+    root = ("Sqrt", ("Add", mean_square, Named("epsilon", is_scalar)))
+    plain = AnyOf(("Div", x, root), ("Mul", x, AnyOf(("Reciprocal", root), ("Div", 1.0, root))))
+    weighted = ("Mul", plain, Named("weight", _is_row))
+    return AnyOf(("Add", weighted, Named("bias", _is_row)), weighted, plain)
+
+
+SPELLINGS = {"layer_norm": _norm_of(("Sub", "x", (ROW_MEAN, "x"))), "rms_norm": _norm_of("x")}
+NODES = {
+    "LayerNormalization": "layer_norm",
+    "RMSNormalization": "rms_norm",
+    "SimplifiedLayerNormalization": "rms_norm",
+}
+WITH_SKIP = {  # of the sum of two inputs and a bias
+    "com.microsoft.SkipLayerNormalization": "layer_norm",
+    "com.microsoft.SkipSimplifiedLayerNormalization": "rms_norm",
+}
+
+
+def spelt_out(context: Context, last: Node) -> list[Step]:
+    graph = context.graph
+    for operation, expression in SPELLINGS.items():
+        if match := match_at(graph, expression, last):
+            reads = tuple(match.values.get(name, "") for name in ("x", "weight", "bias"))
+            epsilon = float(np.asarray(graph.scalar(match.values["epsilon"])))
+            run = _normaliser(rows.kernel(context, operation, _common_type(graph, reads), epsilon), axis=-1)
+            return [Step(list(match.nodes), reads, last.writes, run, _describe(operation, "spelt out"))]
+    return []
+
+
+def one_node(context: Context, node: Node) -> list[Step]:
+    graph, operation, axis = context.graph, NODES[node.op], node.attribute("axis", -1)
+    reads, epsilon = tuple(map(node.input, range(3))), node.attribute("epsilon", 1e-5)
+    normalise = _normaliser(rows.kernel(context, operation, _common_type(graph, reads), epsilon), axis)
+    what = _describe(operation, node.proto.op_type)
+    if not any(map(graph.needed, node.writes[1:])):
+        return [Step([node], reads, node.writes[:1], normalise, what)]
+    if operation != "layer_norm" or any(graph.dtype(name) != np.float32 for name in node.writes[1:]):
+        raise UnsupportedError("its statistics are needed")
+    wanted = [bool(node.output(index)) for index in range(3)]
+
+    def with_statistics(x: Array, weight: Array, bias: Array | None) -> list[Array]:
+        options: dict[str, Any] = {
+            "axis": tuple(range(axis % x.ndim, x.ndim)),
+            "dtype": np.float32,
+            "keepdims": True,
+        }
+        results = (
+            normalise(x, weight, bias),
+            x.mean(**options),
+            1 / np.sqrt(x.var(**options) + np.float32(epsilon)),
+        )
+        return [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted]
+
+    return [Step([node], reads, node.writes, with_statistics, what)]
+
+
+def with_skip(context: Context, node: Node) -> list[Step]:
+    graph, operation = context.graph, WITH_SKIP[node.op]
+    if any(name and graph.needed(name) for name in map(node.output, (1, 2))):
+        raise UnsupportedError("its statistics are needed")
+    x, skip, weight, fourth, fifth = map(node.input, range(5))
+    reads = (x, skip, weight, fourth, fifth) if operation == "layer_norm" else (x, skip, weight, "", fourth)
+    dtype = _common_type(graph, reads)
+    normalise = _normaliser(rows.kernel(context, operation, dtype, node.attribute("epsilon", 1e-12)), axis=-1)
+    add, gives_sum = rows.binary(context, "Add", dtype), bool(node.output(3))
+
+    def run(x: Array, skip: Array, weight: Array, bias: Array | None, input_bias: Array | None) -> Any:
+        total = add(x, skip) if input_bias is None else add(add(x, skip), input_bias)
+        y = normalise(total, weight, bias)
+        return (y, total) if gives_sum else y
+
+    writes = tuple(filter(None, map(node.output, (0, 3))))
+    return [Step([node], reads, writes, run, _describe(operation, node.proto.op_type))]
+
+
+def _describe(operation: str, form: str) -> str:
+    return f"{form}, {'layer norm' if operation == 'layer_norm' else 'RMS norm'}"
+
+
+def _common_type(graph: Graph, names: tuple[str, ...]) -> np.dtype[Any]:
+    dtype = rows.float_type(graph, names[0])
+    if any(name and graph.dtype(name) != dtype for name in names):
+        raise UnsupportedError("its operands differ in type")
+    return dtype
+
+
+def _normaliser(kernel: Rows, axis: int) -> Callable[[Array, Array | None, Array | None], Array]:
+    """The norm over `axis` and all later ones."""
+
+    def run(x: Array, weight: Any, bias: Any) -> Any:
+        shape = x.shape[axis:]
+        fit = (weight is None or weight.shape == shape) and (bias is None or bias.shape == shape)
+        if fit and len(shape) == 1:
+            return kernel(np.ascontiguousarray(x), weight, bias)
+        matrix = x.reshape(math.prod(x.shape[:axis]), math.prod(shape))
+        if fit:
+            return kernel(matrix, *(row if row is None else row.ravel() for row in (weight, bias))).reshape(
+                x.shape
+            )
+        y = kernel(matrix).reshape(x.shape)  # the others broadcast
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
+
+    return run
