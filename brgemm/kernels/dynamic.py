@@ -1,56 +1,78 @@
-"""Dynamic quantisation: a float32 tensor to uint8, by a scale and a zero point that follow from its range."""
+"""Quantises a whole float32 tensor to bytes, with the same bits as ONNX's operators."""
 
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Value, Variable
-from brgemm.isa.records import Pointer, Signature, Word
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.ir import Function
+from brgemm.isa.records import Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.epilogue import convert
+from brgemm.runtime.shares import Share
+
+BLOCK = 1 << 15  # elements between checkpoints
+ZERO_POINT_AT = 4  # in the result of `ChooseScale`, after the scale's bytes
 
 
-class QuantizeTensorArguments(Signature, returns="i64"):
-    out: Pointer
-    src: Pointer
-    count: Word
+class Parameters(Struct):
+    pieces: Word
 
 
 @dataclass(frozen=True)
-class QuantizeTensor(Routine):
-    """ONNX's DynamicQuantizeLinear. Returns the scale's bits, and the zero point in the byte above them."""
+class ChooseScale(Routine):
+    """The scale and the zero point that fit a vector's range, and 0, into uint8. Operands: out, src."""
 
     lmul: int
 
     def emit(self, isa: Isa) -> Function:
-        given = QuantizeTensorArguments()
-        f = given.f
-        isa.accept_longer_vectors(f)
+        share = Share()
+        f, (out, src) = share.f, share.operands(2)
         whole = isa.vector(f, self.lmul)
-
-        def widen_range(ends: list[Variable], x: Value) -> None:
-            for end, name in zip(ends, ("@llvm.minnum", "@llvm.maxnum"), strict=True):
-                end.set(f.call(x.type, name, end, x))
-
-        ends = [f.variable(whole.zero("float32")) for _ in range(2)]
-        low, high = scalars = [f.variable(f.value(0, "float")) for _ in range(2)]
-        done, spilled = f.variable(0), f.stack(f"[{2 * whole.width} x float]")
-        with f.loop(given.count - (whole.width - 1), whole.width, done) as i:
-            widen_range(ends, whole.load(given.src + 4 * i, "float32"))
-        for index, end in enumerate(ends):
-            whole.store(spilled + 4 * index * whole.width, end.get())
-        for start, count, counter in (
-            (spilled, f.value(2 * whole.width), None),
-            (given.src, given.count, done),
-        ):
-            with f.loop(count, 1, counter) as i:
-                widen_range(scalars, (start + 4 * i).load("float"))
+        lows, highs = (f.variable(whole.zero("float32")) for _ in range(2))
+        for index, lanes in whole.sweep(src.size(-1)):
+            x = lanes.load(src.data + 4 * index, "float32")
+            if lanes.length is not None:
+                position = f.call(lanes.type("int32"), "@llvm.stepvector")
+                x = f.where(position < f.value(lanes.length).cast("trunc", "i32"), x, 0.0)
+            # A NaN fails both comparisons, and so is passed over.
+            lows.set(f.where(x < lows, x, lows))
+            highs.set(f.where(x > highs, x, highs))
+        low = f.call("float", "@llvm.vector.reduce.fmin", lows)
+        high = f.call("float", "@llvm.vector.reduce.fmax", highs)
 
         scale = f.where(high.eq(low), 1.0, (high - low) / 255.0)
         zero = 0.0 - low / scale
         # Adding 2**23 rounds half to even. A NaN, from an infinite range, becomes 255.
         zero = f.where(zero < 255.0, zero, 255.0) + 2.0**23 - 2.0**23
-        for i, lanes in whole.sweep(given.count):
-            x = lanes.load(given.src + 4 * i, "float32")
-            lanes.store(given.out + i, convert(lanes, x / scale, "uint8", zero))
-        f.leave(scale.cast("bitcast", "i32").cast("zext", "i64") | zero.cast("fptosi", "i64") << 32)
+        out.data.get().store(scale)
+        (out.data + ZERO_POINT_AT).store(zero.cast("fptoui", "i8"))
         return f
+
+
+@dataclass(frozen=True)
+class QuantizeTensor(Routine):
+    """`round(src / scale) + zero_point`, saturated. Operands: out and src, both vectors, then those two."""
+
+    lmul: int
+    type: str = "uint8"
+
+    def emit(self, isa: Isa) -> Function:
+        share = Share()
+        f, (out, src, scale, zero_point) = share.f, share.operands(4)
+        pieces, divisor = Parameters(share.parameters).pieces, scale.data.load("float")
+        zero = zero_point.data.load(ELEMENTS[self.type].ir).cast(
+            "uitofp" if self.type == "uint8" else "sitofp", "float"
+        )
+        with share.pieces() as piece:
+            start, stop = (src.size(-1) * index / pieces for index in (piece, piece + 1))
+            with share.blocks(stop - start, BLOCK) as (block, count):
+                share.checkpoint()
+                for index, lanes in isa.vector(f, self.lmul).sweep(count):
+                    at = start + block + index
+                    x = lanes.load(src.data + 4 * at, "float32")
+                    lanes.store(out.data + at, convert(lanes, x / divisor, self.type, zero))
+        return f
+
+
+def routines(lmul: int) -> set[Routine]:
+    return {ChooseScale(lmul), QuantizeTensor(lmul, "uint8"), QuantizeTensor(lmul, "int8")}

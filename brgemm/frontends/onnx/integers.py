@@ -7,7 +7,9 @@ static    DequantizeLinear of both operands, MatMul or Gemm  [activation]  [Quan
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from brgemm.errors import UnsupportedError
 from brgemm.frontends.onnx import layers, weights
 from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.quantizer import TensorQuantizer
+from brgemm.frontends.onnx.quantizer import Quantizer
 from brgemm.frontends.onnx.steps import Chain, Context, Step
 from brgemm.frontends.onnx.weights import Weights
 from brgemm.runtime import selection
@@ -70,8 +72,30 @@ def _weights(graph: Graph, name: str, scale: str, zero_point: str, *, transposed
     return weights.per_channel(found, scales, zero_points)
 
 
-def _quantizer(context: Context) -> TensorQuantizer:
-    return TensorQuantizer(selection.resolve(context.settings.target))
+def _quantizer(context: Context) -> Quantizer:
+    if Quantizer not in context.kernels:
+        context.kernels[Quantizer] = Quantizer(
+            selection.resolve(context.settings.target), context.settings.threads
+        )
+    quantizer: Quantizer = context.kernels[Quantizer]
+    return quantizer
+
+
+def quantize_linear(context: Context, node: Node) -> list[Step]:
+    """One that no product has taken in."""
+    graph, x = context.graph, node.input(0)
+    result = _quantized(graph, node.writes[0], node.input(1), node.input(2))
+    if (
+        not result
+        or not graph.dtype(x) == graph.dtype(node.input(1)) == np.float32
+        or node.attribute("precision")
+    ):
+        return []
+    scale, zero_point = np.array(result.scale), np.array(result.zero_point, result.dtype)
+    with suppress(UnsupportedError):
+        run = partial(_quantizer(context).static, scale=scale, zero_point=zero_point)
+        return [Step([node], (x,), node.writes, run, cheap=True)]
+    return []
 
 
 def _dynamic_layer(
@@ -92,7 +116,7 @@ def _quantizing_steps(chain: Chain, src: str) -> list[Step]:
     if not node or node.op != "DynamicQuantizeLinear" or len(node.writes) != 3:
         return []
     chain.fusions.insert(0, "quantize")
-    return [Step([node], node.inputs, node.writes, _quantizer(chain.context))]
+    return [Step([node], node.inputs, node.writes, _quantizer(chain.context).dynamic)]
 
 
 def matmul_integer(context: Context, node: Node) -> list[Step]:
@@ -130,7 +154,7 @@ def dynamic_quantize_matmul(context: Context, node: Node) -> list[Step]:
     src, name, wei_scale, wei_zero_point, bias = map(node.input, range(5))
     found = _weights(context.graph, name, wei_scale, wei_zero_point)
     multiply = _dynamic_layer(context, found, src="", zero_point="", scale=1.0)
-    quantize, scales = _quantizer(context), found.scales
+    quantize, scales = _quantizer(context).dynamic, found.scales
 
     def run(src: Array, bias: Array | None) -> Array:
         levels, scale, zero_point = quantize(src)

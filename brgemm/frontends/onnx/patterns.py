@@ -32,6 +32,7 @@ STARTS: dict[str, Pattern] = {
     "com.microsoft.QGemm": integers.qlinear_matmul,
     **dict.fromkeys(norms.NODES, norms.one_node),
     **dict.fromkeys(norms.WITH_SKIP, norms.with_skip),
+    "QuantizeLinear": integers.quantize_linear,
     "Softmax": rows.softmax,
 }
 FIRST_OPSET = 7  # before it, broadcasting had other rules

@@ -34,15 +34,16 @@ def float_type(graph: Graph, name: str) -> np.dtype[Any]:
 def kernel(context: Context, operation: Activation, dtype: np.dtype[Any], eps: float = 0.0) -> Rows:
     """Raises UnsupportedError if the target has none."""
     key = operation, dtype, eps
-    if key not in context.rows:
+    if key not in context.kernels:
         settings, one = context.settings, np.ones(1, dtype)
         try:
             rows = Rows(operation, eps=eps, threads=settings.threads, target=settings.target)
         except InvalidArgumentError as error:
             raise UnsupportedError(str(error)) from error
         rows(one, one if operation in ("add", "multiply") else None)
-        context.rows[key] = rows
-    return context.rows[key]
+        context.kernels[key] = rows
+    result: Rows = context.kernels[key]
+    return result
 
 
 def binary(context: Context, op: str, dtype: np.dtype[Any]) -> Callable[[Array, Array], Array]:

@@ -7,7 +7,6 @@ from typing import Any
 from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.node import Node
 from brgemm.kernels.activations import Activation
-from brgemm.primitives.rows import Rows
 
 
 @dataclass(eq=False)
@@ -58,7 +57,7 @@ class Context:
     settings: Settings
     activations: dict[str, Spelling] = field(default_factory=dict)  # by `x`, if nothing else needs it
     layers: dict[Hashable, Any] = field(default_factory=dict)  # nodes that do the same thing share one
-    rows: dict[Hashable, Rows] = field(default_factory=dict)  # the same
+    kernels: dict[Hashable, Any] = field(default_factory=dict)  # the same, for those with no weights
 
 
 class Chain:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from graphs import OnnxSession, compare, fused, model_of, node_cases, run_node_case
-from support import BOTH, assert_exact, floats, ints, needs_kernels
+from support import BOTH, assert_exact, floats, ints, misaligned, needs_kernels
 
 pytestmark = needs_kernels
 QUANTISED = """u, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(u, w, z, wz) f = Cast<to=1>(i)
@@ -130,4 +130,16 @@ def test_static_qdq(tail, fusions, dtype, shape, target, remainder):
 def test_static_quantisation_in_one_node(body, result, remainder):
     model = static_model(body, f"(uint8[n, 8] x) => ({result}[n, 8] y)", np.uint8, (8,))
     assert compare(model, {"x": levels(5, 8, dtype=np.uint8)}).report.taken
+    assert not remainder
+
+
+@pytest.mark.parametrize("target", BOTH)
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_quantize_linear_has_onnx_runtimes_bits(dtype, target, remainder):
+    body = "q = QuantizeLinear(x, two, z) i = MatMulInteger(q, w)"
+    signature = f"(float[n, 8] x) => ({dtype.__name__}[n, 8] q, int32[n, 8] i)"
+    model = model_of(body, signature, w=levels(8, 8), two=2.0, z=dtype(5))
+    ties = np.arange(-600, 600, dtype=np.float32).reshape(-1, 8)
+    inputs = ties, ties[::-3], misaligned(ties), 99 * floats(9000, 8), floats(0, 8)
+    compare(model, *({"x": x} for x in inputs), tolerance=0, target=target, threads=2)
     assert not remainder
