@@ -11,10 +11,10 @@ NEW_PATHS = {
     "brgemm.descriptor": "brgemm.kernels.descriptor",
     "brgemm.primitives.report": "brgemm.frontends.report",
     "brgemm.primitives.torch_offload": "brgemm.frontends.torch",
-    "brgemm.primitives.torch_offload.blocks": "brgemm.frontends.torch.blocks",
-    "brgemm.primitives.torch_offload.linear": "brgemm.frontends.torch.linear",
-    "brgemm.primitives.torch_offload.mixin": "brgemm.frontends.torch.mixin",
-    "brgemm.primitives.torch_offload.packed": "brgemm.frontends.torch.packed",
+    "brgemm.primitives.torch_offload.blocks": "brgemm.frontends.torch.legacy",
+    "brgemm.primitives.torch_offload.linear": "brgemm.frontends.torch.legacy",
+    "brgemm.primitives.torch_offload.mixin": "brgemm.frontends.torch.legacy",
+    "brgemm.primitives.torch_offload.packed": "brgemm.frontends.torch.legacy",
 }
 
 

@@ -1,31 +1,151 @@
-"""Changes how one module runs, by giving it a subclass of its own class.
+"""Makes a module run under the function mode, by giving it a subclass of its own class.
 
 It stays the same object, so its parameters, hooks, name and every reference to it stay good.
 """
 
 import functools
+from collections.abc import Callable
+from types import MethodType
 from typing import Any, SupportsIndex
 
-from torch import nn
+import torch
+from torch import Tensor, fx, jit, nn
+from torch._C import DisableTorchFunction
+from torch.compiler import is_dynamo_compiling
+
+from brgemm.errors import InvalidArgumentError, UnsupportedError
+from brgemm.frontends.torch import formulas, rowwise, threads
+from brgemm.frontends.torch.operands import FLOAT_TYPES, PLAIN, is_transformed
+from brgemm.frontends.torch.operations import INTERCEPTORS, suspended
+from brgemm.frontends.torch.released import Released
+from brgemm.frontends.torch.sites import Declined, Site, running
+from brgemm.runtime.native import native
+
+SITE = "_brgemm_site"
 
 
-class Mixin(nn.Module):
+class Offloaded(nn.Module):
+    _brgemm_site: Site | None = None  # as in a new instance, such as a slice of a Sequential
+    _stock_class: type[nn.Module]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, parameter in self._parameters.items():
+            if isinstance(parameter, Released) and not keep_vars:
+                destination[prefix + name] = parameter.dequantized()
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # A class made at run time has no name that pickle could import.
-        made = type(self)
-        if "_stock_class" not in vars(made):
+        if "_stock_class" not in vars(type(self)):
             return super().__reduce_ex__(protocol)
-        return _blank, made.__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+        return blank, (self._stock_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @functools.cache
-def _subclass(mixin: type, stock: type) -> type[nn.Module]:
-    # transformers finds some modules by the name of their class.
-    return type(stock.__name__, (mixin, stock), {"_stock_class": stock, "__module__": __name__})
+def _subclass(stock: Any) -> type[nn.Module]:
+    special = _SPECIAL.get(stock.forward)
+
+    @functools.wraps(stock.forward)  # transformers reads the signature
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        site = self._brgemm_site
+        if is_dynamo_compiling() or site is None:
+            return stock.forward(self, *args, **kwargs)
+        modules, site.called = running.modules, True
+        depth = len(modules)
+        try:
+            modules.append(self)
+            if not running.intercepting:
+                return _intercepted(site, forward, self, args, kwargs)
+            if site.may_be_formula and (result := _formula(site, self, args, kwargs)) is not None:
+                return result
+            if special:
+                return special(self, *args, **kwargs)
+            return stock.forward(self, *args, **kwargs)
+        finally:
+            del modules[depth:]
+
+    # transformers finds things by a class's full name, and torch.fx would not look inside one from torch.nn.
+    home = __name__ if stock.__module__.startswith("torch.") else stock.__module__
+    names = {"__module__": home, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    return type(stock.__name__, (Offloaded, stock), {"forward": forward, "_stock_class": stock, **names})
 
 
-def _blank(mixin: type, stock: type) -> nn.Module:
-    return object.__new__(_subclass(mixin, stock))
+def _intercepted(site: Site, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Call `forward` again, with the mode on and with PyTorch's threads in place of the pool."""
+    machine = native() if torch.get_num_threads() > 1 else None
+    own_team = machine.team if machine else 0
+    try:
+        running.intercepting = True
+        if machine:
+            machine.use_team(threads.team())
+        with INTERCEPTORS[site.scalar_peer]:
+            return forward(module, *args, **kwargs)
+    finally:
+        running.intercepting = False
+        if machine:
+            machine.use_team(own_team)
+
+
+def _formula(site: Site, module: nn.Module, args: Any, kwargs: Any) -> Tensor | None:
+    """The result, if the module only spells out what one row routine does."""
+    if len(args) != 1 or kwargs or type(input := args[0]) not in PLAIN or is_transformed():
+        return None
+    with DisableTorchFunction():
+        dtype = input.dtype
+    if dtype not in FLOAT_TYPES:
+        return None
+    formula = site.prepared.get(dtype)
+    if formula is None or not formula.holds_for(module):
+        with suspended():
+            formula = site.prepared[dtype] = formulas.recognise(module, dtype)
+        if formula is None:
+            site.may_be_formula = False
+            return None
+    try:
+        with DisableTorchFunction():
+            return rowwise.apply_formula(site, module, formula, input)
+    except (Declined, InvalidArgumentError, UnsupportedError) as error:
+        site.record(formula.kind).reason = str(error)
+        return None
+
+
+# Under a function mode, PyTorch's transformer modules leave their fast paths, so we see their steps. But
+# those paths also take nested tensors, which is how an encoder comes to give zeros at padded positions.
+
+
+def _encoder(module: Any, *args: Any, **kwargs: Any) -> Any:
+    with suspended():
+        return nn.TransformerEncoder.forward(module, *args, **kwargs)
+
+
+def _encoder_layer(module: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (isinstance(src, Tensor) and src.is_nested):
+        return nn.TransformerEncoderLayer.forward(module, src, *args, **kwargs)
+    lengths, padded = [len(part) for part in src.unbind()], src.to_padded_tensor(0.0)
+    padding = torch.arange(padded.shape[1]) >= torch.tensor(lengths)[:, None]
+    result = nn.TransformerEncoderLayer.forward(module, padded, src_key_padding_mask=padding)
+    return torch.nested.as_nested_tensor(
+        [rows[:length] for rows, length in zip(result, lengths, strict=True)]
+    )
+
+
+def _attention(module: Any, query: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (isinstance(query, Tensor) and query.is_nested):
+        return nn.MultiheadAttention.forward(module, query, *args, **kwargs)
+    with suspended():
+        return nn.MultiheadAttention.forward(module, query, *args, **kwargs)
+
+
+_SPECIAL: dict[object, Callable[..., Any]] = {
+    nn.TransformerEncoder.forward: _encoder,
+    nn.TransformerEncoderLayer.forward: _encoder_layer,
+    nn.MultiheadAttention.forward: _attention,
+}
+
+
+def blank(stock: type) -> nn.Module:
+    """What a pickle of an offloaded module is loaded into."""
+    return object.__new__(_subclass(stock))
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:
@@ -33,22 +153,42 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
     return stock
 
 
-def install(module: nn.Module, mixin: type | None) -> None:
-    """Replace any earlier mixin. None gives the module its own class back."""
-    stock: type = stock_class(module)
-    wanted = _subclass(mixin, stock) if mixin else stock
-    if type(module) is not wanted:
-        module.__class__ = wanted
+def obstacle(module: nn.Module) -> str:
+    """Why the module must keep its class, if it must."""
+    if isinstance(module, jit.ScriptModule):
+        return "it is compiled by TorchScript"
+    if nn.utils.parametrize.is_parametrized(module):
+        return "its weight is computed, not a parameter"
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return "its weight is an UninitializedParameter until its first call"
+    stock: Any = stock_class(module)
+    if stock.__module__.startswith(("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")):
+        return "PyTorch has quantised it"
+    copies_itself = (
+        stock.__reduce__ is not object.__reduce__ or stock.__reduce_ex__ is not object.__reduce_ex__
+    )
+    if isinstance(module, fx.GraphModule) or (copies_itself and not issubclass(stock, Offloaded)):
+        return "its class copies itself in its own way"
+    try:
+        _subclass(stock)
+    except Exception as error:  # from anyone's __init_subclass__ or metaclass
+        return f"its class cannot be subclassed: {error}"
+    return ""
 
 
-def qualified(thing: Any) -> str:
-    """The full name of a class or function. It tells those of transformers apart without importing it."""
-    return f"{getattr(thing, '__module__', '')}.{getattr(thing, '__qualname__', '')}"
+def install(module: nn.Module, site: Site) -> None:
+    stock: Any = stock_class(module)
+    own = vars(module)
+    # Tools that wrap `forward` leave the class's own bound to the instance when they are removed.
+    bound = own.get("forward")
+    if isinstance(bound, MethodType) and bound.__self__ is module and bound.__func__ is stock.forward:
+        del own["forward"]
+    own[SITE] = site
+    if not issubclass(stock, Offloaded):
+        module.__class__ = _subclass(stock)
 
 
-def stock_forward(module: nn.Module) -> Any:
-    """The function that calling the module ran before any mixin, or None if the call is diverted."""
-    stock = stock_class(module)
-    if "forward" in vars(module) or stock.__call__ is not nn.Module.__call__:
-        return None
-    return stock.forward
+def uninstall(module: nn.Module) -> None:
+    vars(module).pop(SITE, None)
+    if type(module) is not stock_class(module):
+        module.__class__ = stock_class(module)

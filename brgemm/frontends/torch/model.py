@@ -1,115 +1,268 @@
-"""`offload`: finds what the kernels can run, packs it, and only then changes the model."""
+"""`offload`: checks everything, then packs each weight, and gives each module its site."""
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from torch import jit, nn
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
 
-from brgemm.errors import InvalidArgumentError, choice, invalid
-from brgemm.frontends.report import Fusion, Left, Report, Taken
-from brgemm.frontends.torch import blocks, linear
-from brgemm.frontends.torch.mixin import install, stock_class
-from brgemm.frontends.torch.packed import Packed, Settings
-from brgemm.isa.capabilities import QUANTIZED
-from brgemm.kernels.activations import Activation
+from brgemm.errors import InvalidArgumentError, UnsupportedError, choice, invalid
+from brgemm.frontends.report import Report
+from brgemm.frontends.torch import formulas, memory, mixin, operands, packed, rowwise
+from brgemm.frontends.torch.layers import CONVOLUTION, PRODUCT, Recipe, Window
+from brgemm.frontends.torch.packed import Owner, Role
+from brgemm.frontends.torch.released import Contents, Released, restore
+from brgemm.frontends.torch.sites import Declined, Settings, Site, describe
+from brgemm.frontends.torch.summary import LiveReport
+from brgemm.isa.capabilities import QUANTIZED, way_for
 from brgemm.runtime import selection
 
 HEAD_NAMES = ("lm_head", "head", "classifier", "score")
+ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+TABLES = (nn.Embedding, nn.EmbeddingBag)
+PROGRESS_DELAY = 1  # seconds before the bar shows
 
 
-def offload(model: nn.Module, quantize: str | None = None, target: str | None = None) -> Report:
-    """Run the model's linear layers on generated kernels, in calls that need no gradients.
+class _Progress(tqdm):  # type: ignore[misc]
+    """A bar on a terminal, once packing has taken a while."""
 
-    The model is changed in place, or not at all if this raises. `quantize` is "int8" or "int4".
-    Offloading again starts afresh from the parameters, which are never changed.
+    monitor_interval = 0  # tqdm would otherwise leave a thread behind
+
+    def __init__(self, total: int) -> None:
+        words = {"desc": "Packing", "unit": " weights", "unit_scale": True}
+        super().__init__(total=total, delay=PROGRESS_DELAY, leave=False, disable=None, **words)
+
+
+class _Weight(NamedTuple):
+    """A parameter that its module is known to multiply by."""
+
+    module: nn.Module
+    site: Site
+    name: str
+    role: Role
+
+    @property
+    def parameter(self) -> Tensor:
+        return self.module._parameters[self.name]  # type: ignore[return-value]
+
+    @property
+    def kind(self) -> str:
+        return CONVOLUTION if isinstance(self.role, Window) else PRODUCT
+
+
+def offload(
+    model: nn.Module,
+    quantize: str | None = None,
+    target: str | None = None,
+    *,
+    compute: str | None = None,
+    keep_weights: bool = True,
+) -> Report:
+    """Run the model's arithmetic on generated kernels, in calls that need no gradients.
+
+    Args:
+        model: It is changed in place, or not at all if an argument or a weight is refused. Offloading it
+            again starts afresh from its parameters.
+        quantize: "int8" or "int4" keeps the weights of linear products in that many bits.
+        target: As for `InnerProduct`. "numpy" takes nothing, and so undoes an earlier `offload`.
+        compute: "int8" also rounds the inputs of those products to 8 bits. It needs `quantize`.
+        keep_weights: False releases each float weight once it is packed. The weights then cannot be changed.
+
+    Returns:
+        A report that follows the model's calls.
     """
     if not isinstance(model, nn.Module):
         raise invalid("model", model, "must be a torch.nn.Module")
+    if not isinstance(keep_weights, bool):
+        raise invalid("keep_weights", keep_weights, "must be True or False")
+    settings = _settings(quantize, target, compute)
+    if any(isinstance(parameter, Released) for parameter in model.parameters()):
+        raise InvalidArgumentError(
+            "model was offloaded with keep_weights=False, so its float weights are gone. Load it again"
+        )
+
+    heads = set(_heads(model)) if settings.quantize == "int4" else set()
+    sites = {
+        module: Site(name or "(model)", replace(settings, quantize="int8") if module in heads else settings)
+        for name, module in model.named_modules()
+    }
+    weights = [weight for module, site in sites.items() for weight in _survey(module, site)]
+    weights = [weight for weight in weights if _passes_trial(weight)]
+
+    releasable = set() if keep_weights else _releasable(model, weights)
+    for parameter in model.parameters():
+        packed.forget(parameter)
+    for module, site in sites.items():
+        mixin.uninstall(module)
+        if _is_wrapped(module, site):
+            mixin.install(module, site)
+    sizes = [weight.parameter.numel() for weight in weights]
+    with _Progress(sum(sizes)) as bar:
+        for weight, size in zip(weights, sizes, strict=True):
+            _pack(weight, model, release=weight in releasable)
+            bar.update(size)
+    return LiveReport(list(sites.values()))
+
+
+def _settings(quantize: str | None, target: str | None, compute: str | None) -> Settings:
     quantize = None if quantize is None else choice("quantize", quantize, QUANTIZED)
+    compute = None if compute is None else choice("compute", compute, ["int8"])
+    if compute and not quantize:
+        raise invalid("compute", compute, "needs quantised weights: pass quantize= as well")
     selection.check_runnable(selection.resolve(target))
-    target = None if target is None else selection.requested(target)
-
-    names = {module: name or "(model)" for name, module in model.named_modules()}
-    kinds = {module: kind for module in names if (kind := blocks.block_for(module))}
-    sites = [(block, site) for block, kind in kinds.items() for site in kind.sites(block)]
-    endings: dict[nn.Module, set[Activation]] = {}
-    for _, site in sites:
-        endings.setdefault(site.layer, set()).add(site.activation)
-
-    reasons = dict(_obstacles(names))
-    heads = set(_heads(names)) if quantize == "int4" else set()
-    taken: dict[nn.Module, Packed] = {}
-    for module, name in names.items():
-        if linear.is_linear(module) and module not in reasons:
-            settings = Settings(linear.is_conv1d(module), "int8" if module in heads else quantize, target)
-            packed = _pack(name, module, settings, endings.get(module, {None}))
-            if packed.obstacle:
-                reasons[module] = packed.obstacle
-            else:
-                taken[module] = packed
-    sites = [(block, site) for block, site in sites if site.layer in taken]
-
-    fused = {block for block, _ in sites}
-    for module in names:
-        linear.release(module)
-        if module in taken:
-            linear.take(module, taken[module])
-        elif module in fused or (
-            isinstance(module, nn.TransformerEncoderLayer) and not taken.keys().isdisjoint(module.modules())
-        ):
-            install(module, kinds[module])
-
-    return Report(
-        tuple(Taken(names[module], _describe(packed)) for module, packed in taken.items()),
-        tuple(Fusion(names[site.layer], site.what) for _, site in sites),
-        tuple(Left(name, reasons[module]) for module, name in names.items() if module in reasons),
-        sum(layer.nbytes for packed in taken.values() for layer in packed.layers.values() if layer),
-    )
+    return Settings(None if target is None else selection.requested(target), quantize, compute)
 
 
-def _obstacles(names: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, str]]:
-    """Each module with a matrix of weights that is left for what it is, and why."""
-    for module in names:
-        if isinstance(module, nn.MultiheadAttention):
-            yield module, "MultiheadAttention multiplies by its weights itself"
-            yield module.out_proj, "MultiheadAttention reads its weights and never calls it"
-        elif linear.is_linear(module):
-            if reason := linear.obstacle(module):
-                yield module, reason
-        elif any(nn.parameter.is_lazy(x) or x.ndim > 1 for x in module.parameters(recurse=False)):
-            if isinstance(module, jit.ScriptModule):
-                yield module, "it is compiled by TorchScript"
-            elif not isinstance(module, nn.utils.parametrize.ParametrizationList):
-                yield module, f"{stock_class(module).__name__} is not a linear layer"
-
-
-def _heads(names: dict[nn.Module, str]) -> Iterator[Any]:
+def _heads(model: nn.Module) -> Iterator[Any]:
     """The output layers, where int4 costs the most accuracy."""
-    tables = {module.weight for module in names if isinstance(module, nn.Embedding)}
-    for module, name in names.items():
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    for name, module in model.named_modules():
         if hasattr(module, "get_output_embeddings"):
-            yield module.get_output_embeddings()  # type: ignore[operator]
+            yield module.get_output_embeddings()
         if module._parameters.get("weight") in tables or name.rpartition(".")[2] in HEAD_NAMES:
             yield module
 
 
-def _pack(name: str, module: nn.Module, settings: Settings, endings: set[Activation]) -> Packed:
-    packed = Packed(settings, module._parameters["weight"], module._parameters["bias"])
+def _roles(module: nn.Module) -> dict[str, Role]:
+    """How the module will use its weights, by their names, as far as its class tells."""
+    if isinstance(module, nn.Linear):
+        return {"weight": False}
+    if any(
+        base.__name__ == "Conv1D" and base.__module__.startswith("transformers")
+        for base in type(module).__mro__
+    ):
+        return {"weight": True}  # GPT-2's linear layer
+    if isinstance(module, nn.MultiheadAttention):
+        return {name: False for name in ATTENTION_WEIGHTS if getattr(module, name) is not None}
+    return {}
+
+
+def _is_wrapped(module: nn.Module, site: Site) -> bool:
+    """Whether the module gets a site. PyTorch's own leaves keep their class if we take nothing of theirs."""
+    if not site.target.isa.arch or mixin.obstacle(module):
+        return False
+    stock = mixin.stock_class(module)
+    if not stock.__module__.startswith("torch.nn.") or (
+        stock.forward is not nn.Module.forward and module._modules
+    ):
+        return True
+    return bool(site.records)
+
+
+def _survey(module: nn.Module, site: Site) -> Iterator[_Weight]:
+    """Fill in the site's records with what can be foreseen, and give the weights to pack."""
+    roles, reason = _roles(module), mixin.obstacle(module)
+    matrices = {
+        name: 0 if nn.parameter.is_lazy(x) else x.numel()
+        for name, x in module._parameters.items()
+        if x is not None
+        and (nn.parameter.is_lazy(x) or sum(size > 1 for size in x.shape) > 1 or name in roles)
+    }
+    is_quantised_layer = hasattr(module, "_packed_params") and hasattr(module, "weight")
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return
+    if isinstance(module, TABLES):
+        site.record(PRODUCT).reason = f"{mixin.stock_class(module).__name__} is not a linear layer"
+    elif reason and (roles or matrices or is_quantised_layer):
+        record = site.record(PRODUCT)
+        record.reason, record.weights = reason, sum(matrices.values())
+    elif roles:
+        for name, role in roles.items():
+            weight = _Weight(module, site, name, role)
+            record = site.record(weight.kind)
+            record.weights += matrices.get(name, 0)
+            if name in matrices:
+                yield weight
+            else:
+                record.reason = "its weight is computed, not a parameter"
+    elif matrices:
+        record = site.record(CONVOLUTION if isinstance(module, nn.modules.conv._ConvNd) else PRODUCT)
+        record.reason = f"{mixin.stock_class(module).__name__} is not a linear layer"
+        record.weights = sum(matrices.values())
+    if not reason and (kind := _foreseen(module, site)):
+        _expect(module, site, kind)
+
+
+def _foreseen(module: nn.Module, site: Site) -> str | None:
+    """The operation without packed weights that the module is known to call for."""
+    if formula := formulas.recognise(module, torch.float32):
+        return formula.kind
+    return rowwise.kind_of(module) if site.scalar_peer else None
+
+
+def _expect(module: nn.Module, site: Site, kind: str) -> None:
+    record, parameter = site.record(kind), next(module.parameters(), None)
+    if parameter is not None and (reason := operands.obstacle(parameter, "its weight")):
+        record.reason = reason
+        return
     try:
-        for activation in endings:
-            packed.pack(activation)
+        dtype = describe(torch.float32 if parameter is None else parameter.dtype)
+        way_for(site.target, dtype, dtype)
+        record.what = kind
+    except UnsupportedError as error:
+        record.reason = str(error)
+
+
+def _passes_trial(weight: _Weight) -> bool:
+    """Whether the weight has a kernel. Raises if it cannot be quantised. Only two of its rows are packed."""
+    parameter, site = weight.parameter, weight.site
+    try:
+        if reason := operands.obstacle(parameter, "its weight"):
+            raise Declined(reason)
+        if weight.kind == PRODUCT and parameter.ndim != 2:
+            raise Declined("its weight is not a matrix")
+        recipe = Recipe.of(parameter, weight.role, site.settings)
+        if recipe.settings.quantize:
+            rows = recipe.locate(parameter)
+            try:
+                _try_extremes(rows, recipe)
+            except InvalidArgumentError:
+                recipe.pack(parameter)  # for a message with the right channel in it
+    except Declined as error:
+        site.record(weight.kind).reason = str(error)
+        return False
     except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{name}: {error}") from error
-    return packed
+        raise InvalidArgumentError(f"{site.name}: {error}") from error
+    return True
 
 
-def _describe(packed: Packed) -> str:
-    assert packed.weight is not None
-    settings, shape = packed.settings, packed.weight.shape
-    ic, oc = shape if settings.transposed else reversed(shape)
-    words = [f"{ic} -> {oc}", str(packed.dtype).removeprefix("torch.")]
-    if settings.quantize:
-        words.append(f"{settings.quantize} weights")
-    if not packed.tracked:
-        words.append("made in inference mode, so changes in place are not seen")
-    return ", ".join(words)
+def _try_extremes(rows: Tensor, recipe: Recipe) -> None:
+    """Quantising can fail only on the rows with the greatest and the least magnitude."""
+    peaks = torch.maximum(rows.amax(1), -rows.amin(1)).float().nan_to_num(torch.inf, torch.inf)
+    extremes = rows[[int(peaks.argmax()), int(peaks.masked_fill(peaks == 0, torch.inf).argmin())]]
+    Recipe.of(extremes, False, recipe.settings).pack(extremes)
+
+
+def _releasable(model: nn.Module, weights: list[_Weight]) -> set[_Weight]:
+    """Those that are whole, and whose memory no other parameter or buffer of the model shares."""
+
+    def place(tensor: Tensor) -> tuple[int, int]:
+        return id(tensor.untyped_storage()), int(tensor.storage_offset())
+
+    tensors = [
+        x for module in model.modules() for x in (*module._parameters.values(), *module._buffers.values())
+    ]
+    users = Counter(place(x) for x in tensors if x is not None and not operands.obstacle(x, "it"))
+    return {weight for weight in weights if users[place(weight.parameter)] == 1}
+
+
+def _pack(weight: _Weight, model: nn.Module, *, release: bool) -> None:
+    module, site, name, role = weight
+    parameter, record = weight.parameter, site.record(weight.kind)
+    try:
+        if release:
+            recipe = Recipe.of(parameter, role, site.settings)
+            layer = recipe.pack(parameter)
+            memory.page_out(parameter)
+            ghost = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+            contents = Contents(Recipe.of(ghost, role, site.settings), layer)
+            place = ghost.shape, ghost.stride(), 0
+            parameter = module._parameters[name] = restore(contents, place, True, parameter.requires_grad)  # type: ignore[assignment]
+            memory.trim()
+        if packed.prepare(Owner(site, name, parameter), role, model) is None:
+            record.reason = "its weight lies in memory that others can write, so it is not packed"
+    except Declined as error:
+        record.reason = str(error)

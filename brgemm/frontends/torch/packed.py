@@ -1,105 +1,183 @@
-"""The packed copy of one module's weights, and whether it is still good."""
+"""Packed copies of a model's weights, found from whichever view of a parameter an operation is given."""
 
-import ctypes
-import functools
-from dataclasses import dataclass
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, get_num_threads, is_grad_enabled, nn
+from torch._C import _is_cow_tensor  # type: ignore[attr-defined]
 
-from brgemm.kernels.activations import Activation
-from brgemm.primitives.layer import InnerProduct
-from brgemm.runtime import cpus
+from brgemm.errors import BrgemmError
+from brgemm.frontends.torch import memory, threads
+from brgemm.frontends.torch.layers import Layer, Recipe, Window
+from brgemm.frontends.torch.operands import GRADIENTS, PLAIN, obstacle, read
+from brgemm.frontends.torch.released import Released
+from brgemm.frontends.torch.sites import Declined, Record, Site, running, site_of
 
-KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-@dataclass(frozen=True)
-class Settings:
-    transposed: bool  # the weight is (IC, OC)
-    quantize: str | None
-    target: str | None
+MOST_COPIES = 3  # of a storage, in all its packed views. Further views are multiplied as they lie
+Role: TypeAlias = bool | Window  # for a matrix, whether it is (IC, OC); or a convolution's window
+_packing = threading.RLock()
 
 
-class Packed:
-    """Stands for a weight and a bias as they are now. Any change to them calls for a new one."""
+class Use:
+    """One site's way to multiply by one view of a parameter."""
 
-    def __init__(self, settings: Settings, weight: Tensor | None, bias: Tensor | None) -> None:
-        self.settings, self.weight, self.bias = settings, weight, bias
-        self.obstacle = _obstacle(weight, bias)
-        self.layers: dict[Activation, InnerProduct | None] = {}
-        self._threads = torch.get_num_threads()
-        tensors = [] if self.obstacle else [x for x in (weight, bias) if x is not None]
-        self.dtype = tensors[0].dtype if tensors else None
-        # `.to()` swaps a parameter's memory. Holding the old keeps its address from being used again.
-        self._memory = [x.untyped_storage() for x in tensors]
-        self._stamps = [(x, x.data_ptr(), _version(x)) for x in tensors]
+    def __init__(self, packed: Layer, recipe: Recipe, record: Record) -> None:
+        self.packed, self.recipe, self.record, self.dtype = packed, recipe, record, recipe.dtype
+        self.oc, self.depth = recipe.shape[0], math.prod(recipe.shape[1:])
+        self._layers: dict[int, tuple[bytes | None, Layer]] = {}  # by PyTorch's thread count
 
-    @property
-    def tracked(self) -> bool:
-        """Whether changes in place are seen."""
-        return all(version is not None for _, _, version in self._stamps)
+    def layer(self, site: Site, bias: Tensor | None) -> Any:
+        """For this thread. A bias is small, and may be computed, so its values are compared."""
+        values = None
+        if bias is not None:
+            values = read(bias)
+            if bias.dtype is not self.dtype or values.ndim != 1:
+                raise Declined("its bias is not a vector of its weight's type")
+        stamp, count = None if values is None else values.tobytes(), get_num_threads()
+        known = self._layers.get(count)
+        if known is None or known[0] != stamp:
+            layer = self.packed.variant(bias=values, threads=threads.count(site), activation=None)
+            known = self._layers[count] = stamp, layer
+        return known[1]
 
-    def matches(self, weight: Tensor | None, bias: Tensor | None) -> bool:
-        if weight is not self.weight or bias is not self.bias or self._threads != torch.get_num_threads():
+
+class Copies:
+    """All that was packed from one storage. The storage holds it, so they are freed together."""
+
+    def __init__(self) -> None:
+        self.marked = False  # see memory.py
+        self.layers: dict[Recipe, Layer] = {}
+        # A string says why there is no kernel, and None that the view is not packed.
+        self.uses: dict[tuple[Any, ...], Use | str | None] = {}
+
+
+class Owner(NamedTuple):
+    site: Site
+    name: str
+    parameter: Tensor
+
+
+def find(site: Site, weight: Any, role: Role) -> Use | None:
+    """How to multiply by `weight`, which is packed if need be. None unless it is a parameter that can be."""
+    kind = type(weight)
+    if kind is Released:
+        copies = weight.contents.__dict__.get("_brgemm_copies")
+    elif kind in PLAIN and weight.layout is torch.strided and not weight.is_neg():
+        copies = weight.untyped_storage().__dict__.get("_brgemm_copies")
+        if copies is not None and copies.marked and not _is_cow_tensor(weight):
+            copies = None
+    else:
+        raise Declined(obstacle(weight, "its weight"))
+    if weight.requires_grad and is_grad_enabled():
+        raise Declined(GRADIENTS)
+
+    key = (site, role, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype)
+    try:
+        use = copies.uses[key]
+    except (AttributeError, KeyError):
+        with _packing:
+            use = _first_use(weight, role, key)
+    if type(use) is str:
+        raise Declined(use)
+    return use  # type: ignore[no-any-return]
+
+
+def forget(parameter: Tensor) -> None:
+    """Drop whatever was packed from this parameter's storage."""
+    if not obstacle(parameter, "it"):
+        vars(parameter.untyped_storage())["_brgemm_copies"] = Copies()
+
+
+def prepare(owner: Owner, role: Role, model: nn.Module) -> Use | None:
+    """Pack a whole parameter ahead of its first call. Raises Declined if there is no kernel for it."""
+    with _packing:
+        return _pack(owner, owner.parameter, role, model)
+
+
+def _first_use(weight: Tensor, role: Role, key: tuple[Any, ...]) -> Use | str | None:
+    if type(weight) is not Released and (reason := obstacle(weight, "its weight")):
+        return reason
+    owner = _owner(weight)
+    if owner is None:
+        return None
+    use: Use | str | None
+    try:
+        use = _pack(owner, weight, role, running.modules[0])
+    except (BrgemmError, Declined) as error:
+        use = str(error)
+    copies = _copies(owner.parameter)
+    if use is not None or not copies.layers:
+        copies.uses[key] = use
+    return use
+
+
+def _pack(owner: Owner, view: Tensor, role: Role, model: nn.Module) -> Use | None:
+    parameter, recipe = owner.parameter, Recipe.of(view, role, owner.site.settings)
+    quantized = bool(recipe.settings.quantize)
+    if type(parameter) is not Released and not _watch(parameter, model, quantized=quantized):
+        return None
+    copies, record = _copies(parameter), owner.site.record(recipe.kind)
+    if recipe not in copies.layers:
+        stored = parameter.untyped_storage().nbytes() // parameter.itemsize
+        if sum(math.prod(other.shape) for other in copies.layers) > MOST_COPIES * stored:
+            return None
+        if type(parameter) is not Released:
+            layer = recipe.pack(parameter)
+        elif recipe == parameter.contents.recipe:
+            layer = parameter.contents.layer
+        else:
+            layer = recipe.pack(parameter.contents.values())
+        copies.layers[recipe] = layer
+        record.nbytes[owner.name, recipe.offset, recipe.shape] = layer.nbytes
+    if not record.ran or view is parameter:
+        record.what = recipe.describe()
+    return Use(copies.layers[recipe], recipe, record)
+
+
+def _copies(parameter: Tensor) -> Copies:
+    """Those that are still good."""
+    holder = vars(parameter.contents if type(parameter) is Released else parameter.untyped_storage())
+    copies: Copies | None = holder.get("_brgemm_copies")
+    if copies is None or (copies.marked and not _is_cow_tensor(parameter)):
+        copies = holder["_brgemm_copies"] = Copies()
+    return copies
+
+
+def _watch(parameter: Tensor, model: nn.Module, *, quantized: bool) -> bool:
+    """Arrange to learn of the next write. False if that cannot be, so that a copy could go stale."""
+    copies = _copies(parameter)
+    if not copies.marked and not memory.mark_unchanged(parameter):
+        # NumPy or another process may write to foreign memory, so it is read on every call, if that will do.
+        if parameter.untyped_storage().is_shared() or not (quantized or memory.is_private_file(parameter)):
             return False
-        for tensor, address, version in self._stamps:
-            if tensor.data_ptr() != address or (version is not None and tensor._version != version):
-                return False
-        # Without stamps the tensors had no kernel, which `.to()` may have changed.
-        return bool(self._stamps or _obstacle(weight, bias))
-
-    def pack(self, activation: Activation) -> InnerProduct | None:
-        """The layer that ends in this activation. None, with `obstacle` set, if no kernel would run it."""
-        layer = None
-        if self.weight is not None and not self.obstacle:
-            settings = self.settings
-            weight = self.weight.detach().T if settings.transposed else self.weight.detach()
-            layer = InnerProduct(
-                weight,
-                self.bias,
-                threads=min(self._threads, cpus.available()),
-                target=settings.target,
-                activation=activation,
-                quantize=settings.quantize,
-            )
-            layer.use_team(_openmp())
-            plan = layer.explain(weight.new_empty(1, weight.shape[1]))
-            if plan.impl == "numpy":
-                layer, self.obstacle = None, plan.declined["packed"]
-        self.layers[activation] = layer
-        return layer
+        memory.move(parameter, (x for x in model.parameters() if not obstacle(x, "it")))
+        memory.mark_unchanged(parameter)
+        copies = _copies(parameter)
+    copies.marked = True
+    return True
 
 
-@functools.cache
-def _openmp() -> int:
-    """PyTorch's way to run on its own threads, or 0. They spin between operators, and would starve ours."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if function is None or not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
-        return 0
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def _owner(weight: Tensor) -> Owner | None:
+    """The parameter that `weight` is a view of, in the running module or else anywhere in the model."""
 
+    def home(tensor: Tensor) -> object:
+        if type(tensor) is Released:
+            return tensor.contents
+        return None if obstacle(tensor, "it") else tensor.untyped_storage()
 
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+    def candidates() -> Iterator[nn.Module]:
+        yield running.modules[-1]
+        # Activations come here on every call, and must not cost a search.
+        base = weight if weight._base is None else weight._base
+        if isinstance(base, nn.Parameter) or "_brgemm_copies" in vars(wanted):
+            yield from running.modules[0].modules()
 
-
-def _obstacle(weight: Tensor | None, bias: Tensor | None) -> str:
-    if weight is None:
-        return "its weight is computed, not a parameter"
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is None:
-            continue
-        if type(tensor) not in (nn.Parameter, Tensor):
-            return f"its {name} is a {type(tensor).__name__}"
-        if not tensor.is_cpu:
-            return f"its {name} is on {tensor.device}"
-        if tensor.layout is not torch.strided:
-            return f"its {name} has the layout {tensor.layout}"
-        if tensor.dtype not in KERNEL_TYPES:
-            return f"there is no kernel for a {tensor.dtype} {name}"
-    if weight.ndim != 2:
-        return "its weight is not a matrix"
-    if bias is not None and (bias.dtype != weight.dtype or bias.ndim != 1):
-        return "its bias is not a vector of its weight's type"
-    return ""
+    wanted = home(weight)
+    for module in candidates():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and home(parameter) is wanted and (site := site_of(module)):
+                return Owner(site, name, parameter)
+    return None

@@ -1,21 +1,31 @@
 """Small PyTorch models, and checks of who computed their results."""
 
 import copy
+import io
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 
 import brgemm
-from brgemm.primitives.gemm import fallback
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 nn = torch.nn
 
 IC, OC = 32, 48
-PRODUCTS = {"aten::linear", "aten::addmm", "aten::_transformer_encoder_layer_fwd"}
-ACTIVATIONS = {f"aten::{name}" for name in ("relu", "gelu", "silu", "tanh", "sigmoid", "erf")}
+RVV = "rvv256"  # where everything is taken, and not products alone
+
+
+def aten(names):
+    return {f"aten::{name}" for name in names.split()}
+
+
+PRODUCTS = aten("linear addmm mm _transformer_encoder_layer_fwd _native_multi_head_attention")
+ARITHMETIC = PRODUCTS | aten(
+    "convolution scaled_dot_product_attention layer_norm rms_norm rsqrt "
+    "relu relu_ gelu silu tanh sigmoid erf leaky_relu hardtanh relu6"
+)
 SMALL = {
     "vocab_size": 96,
     "hidden_size": IC,
@@ -30,26 +40,32 @@ def watched():
     """Yields the layers that get called, and a set that ends up with the operators that PyTorch ran."""
     layers, operators, call = [], set(), brgemm.InnerProduct.__call__
 
-    def spy(layer, src, *args, **kwargs):
-        if isinstance(src, torch.Tensor):
-            layers.append(layer)
-        return call(layer, src, *args, **kwargs)
+    def spy(layer, *args, **kwargs):
+        layers.append(layer)
+        return call(layer, *args, **kwargs)
 
     with (
         mock.patch.object(brgemm.InnerProduct, "__call__", spy),
-        mock.patch.object(fallback, "compute", side_effect=AssertionError("NumPy did the work")),
         torch.autograd.profiler.profile() as profile,
     ):
         yield layers, operators
     operators.update(event.name for event in profile.function_events)
 
 
-def on_kernels(call, *args, fused=False, **kwargs):
-    """The result of a call in which PyTorch ran no linear layer, nor any activation if they are `fused`."""
+def on_kernels(call, *args, **kwargs):
+    """The result of a call in which PyTorch ran no linear layer."""
     with watched() as (layers, operators):
         result = call(*args, **kwargs)
     assert layers
-    assert not operators & (PRODUCTS | ACTIVATIONS if fused else PRODUCTS)
+    assert not operators & PRODUCTS
+    return result
+
+
+def all_on_kernels(call, *args, **kwargs):
+    """The result of a call in which PyTorch ran no product, convolution, attention, norm or activation."""
+    with watched() as (_, operators):
+        result = call(*args, **kwargs)
+    assert not operators & ARITHMETIC
     return result
 
 
@@ -74,6 +90,19 @@ def mlp(act=None):
     return nn.Sequential(nn.Linear(IC, OC), act or nn.GELU(), nn.Linear(OC, IC))
 
 
+class Calling(nn.Module):
+    """A module of the user's own, whose `forward` is `function(self, *inputs)`."""
+
+    def __init__(self, function, **shapes):
+        super().__init__()
+        self.function = function
+        for name, shape in shapes.items():
+            setattr(self, name, nn.Parameter(torch.randn(shape) / 4))
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
 def by_hand(model, x):
     first, act, second = model
     return act(x @ first.weight.T + first.bias) @ second.weight.T + second.bias
@@ -84,6 +113,13 @@ def causal_lm(kind="llama", **options):
         options |= {"num_key_value_heads": 1, "head_dim": 16}
     config = transformers.AutoConfig.for_model(kind, **SMALL, **options, initializer_range=0.2)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def reloaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
 
 
 def names(rows):

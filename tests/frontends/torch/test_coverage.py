@@ -1,17 +1,20 @@
-"""What `offload` takes, fuses and leaves: the results, and the truth of the report."""
+"""What `offload` takes and leaves: the results, and the truth of the report."""
 
 import copy
+import io
+import pickle
 import subprocess
 import sys
 from unittest import mock
 
 import pytest
 from models import (
-    ACTIVATIONS,
     IC,
     OC,
     PRODUCTS,
-    SMALL,
+    RVV,
+    Calling,
+    all_on_kernels,
     by_hand,
     causal_lm,
     close,
@@ -19,13 +22,13 @@ from models import (
     names,
     nn,
     on_kernels,
-    on_pytorch,
     pair,
     torch,
     transformers,
     watched,
 )
 from support import needs_kernels
+from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
 import brgemm
@@ -56,66 +59,147 @@ def test_16_bit_models(dtype, ids):
     model = causal_lm().to(dtype)
     exact = copy.deepcopy(model).float()(ids).logits
     offload(model)
-    logits = on_kernels(model, ids, fused=True).logits
+    logits = on_kernels(model, ids).logits
     assert logits.dtype == dtype
     assert (logits - exact).norm() < 0.03 * exact.norm()
 
 
+PRODUCT_SPELLINGS = {
+    "linear": lambda self, x: functional.linear(x, self.w, self.b),
+    "linear by name": lambda self, x: functional.linear(input=x, bias=self.b, weight=self.w),
+    "computed bias": lambda self, x: functional.linear(x, self.w, self.b * x.sum()),
+    "@": lambda self, x: x @ self.w.T,
+    "@ data": lambda self, x: x @ self.w.data.t(),
+    "matmul": lambda self, x: torch.matmul(x[0, 0], self.w.detach().mT),
+    "mm": lambda self, x: x[0].mm(self.w.T),
+    "addmm": lambda self, x: torch.addmm(self.b, x[0], self.w.T),
+    "scaled addmm": lambda self, x: torch.addmm(self.b[None], x[0], self.w.T, beta=0.5, alpha=2),
+    "weight first": lambda self, x: self.w @ x.mT,
+    "weight and vector": lambda self, x: self.w @ x[0, 0],
+    "slices": lambda self, x: sum(functional.linear(x, part) for part in self.w.chunk(3)),
+    "einsum": lambda self, x: torch.einsum("...i, oi -> ...o", x, self.w),
+    "expert": lambda self, x: x @ self.w.view(2, IC, -1)[1],
+}
+
+
+@pytest.mark.parametrize("spelling", PRODUCT_SPELLINGS)
+def test_products_by_parameters_are_taken_however_they_are_spelt(spelling, x):
+    model = Calling(PRODUCT_SPELLINGS[spelling], w=(OC, IC), b=OC)
+    stock, report = pair(model)
+    for src in (x, 2 * x):
+        result, expected = on_kernels(model, src), stock(src)
+        close(result, expected, 1e-4)
+        assert result.is_contiguous()
+    assert (names(report.taken), report.left, report.share) == (["(model)"], (), 1)
+    assert report.nbytes
+
+
+def test_a_weight_that_is_sliced_anew_on_each_call_is_not_packed_without_end():
+    model = Calling(lambda self, x: functional.linear(x, self.w[: len(x)]), w=(256, IC))
+    stock, report = pair(model)
+    for rows in range(200, 256):
+        x = torch.randn(rows, IC)
+        close(model(x), stock(x))
+    assert report.nbytes < 5 * model.w.nbytes
+
+
 @pytest.mark.parametrize(
-    "act",
+    "product",
     [
-        *(nn.ReLU(inplace=True), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Sigmoid(), nn.Tanh()),
-        *(nn.LeakyReLU(0.2), nn.ReLU6(), nn.Hardtanh(-0.5, 0.25)),
-        *(transformers.activations.ACT2FN[f"gelu_{x}"] for x in ("fast", "accurate", "python", "new")),
+        lambda self, a, b: a @ b.mT,
+        lambda self, a, b: torch.bmm(a[0], b[0].mT),
+        lambda self, a, b: torch.einsum("bhqd,bhkd->qhbk", a, b),
+        lambda self, a, b: a[:1] @ b[:, :1].mT,
+        lambda self, a, b: functional.linear(a, b[0, 0], b[0, 0, :, 0]),
+        lambda self, a, b: torch.baddbmm(a[0, :, :1, :1], a[0], b[0].mT, alpha=0.5),
+        lambda self, a, b: torch.baddbmm(torch.full((1,), torch.nan), a[0], b[0].mT, beta=0),
     ],
-    ids=repr,
 )
-def test_sequential_fuses(act, x):
-    model = mlp(act)
-    stock, report = pair(model)
-    assert names(report.fusions) == ["0"]
-    with mock.patch.object(type(act), "forward", side_effect=AssertionError("not fused")):
-        result = on_kernels(model, 8 * x)
-    close(result, stock(8 * x))
+def test_products_of_activations_are_taken_on_rvv(product):
+    model, (a, b) = Calling(product), torch.randn(2, 2, 3, 40, 33)
+    stock, report = pair(model, target=RVV)
+    with watched() as (_, operators):
+        result = model(a, b)
+    close(result, stock(a, b), 1e-4)
+    assert not operators & {"aten::bmm", "aten::baddbmm", *PRODUCTS}
+    assert report.share == 1
 
 
-def test_unknown_activations_are_not_fused(x):
-    class Shifted(nn.ReLU):
-        def forward(self, x):
-            return super().forward(x) + 1
-
-    for act in (Shifted(), nn.Softplus()):
-        model = mlp(act)
-        stock, report = pair(model)
-        assert not report.fusions
-        close(on_kernels(model, x), stock(x))
+ROW_MODULES = [
+    *(nn.ReLU(), nn.ReLU(inplace=True), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Sigmoid(), nn.Tanh()),
+    *(nn.LeakyReLU(0.2), nn.ReLU6(), nn.Hardtanh(-0.5, 0.25), nn.Softmax(-1)),
+    *(nn.LayerNorm(IC), nn.LayerNorm((5, IC)), nn.LayerNorm(IC, elementwise_affine=False), nn.RMSNorm(IC)),
+    *(transformers.activations.ACT2FN[f"gelu_{x}"] for x in ("fast", "accurate", "python", "new")),
+]
 
 
-def test_shared_layer_and_activation(x):
-    layer, act = nn.Linear(IC, IC), nn.Tanh()
-    model = nn.Sequential(layer, act, act, layer, nn.ReLU(), layer, nn.LayerNorm(IC), act)
-    stock, report = pair(model)
-    assert (names(report.taken), [row.what for row in report.fusions]) == (["0"], ["tanh", "relu"])
+@pytest.mark.parametrize("original", ROW_MODULES, ids=repr)
+def test_norms_and_activations_are_taken_on_rvv(original, x):
+    model = copy.deepcopy(original)
+    for parameter in model.parameters():
+        parameter.normal_()
+    stock, report = pair(model, target=RVV)
+    ready = report.taken
+    for make in (lambda: 4 * x, lambda: (4 * x).mT.contiguous().mT, lambda: torch.cat([x, x], -1)[..., ::2]):
+        ours, theirs = make(), make()
+        result, expected = all_on_kernels(model, ours), stock(theirs)
+        close((result, ours), (expected, theirs))
+        assert (result.stride(), result is ours) == (expected.stride(), expected is theirs)
+    assert len(ready) == 1
+    assert report.taken == ready
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: functional.gelu(x, approximate="tanh") + torch.tanh(x) * x.sigmoid(),
+        lambda self, x: functional.layer_norm(x, x.shape[-1:], self.w, eps=1e-3).relu_(),
+        lambda self, x: x.softmax(dim=2, dtype=torch.float32) * 3,
+        lambda self, x: (x * x).add_(x) + 0.5,
+        lambda self, x: x.mT + x.mT.contiguous() + torch.add(x, x, alpha=2).mT + self.w[:, None],
+    ],
+)
+def test_functions_are_taken_on_rvv(function):
+    model, x = Calling(function, w=IC), torch.randn(3, 50, IC)
+    stock, report = pair(model, target=RVV)
+    close(all_on_kernels(model, x), stock(x))
+    assert report.taken
+
+
+def test_an_activation_with_tensor_bounds_is_left(x):
+    model = mlp(nn.Hardtanh(torch.tensor(-0.5), torch.tensor(0.5)))
+    stock, report = pair(model, target=RVV)
     close(on_kernels(model, x), stock(x))
+    assert (names(report.taken), names(report.left)) == (["0", "2"], ["1"])
 
 
-def test_parts_of_a_fused_block_still_work_alone(x):
+def test_models_that_were_not_offloaded_are_untouched(x):
+    model, other = mlp(), mlp()
+    offload(model, "int4", RVV)
+    model(x)
+    with pytest.raises(RuntimeError):
+        model(x[..., 1:])
+    assert not torch.overrides.has_torch_function((x,))
+    with watched() as (layers, operators):
+        other(x)
+    assert not layers
+    assert "aten::gelu" in operators
+
+
+def test_parts_work_alone(x):
     model = mlp()
     stock, _ = pair(model)
     close(on_kernels(model[0], x), stock[0](x))
-    close(model[1](x), stock[1](x))
-    close(on_kernels(model[:1], x), stock[:1](x))
-    close(on_kernels(model[:2], x, fused=True), stock[:2](x))
+    close(on_kernels(model[0].forward, x), stock[0](x))
+    close(on_kernels(model[:2], x), stock[:2](x))
 
 
-def test_block_follows_replaced_parts(x):
+def test_parts_can_be_replaced(x):
     model = mlp(nn.LeakyReLU(0.1))
-    offload(model)
+    offload(model, target=RVV)
     model[1].negative_slope = 0.5
-    close(on_kernels(model, x), by_hand(model, x))
-    model[1] = nn.Softplus()
-    close(on_kernels(model, x), by_hand(model, x))
-    model[0], model[1] = nn.Linear(IC, OC), nn.ReLU()
+    close(all_on_kernels(model, x), by_hand(model, x))
+    model[0], model[1] = nn.Linear(IC, OC), nn.Softplus()
     close(model(x), by_hand(model, x))
 
 
@@ -129,7 +213,7 @@ def test_hooks_see_what_they_saw_before(part, hook_first, x):
     for each in (model, stock):
         each[part].register_forward_hook(lambda module, args, result: result - 1)
     if hook_first:
-        assert not offload(model).fusions
+        offload(model)
     close(on_kernels(model, x), stock(x))
 
 
@@ -141,55 +225,14 @@ def test_global_hooks_see_every_module(x):
     assert seen == [*model, model]
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "xlm-roberta", "mpnet"])
-def test_encoders(kind, ids):
-    config = transformers.AutoConfig.for_model(kind, **SMALL, initializer_range=0.2)
-    model = transformers.AutoModel.from_config(config, add_pooling_layer=False)
-    stock, report = pair(model)
-    fusions = ["gelu"] if kind == "mpnet" else ["+ residual", "gelu", "+ residual"]
-    assert (len(report.taken), [row.what for row in report.fusions]) == (12, fusions * 2)
-    close(on_kernels(model, ids, fused=True)[0], stock(ids)[0], 1e-4)
-
-
-def test_residual_is_fused_only_while_dropout_is_off(x):
-    block = transformers.BertModel(transformers.BertConfig(**SMALL)).encoder.layer[0].attention.output
-    stock, _ = pair(block)
-    with watched() as (_, operators):
-        result = block(x, 2 * x)
-    assert not operators & {"aten::add", *PRODUCTS}
-    close(result, stock(x, 2 * x))
-    close(on_kernels(block, x[0], x), stock(x[0], x))  # the residual is the larger
-    torch.manual_seed(1)
-    expected = stock.train()(x, x)
-    torch.manual_seed(1)
-    close(on_kernels(block.train(), x, x), expected)
-
-
-@pytest.mark.parametrize(
-    ("kind", "fusion"),
-    [
-        ("gpt2", "gelu_tanh"),
-        ("gemma", "gelu_tanh * up_proj"),
-        *((kind, "silu * up_proj") for kind in ("llama", "mistral", "qwen2", "qwen3")),
-    ],
-)
-def test_decoders_with_tied_heads(kind, fusion, ids):
-    model = causal_lm(kind, tie_word_embeddings=True)
-    stock, report = pair(model)
-    assert [row.what for row in report.fusions] == [fusion] * 2
+def test_a_tied_head_follows_its_embedding(ids):
+    model = causal_lm(tie_word_embeddings=True)
+    stock, _ = pair(model)
     assert model.lm_head.weight is model.get_input_embeddings().weight
-    close(on_kernels(model, ids, fused=True).logits, stock(ids).logits, 1e-4)
+    close(on_kernels(model, ids).logits, stock(ids).logits, 1e-4)
     for each in (model, stock):
         each.get_input_embeddings().weight.mul_(0.5)
-    close(on_kernels(model, ids, fused=True).logits, stock(ids).logits, 1e-4)
-
-
-def test_t5_reads_its_weights(ids):
-    config = transformers.T5Config(vocab_size=96, d_model=IC, d_kv=16, d_ff=OC, num_layers=1, num_heads=2)
-    model = transformers.T5ForConditionalGeneration(config)
-    stock, _ = pair(model)
-    logits = on_kernels(model, ids, decoder_input_ids=ids).logits
-    close(logits, stock(ids, decoder_input_ids=ids).logits, 1e-4)
+    close(on_kernels(model, ids).logits, stock(ids).logits, 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested.tensor")
@@ -199,27 +242,19 @@ def test_transformer_encoder_does_not_skip_what_was_taken(padded, options, x):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(IC, 2, OC, batch_first=True, **options), 2)
     mask = torch.arange(5) >= torch.tensor([[5], [3]]) if padded else None
     stock, report = pair(model)
-    assert names(report.taken) == [f"layers.{i}.linear{j}" for i in (0, 1) for j in (1, 2)]
-    assert names(report.left) == [f"layers.{i}.self_attn{end}" for i in (0, 1) for end in ("", ".out_proj")]
-    assert len(report.fusions) == 2
-    with watched() as (layers, operators):
-        result = model(x, src_key_padding_mask=mask)
-    assert len(set(layers)) == 4
-    assert not operators & ACTIVATIONS
-    close(result, stock(x, src_key_padding_mask=mask))
+    close(on_kernels(model, x, src_key_padding_mask=mask), stock(x, src_key_padding_mask=mask))
+    parts = ("self_attn", "self_attn.out_proj", "linear1", "linear2")
+    assert {f"layers.{i}.{part}" for i in (0, 1) for part in parts} <= set(names(report.taken))
 
 
-def test_encoder_layer_subclass_keeps_its_own_block(x):
-    class Halved(nn.TransformerEncoderLayer):
-        def _ff_block(self, x):
-            return super()._ff_block(x) / 2
-
-    model = Halved(IC, 2, OC, dropout=0, batch_first=True)
-    expected = model(x)  # in training mode, which has no fast path
-    assert not offload(model.eval()).fusions
-    with watched() as (layers, _):
-        close(model(x), expected)
-    assert len(layers) == 2
+@pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.parametrize("options", [{}, {"kdim": 8, "vdim": 8}, {"add_bias_kv": True}], ids=str)
+def test_multihead_attention(need_weights, options, x):
+    model = nn.MultiheadAttention(IC, 2, batch_first=True, **options)
+    stock, _ = pair(model, target=RVV)
+    memory, mask = torch.randn(2, 9, options.get("kdim", IC)), torch.rand(2, 9) < 0.3
+    arguments = x, memory, memory, mask, need_weights
+    close(on_kernels(model, *arguments), stock(*arguments))
 
 
 class Named(nn.Linear):
@@ -231,32 +266,42 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
-def patched():
-    layer = nn.Linear(IC, OC)
-    layer.forward = torch.relu
-    return layer
+def test_subclasses_of_linear_are_taken(x):
+    model = nn.Sequential(Named(IC, IC), Doubled(IC, OC))
+    stock, report = pair(model)
+    close(on_kernels(model, x), stock(x))
+    assert names(report.taken) == ["0", "1"]
 
 
+@pytest.mark.parametrize("removed", [True, False])
+def test_accelerates_hook(removed, x):
+    hooks = pytest.importorskip("accelerate.hooks")
+    layer = hooks.add_hook_to_module(nn.Linear(IC, OC), hooks.ModelHook())
+    model = hooks.remove_hook_from_module(layer) if removed else nn.Sequential(layer)
+    expected = model(x)
+    offload(model)
+    close(on_kernels(model, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Doubled(IC, OC), "Doubled has its own forward"),
-        (patched, "its own forward"),
         (lambda: parametrizations.weight_norm(nn.Linear(IC, OC)), "weight is computed"),
-        (lambda: prune.l1_unstructured(nn.Linear(IC, OC), "bias", 0.5), "bias is computed"),
+        (lambda: prune.l1_unstructured(nn.Linear(IC, OC), "weight", 0.5), "weight is computed"),
         (lambda: nn.Linear(IC, OC, dtype=torch.float64), "float64"),
         (lambda: nn.Linear(IC, OC, device="meta"), "on meta"),
+        (lambda: nn.Linear(IC, OC).share_memory(), "others can write"),
         (lambda: nn.LazyLinear(OC), "UninitializedParameter"),
-        (lambda: nn.Conv1d(IC, OC, 1), "Conv1d is not a linear layer"),
+        (lambda: nn.Conv3d(IC, OC, 1), "Conv3d"),
+        (lambda: torch.jit.script(nn.Linear(IC, OC)), "TorchScript"),
+        (lambda: torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(IC, OC)))[0], "quantised"),
     ],
 )
 def test_what_is_left_has_a_reason(make, reason):
-    model = nn.Sequential(Named(IC, IC), make(), nn.ReLU())
-    kind = type(model[1])
-    report = offload(model)
-    assert (names(report.taken), report.fusions, names(report.left)) == (["0"], (), ["1"])
+    report = offload(nn.Sequential(Named(IC, IC), make()))
+    assert (names(report.taken), names(report.left)) == (["0"], ["1"])
     assert reason in report.left[0].reason
-    assert type(model[1]) is kind
 
 
 @pytest.mark.parametrize("name", ["weight", "bias"])
@@ -265,19 +310,18 @@ def test_pruning_after_offloading(name, x):
     offload(model)
     prune.l1_unstructured(model[0], name, 0.5)
     parametrizations.weight_norm(model[2]).parametrizations.weight.original0.mul_(2)
-    close(on_pytorch(model, x), by_hand(model, x))
-    assert names(offload(model).left) == ["0", "2"]
+    close(model(x), by_hand(model, x))
+    assert names(offload(model).left) == ["0", "2"][name == "bias" :]
 
 
 def test_int4_keeps_the_head_at_int8(ids):
     model = causal_lm()
     stock, report = pair(model, quantize="int4")
-    assert [row.name for row in report.taken if "int4" not in row.what] == ["lm_head"]
-    assert "int8" in report.taken[-1].what
+    assert [row.name for row in report.taken if "int8" in row.what] == ["lm_head"]
     x = torch.randn(3, IC)
     for layer, kind in ((model.lm_head, "int8"), (model.model.layers[0].self_attn.q_proj, "int4")):
         close(on_kernels(layer, x), brgemm.InnerProduct(layer.weight, quantize=kind)(x), 0)
-    logits = on_kernels(model, ids, fused=True).logits
+    logits = on_kernels(model, ids).logits
     assert torch.cosine_similarity(logits.flatten(), stock(ids).logits.flatten(), 0) > 0.9
 
 
@@ -289,14 +333,40 @@ def test_a_tied_layer_is_a_head_whatever_its_name():
 
 def test_report_prints_a_table_and_counts_the_memory():
     model = nn.Sequential(nn.Embedding(9, 512), nn.Linear(512, 768), nn.ReLU())
-    report = offload(model)
-    assert report.nbytes == brgemm.InnerProduct(model[1].weight, model[1].bias).nbytes
+    report = offload(model, target=RVV)
+    assert report.nbytes == brgemm.InnerProduct(model[1].weight, target=RVV).nbytes
     assert str(report).splitlines() == [
         "taken  1  512 -> 768, float32",
-        "fused  1  relu",
+        "taken  2  relu",
         "left   0  Embedding is not a linear layer",
-        "1 taken, 1 fused, 1 left; 1.6 MB of packed weights",
+        "2 taken, 0 fused, 1 left; 1.6 MB of packed weights; 100% of the weights taken",
     ]
+
+
+def test_report_claims_only_what_ran(x):
+    model = Calling(
+        lambda self, x: torch.einsum("...i,oi,o->...o", self.used(x), self.read.weight, self.w), w=OC
+    )
+    model.used, model.read, model.idle = nn.Linear(IC, 3 * OC), nn.Linear(3 * OC, OC), nn.Linear(IC, OC)
+    report = offload(model)
+    assert names(report.taken) == ["used", "read", "idle"]
+    with torch.enable_grad():
+        model(x)
+    assert (report.taken, report.share) == ((), 0)
+    assert "gradients" in str(report)
+    report = offload(model)
+    model(x)
+    assert (names(report.taken), names(report.left)) == (["used"], ["(model)", "read", "idle"])
+    assert report.share == IC / (IC + OC)
+    assert pickle.loads(pickle.dumps(report)) == report
+
+
+def test_a_long_offload_shows_progress_on_a_terminal_only(monkeypatch):
+    monkeypatch.setattr("brgemm.frontends.torch.model.PROGRESS_DELAY", 0)
+    for terminal in (False, True):
+        monkeypatch.setattr(sys, "stderr", mock.Mock(wraps=io.StringIO(), isatty=lambda t=terminal: t))
+        offload(mlp())
+        assert ("Packing" in sys.stderr.getvalue()) == terminal
 
 
 def test_bad_arguments_change_nothing():
@@ -309,18 +379,11 @@ def test_bad_arguments_change_nothing():
         ((model, "int8"), "2: wei cannot be quantised"),
     ]:
         with pytest.raises(brgemm.InvalidArgumentError, match=message):
-            offload(*arguments)
+            offload(*arguments, keep_weights=False)
+    with pytest.raises(brgemm.InvalidArgumentError, match="needs quantised weights"):
+        offload(model, compute="int8")
+    assert type(model[0].weight) is nn.Parameter
     assert (type(model), type(model[0])) == (nn.Sequential, nn.Linear)
-
-
-def test_rvv_target(x):
-    model = causal_lm().model.layers[0].mlp
-    stock, _ = pair(model, target="rvv256")
-    with watched() as (layers, _):
-        close(model(x), stock(x))
-    assert [layer.explain(torch.zeros(n)).target for layer, n in zip(layers, (IC, IC, OC), strict=True)] == [
-        "rvv256"
-    ] * 3
 
 
 def test_importing_brgemm_does_not_import_torch():
@@ -356,6 +419,6 @@ def test_smollm2():
     ids = tokenizer(" ".join(topics["objects"].split()), return_tensors="pt").input_ids[:, :512]
     text, loss = model.generate(**prompt), model(ids, labels=ids).loss
     offload(model)
-    assert torch.equal(on_kernels(model.generate, **prompt, fused=True), text)
+    assert torch.equal(on_kernels(model.generate, **prompt), text)
     offload(model, "int8")
     assert abs((on_kernels(model, ids, labels=ids).loss - loss).exp() - 1) < 0.01

@@ -1,14 +1,14 @@
 """An offloaded model as it is changed, copied, trained and transformed."""
 
 import copy
-import io
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 from models import (
     IC,
-    OC,
+    RVV,
     by_hand,
     causal_lm,
     close,
@@ -17,12 +17,14 @@ from models import (
     on_kernels,
     on_pytorch,
     pair,
+    reloaded,
     torch,
     watched,
 )
-from support import needs_kernels
+from support import needs_kernels, run_python
 
 from brgemm import offload
+from brgemm.frontends.torch.layers import Recipe
 
 pytestmark = needs_kernels
 
@@ -36,50 +38,48 @@ def test_parameters_and_state_dict_are_untouched():
     close(model.state_dict(), stock.state_dict(), 0)
 
 
-def step(model, **options):
-    with torch.enable_grad():
-        model(torch.randn(4, IC)).sum().backward()
-    torch.optim.Adam(model.parameters(), lr=0.1, **options).step()
-
-
-CHANGES = {
-    "load_state_dict": lambda model: model.load_state_dict(mlp().state_dict()),
-    "load_state_dict, assigning": lambda model: model.load_state_dict(mlp().state_dict(), assign=True),
-    "new weight": lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(OC, IC))),
-    "new bias": lambda model: setattr(model[2], "bias", nn.Parameter(torch.randn(IC))),
-    "new data": lambda model: setattr(model[0].weight, "data", torch.randn(OC, IC)),
-    "weight in place": lambda model: model[0].weight[3].add_(1),
-    "bias in place": lambda model: model[0].bias.zero_(),
-    "to and back": lambda model: model.bfloat16().float(),
-    "optimizer": step,
-    "fused optimizer": lambda model: step(model, fused=True),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_packed_copy_follows(change, x):
-    model = mlp()
-    offload(model)
-    before = model(x)
-    CHANGES[change](model)
-    after = on_kernels(model, x, fused=True)
-    assert not torch.equal(after, before)
-    close(after, by_hand(model, x))
-
-
-def test_packs_once_and_follows_the_thread_count():
-    layer, threads = nn.Linear(1024, 1024), torch.get_num_threads()
-    x = torch.randn(64, 1024)
+def test_threads_with_different_counts_share_one_packed_copy():
+    layer, x = nn.Linear(1024, 1024), torch.randn(64, 1024)
     offload(layer)
-    with watched() as (layers, _):
-        layer(x), layer.eval().to("cpu")(x[:3])
-        try:
-            torch.set_num_threads(1)
-            layer(x)
-        finally:
-            torch.set_num_threads(threads)
-    assert layers[0] is layers[1]
-    assert layers[2].explain(x).threads == 1
+
+    def call(count):
+        torch.get_num_threads()  # or PyTorch would set this thread's count at its first operator
+        torch.set_num_threads(count)
+        with torch.no_grad():
+            return layer(x)
+
+    before = torch.get_num_threads()
+    with mock.patch.object(Recipe, "pack", side_effect=AssertionError), watched() as (layers, _):
+        with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+            results = [pool.submit(call, count).result() for pool, count in [(first, 1), (second, 2)] * 2]
+        torch.set_num_threads(before)
+    assert layers[:2] == layers[2:]
+    assert layers[0].explain(x).threads == 1
+    close(results[0], results[1], 0)
+
+
+def test_the_child_of_a_fork_computes():
+    code = """
+        import signal, torch
+        torch.set_num_threads(2)
+        layer, x = torch.nn.Linear(2048, 2048).requires_grad_(False), torch.ones(1, 2048)
+        brgemm.offload(layer)
+        expected = layer(x)
+        if not os.fork():
+            signal.alarm(60)
+            layer.weight.mul_(1)  # PyTorch's own threads must work too
+            os._exit(not torch.equal(layer(x), expected))
+        print(os.wait()[1], torch.equal(layer(x), expected))
+    """
+    assert run_python(code) == "0 True"
+
+
+@pytest.mark.parametrize("target", [None, RVV])
+def test_inputs_results_and_weights_can_still_be_resized(target, x):
+    model = mlp()
+    offload(model, target=target)
+    for tensor in (model(x), model(x), x, model[0].weight.data, model[0].bias.data):
+        assert tensor.resize_(10_000).numel() == 10_000
 
 
 @pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="PyTorch has no OpenMP threads")
@@ -108,25 +108,9 @@ def test_offloading_again_starts_afresh(x):
     offload(model, "int4")
     model[0].weight.data.mul_(2)
     assert offload(model) == first
-    close(on_kernels(model, x, fused=True), by_hand(model, x))
+    close(on_kernels(model, x), by_hand(model, x))
     assert not offload(model, target="numpy").taken
     assert [type(module) for module in model.modules()] == [nn.Sequential, nn.Linear, nn.GELU, nn.Linear]
-
-
-def test_weights_made_in_inference_mode(x):
-    with torch.inference_mode():
-        model = mlp()
-        assert "inference mode" in offload(model).taken[0].what
-        close(on_kernels(model, x), by_hand(model, x))
-        model.load_state_dict(mlp().state_dict())
-        close(on_kernels(model, x), by_hand(model, x))
-
-
-def reloaded(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
@@ -135,7 +119,7 @@ def test_copies_are_offloaded_and_independent(duplicate, x):
     offload(model, "int8")
     expected, other = model(x), duplicate(model)
     model[0].weight.zero_()
-    close(on_kernels(other, x, fused=True), expected, 0)
+    close(on_kernels(other, x), expected, 0)
 
 
 def test_deleting_a_model_frees_it_at_once(x):
@@ -161,7 +145,7 @@ def test_gradients_reach_through_frozen_layers(trained, x):
     model = causal_lm().model.layers[0].mlp.requires_grad_(False)
     stock, _ = pair(model)
     with torch.enable_grad():
-        on_kernels(model, x, fused=True)
+        on_kernels(model, x)
         gradients = []
         for each in (model, stock):
             leaf = (x if trained == "x" else getattr(each, trained).weight).requires_grad_()
@@ -175,7 +159,7 @@ def test_dropout_still_drops_in_training_mode(x):
     torch.manual_seed(1)
     expected = stock.train()(x)
     torch.manual_seed(1)
-    close(on_kernels(model.train(), x, fused=True), expected)
+    close(on_kernels(model.train(), x), expected)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

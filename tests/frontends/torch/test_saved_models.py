@@ -1,7 +1,7 @@
 """An offloaded model that 29132df saved, with every kind of fused block, goes on loading and running."""
 
 import pytest
-from models import close, torch, watched
+from models import close, reloaded, torch, watched
 from support import DATA, needs_kernels
 
 BLOCKS = ["chain", "encoder", "unfused_encoder", "intermediate", "residual", "mlp", "gated", "quantized"]
@@ -19,6 +19,7 @@ def test_each_block_still_runs_on_kernels(name, saved):
     with watched() as (layers, _):
         close(saved["model"][name](*arguments), saved["expected"][name])
     assert layers
+    close(reloaded(saved["model"][name])(*arguments), saved["expected"][name])
 
 
 def test_its_report_is_whole(saved):

@@ -1,0 +1,74 @@
+"""The layers that stand for views of parameters."""
+
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brgemm.frontends.torch.operands import FLOAT_TYPES, read
+from brgemm.frontends.torch.sites import Declined, Settings, describe
+from brgemm.primitives.layer import InnerProduct
+
+Layer: TypeAlias = InnerProduct
+PRODUCT, CONVOLUTION = "product", "convolution"  # kinds of record
+
+
+class Window(NamedTuple):
+    """A convolution's arguments, each with a number for every axis."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+class Recipe(NamedTuple):
+    """Where in a storage some weights lie, OC first, and how they are packed."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    window: Window | None
+    settings: Settings
+
+    @classmethod
+    def of(cls, view: Tensor, role: bool | Window, settings: Settings) -> Self:
+        """`role` is a convolution's window, or whether a matrix is (IC, OC)."""
+        order = slice(None, None, -1 if role is True else 1)
+        window = role if isinstance(role, Window) else None
+        if window:
+            settings = Settings(settings.target)  # a convolution is never quantised
+        shape, strides = tuple(view.shape)[order], view.stride()[order]
+        return cls(shape, strides, int(view.storage_offset()), view.dtype, window, settings)
+
+    @property
+    def kind(self) -> str:
+        return CONVOLUTION if self.window else PRODUCT
+
+    def locate(self, source: Tensor) -> Tensor:
+        """The weights, in the storage of `source`."""
+        if source.dtype is not self.dtype:
+            raise Declined("its weight is viewed as another type")
+        return source.detach().as_strided(self.shape, self.strides, self.offset)
+
+    def pack(self, source: Tensor) -> Layer:
+        """Raises Declined if no kernel would run the layer."""
+        settings, weights = self.settings, read(self.locate(source))
+        options: dict[str, Any] = {"compute": settings.compute} if settings.compute else {}
+        layer = InnerProduct(weights, target=settings.target, quantize=settings.quantize, **options)
+        plan = layer.explain(np.zeros((1, self.shape[1]), FLOAT_TYPES[self.dtype]))
+        if plan.impl == "numpy":
+            raise Declined(plan.declined["packed"])
+        return layer
+
+    def describe(self) -> str:
+        oc, ic, *kernel = self.shape
+        if self.window:
+            size = "x".join(map(str, kernel))
+            return describe(f"{size} convolution, {ic * self.window.groups} -> {oc}", self.dtype)
+        quantize, compute = self.settings.quantize, self.settings.compute
+        return describe(
+            f"{ic} -> {oc}", self.dtype, quantize and f"{quantize} weights", compute and f"{compute} compute"
+        )

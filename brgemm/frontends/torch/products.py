@@ -1,0 +1,184 @@
+"""Matrix products: by packed parameters on every target, and by anything else where PyTorch is scalar."""
+
+import math
+import string
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from brgemm.frontends.torch import packed, threads
+from brgemm.frontends.torch.layers import PRODUCT
+from brgemm.frontends.torch.operands import new, read
+from brgemm.frontends.torch.released import Released
+from brgemm.frontends.torch.sites import Declined, Site
+from brgemm.primitives.inner_product import inner_product
+from brgemm.primitives.matmul import matmul as batched_matmul
+
+FASTER = "PyTorch is as fast on this target"
+# Multiply-adds. A product with nothing packed is planned for each new shape, which costs about this many.
+LEAST_UNPACKED = 1 << 15
+
+
+def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _product(site, input, weight, bias, transposed=False)
+
+
+def addmm(site: Site, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    _require_axes(2, mat1, mat2)
+    if input.ndim == 1 and input.shape[0] == mat2.shape[1] and beta == alpha == 1:
+        return _product(site, mat1, mat2, input, transposed=True)
+    return _scaled_sum(site, input, mat1, mat2, beta, alpha)
+
+
+def baddbmm(
+    site: Site, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    _require_axes(3, batch1, batch2)
+    return _scaled_sum(site, input, batch1, batch2, beta, alpha)
+
+
+def mm(site: Site, input: Tensor, mat2: Tensor) -> Tensor:
+    _require_axes(2, input, mat2)
+    return matmul(site, input, mat2)
+
+
+def bmm(site: Site, input: Tensor, mat2: Tensor) -> Tensor:
+    _require_axes(3, input, mat2)
+    return matmul(site, input, mat2)
+
+
+def matmul(site: Site, input: Tensor, other: Tensor) -> Tensor:
+    if not isinstance(other, Tensor):
+        raise Declined("an input is not a tensor")
+    if (
+        input.ndim == 2
+        and other.ndim
+        and not _is_packed(site, other, True)
+        and _is_packed(site, input, False)
+    ):
+        if other.ndim == 1:
+            return _product(site, other, input, None, transposed=False)
+        return _product(site, other.mT, input, None, transposed=False).mT.contiguous()
+    if other.ndim == 2:
+        return _product(site, input, other, None, transposed=True)
+
+    if not site.scalar_peer:
+        raise Declined(FASTER)
+    left, right = read(input), read(other)
+    if input.dtype is not other.dtype or min(left.ndim, right.ndim) < 2:
+        raise Declined("its inputs are not matrices of one type")
+    _require_size(left.size * right.shape[-1])
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    result, out = new(input, (*batch, left.shape[-2], right.shape[-1]), left.dtype)
+    batched_matmul(left, right, out=out, threads=threads.count(site), target=site.settings.target, impl="jit")
+    site.note("matmul", out.size * left.shape[-1])
+    return result
+
+
+def grouped_mm(
+    site: Site, input: Tensor, mat2: Tensor, offs: Any = None, bias: None = None, out_dtype: None = None
+) -> Tensor:
+    """A mixture of experts: the rows up to each offset meet one matrix of `mat2`."""
+    if (input.ndim, mat2.ndim) != (2, 3) or offs is None or len(offs) != len(mat2) or bias is not out_dtype:
+        raise Declined("it is not rows in groups, each with a matrix")
+    read(input)
+    result = input.new_zeros(len(input), mat2.shape[-1])
+    for expert, (start, stop) in enumerate(pairwise([0, *offs.tolist()])):
+        if start < stop:
+            result[start:stop] = _product(site, input[start:stop], mat2[expert], None, transposed=True)
+    return result
+
+
+def einsum(site: Site, equation: str, first: Tensor, second: Tensor) -> Tensor:
+    """Takes the equations that are one product, once the axes are reordered and merged."""
+    terms, _, output = equation.replace(" ", "").partition("->")
+    left, right = terms.split(",")
+    if "..." in left and "..." not in right:  # its axes are given digits for letters
+        digits = string.digits[: first.ndim - len(left) + len("...")]
+        left, output = left.replace("...", digits), output.replace("...", digits)
+    sizes = dict(zip(left, first.shape, strict=True)) | dict(zip(right, second.shape, strict=True))
+    batch = [axis for axis in output if axis in left and axis in right]
+    rows, columns = ([axis for axis in output if axis not in term] for term in (right, left))
+    summed = [axis for axis in left if axis not in output]
+    if (
+        not (output and summed)
+        or [sorted(left), sorted(right)] != [sorted(batch + summed + own) for own in (rows, columns)]
+        or len(sizes) != len(batch + summed + rows + columns)
+        or first.shape != tuple(sizes[axis] for axis in left)
+    ):
+        raise Declined("it is not a plain product")
+    if not site.scalar_peer and second.ndim != 2:
+        raise Declined(FASTER)
+
+    def matrices(tensor: Tensor, term: str, *groups: list[str]) -> Tensor:
+        groups = (batch, *groups) if batch else groups
+        ordered = tensor.permute([term.index(axis) for group in groups for axis in group])
+        return ordered.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
+
+    result = matmul(site, matrices(first, left, rows, summed), matrices(second, right, summed, columns))
+    order = batch + rows + columns
+    return result.view([sizes[axis] for axis in order]).permute([order.index(axis) for axis in output])
+
+
+def _is_packed(site: Site, weight: Tensor, transposed: bool) -> bool:
+    return weight.ndim == 2 and packed.find(site, weight, transposed) is not None
+
+
+def _product(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool) -> Tensor:
+    """`input @ weight.T + bias`, or `input @ weight + bias` if the weight is `transposed`."""
+    src = read(input)
+    if weight.ndim != 2 or weight.dtype is not input.dtype or not src.ndim:
+        raise Declined("its weight is not a matrix of the input's type")
+    use = packed.find(site, weight, transposed)
+    if use is None:
+        return _unpacked(site, input, weight.T if transposed else weight, bias)
+    layer = use.layer(site, bias)
+    result, out = new(input, (*src.shape[:-1], use.oc), src.dtype)
+    layer(src, out)
+    record = use.record
+    record.ran = True
+    record.taken += src.size * use.oc
+    return result
+
+
+def _unpacked(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if type(weight) is Released:
+        weight = weight.dequantized()
+    if not site.scalar_peer:
+        raise Declined(f"its weight cannot be packed, and then {FASTER}")
+    if bias is not None and bias.dtype is not input.dtype:
+        raise Declined("its bias is not of the input's type")
+    src, wei = read(input), read(weight)
+    _require_size(src.size * len(wei))
+    result, out = new(input, (*src.shape[:-1], len(wei)), src.dtype)
+    options: dict[str, Any] = {"threads": threads.count(site), "target": site.settings.target, "impl": "jit"}
+    inner_product(src, wei, None if bias is None else read(bias), out=out, **options)
+    site.note(PRODUCT, src.size * len(wei))
+    return result
+
+
+def _scaled_sum(site: Site, input: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """`beta * input + alpha * (left @ right)`. With a `beta` of 0, even NaN in `input` is ignored."""
+    read(input)
+    shape = (*left.shape[:-1], right.shape[-1])
+    if input.dtype is not left.dtype or np.broadcast_shapes(input.shape, shape) != shape:
+        raise Declined("its addend does not suit the product")
+    if left.dtype is not torch.float32 and alpha != 1:
+        raise Declined("its product might overflow before it is scaled")
+    result = matmul(site, left, right)
+    if alpha != 1:
+        result.mul_(alpha)
+    return result.add_(input, alpha=beta) if beta else result
+
+
+def _require_axes(count: int, left: Tensor, right: Tensor) -> None:
+    if left.ndim != count or right.ndim != count or left.shape[:-2] != right.shape[:-2]:
+        raise Declined("its shapes do not match")
+
+
+def _require_size(multiply_adds: int) -> None:
+    if multiply_adds < LEAST_UNPACKED:
+        raise Declined("it is too small to gain")

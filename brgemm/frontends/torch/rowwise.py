@@ -1,0 +1,188 @@
+"""Norms, softmax, activations, sums and products of elements, on the row routines."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from brgemm.frontends.torch import threads
+from brgemm.frontends.torch.formulas import Formula
+from brgemm.frontends.torch.operands import PLAIN, new, read
+from brgemm.frontends.torch.sites import Declined, Site
+from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
+from brgemm.primitives.rows import Rows
+
+LEAST_ELEMENTS = 4096  # for a sum or a product. PyTorch's scalar loop is quicker than our call on fewer
+# Their checks cost too much for every call.
+_leaky_relu, _clamp = functools.lru_cache(LeakyRelu), functools.lru_cache(Clamp)
+
+
+@functools.lru_cache(256)
+def _shared(
+    operation: Activation, eps: float, weight_offset: float, count: int, named: str | None, _: str
+) -> Rows:
+    """All sites share one, so that it is learnt once. The last argument is what `named` stood for."""
+    return Rows(operation, eps=eps, weight_offset=weight_offset, threads=count, target=named)
+
+
+def _rows(site: Site, operation: Activation, eps: float = 0, weight_offset: float = 0) -> Rows:
+    return _shared(operation, eps, weight_offset, threads.count(site), site.settings.target, site.target.name)
+
+
+def _norm(
+    site: Site, rows: Rows, input: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    src = read(input)
+    scale, shift = None if weight is None else read(weight), None if bias is None else read(bias)
+    if not shape or src.shape[-len(shape) :] != tuple(shape):
+        raise Declined("its shapes do not match")
+    if not src.flags.c_contiguous:
+        src = read(input := input.contiguous())
+    result, out = new(input, src.shape, src.dtype)
+    if len(shape) > 1:
+        if any(x is not None and x.shape != tuple(shape) for x in (scale, shift)):
+            raise Declined("its shapes do not match")
+        src, out = (x.reshape(-1, math.prod(shape)) for x in (src, out))
+        scale, shift = (None if x is None else x.reshape(-1) for x in (scale, shift))
+    rows(src, scale, shift, out)
+    site.note(rows.operation)
+    return result
+
+
+def layer_norm(
+    site: Site,
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = False,
+) -> Tensor:
+    return _norm(site, _rows(site, "layer_norm", eps), input, normalized_shape, weight, bias)
+
+
+def rms_norm(
+    site: Site, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    if eps is None:
+        if input.dtype is not torch.float32:
+            raise Declined("its default eps, in 16 bits, depends on the version of PyTorch")
+        eps = torch.finfo(torch.float32).eps
+    return _norm(site, _rows(site, "rms_norm", eps), input, normalized_shape, weight, None)
+
+
+def softmax(
+    site: Site, input: Tensor, dim: int | None = None, dtype: Any = None, *, _stacklevel: int = 0
+) -> Tensor:
+    if dim not in (-1, input.ndim - 1):
+        raise Declined("it is not along the last axis")
+    read(input)
+    input = input.contiguous() if dtype is None else input.to(dtype).contiguous()
+    return _each(site, _rows(site, "softmax"), input)
+
+
+def _each(site: Site, rows: Rows, input: Tensor, other: Any = None) -> Tensor:
+    """The result has the layout of the input, as PyTorch's has. `other` is a number, or laid out the same."""
+    src = read(input)
+    if src.flags.c_contiguous:
+        result, out = new(input, src.shape, src.dtype)
+    else:
+        result = torch.empty_like(input)
+        order = sorted(range(src.ndim), key=result.stride, reverse=True)
+        src, out = read(dense := input.permute(order).contiguous()), read(result).transpose(order)
+        other = other if other is None or not other.ndim else other.transpose(order)
+        input = dense  # which keeps a copy alive
+    rows(src, other, None, out)
+    site.note(rows.operation)
+    return result
+
+
+def activate(site: Site, activation: Activation, input: Tensor, inplace: bool = False) -> Tensor:
+    result = _each(site, _rows(site, activation), input)
+    return input.copy_(result) if inplace else result
+
+
+def named(activation: str, *, inplace: bool = False) -> Callable[..., Tensor]:
+    """The operation for an activation that has no settings."""
+    return lambda site, input, inplace=inplace: activate(site, activation, input, inplace)
+
+
+def gelu(site: Site, input: Tensor, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise Declined("it is an unknown GELU")
+    return activate(site, "gelu" if approximate == "none" else "gelu_tanh", input)
+
+
+def leaky_relu(site: Site, input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return activate(site, _leaky_relu(*_numbers(negative_slope)), input, inplace)
+
+
+def hardtanh(
+    site: Site, input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    return activate(site, _clamp(*_numbers(min_val, max_val)), input, inplace)
+
+
+def relu6(site: Site, input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(site, input, 0, 6, inplace)
+
+
+def _numbers(*settings: object) -> tuple[Any, ...]:
+    if not all(type(setting) in (int, float) for setting in settings):
+        raise Declined("its settings are not plain numbers")
+    return settings
+
+
+def binary(operation: str, *, inplace: bool = False) -> Callable[..., Tensor | None]:
+    """The operation for "add" or "multiply". Small and odd cases are too many to report, so it gives None."""
+
+    def run(site: Site, input: Any, other: Any) -> Tensor | None:
+        if type(input) not in PLAIN or input.numel() < LEAST_ELEMENTS:
+            return None
+        if type(other) in (int, float) and input.dtype is torch.float32:
+            with np.errstate(over="ignore"):
+                second = np.array(other, np.float32)
+        elif type(other) in PLAIN and other.dtype is input.dtype and input.is_floating_point():
+            second = read(other)
+            if second.shape != input.shape or (inplace and np.may_share_memory(read(input), second)):
+                return None
+        else:
+            return None
+        result = _each(site, _rows(site, operation), input, second)
+        return input.copy_(result) if inplace else result
+
+    return run
+
+
+def apply_formula(site: Site, module: nn.Module, formula: Formula, input: Tensor) -> Tensor:
+    if formula.kind in ("layer_norm", "rms_norm"):
+        parameters = module._parameters
+        weight, bias = parameters.get(formula.weight), parameters.get(formula.bias)  # type: ignore[arg-type]
+        if (formula.weight and weight is None) or (formula.bias and bias is None):
+            raise Declined("a parameter has been taken out")
+        rows = _rows(site, formula.kind, formula.eps, formula.weight_offset)
+        return _norm(site, rows, input, input.shape[-1:], weight, bias)
+    return activate(site, formula.kind, input)
+
+
+_MODULES: dict[type, Callable[[Any], str]] = {
+    nn.LayerNorm: lambda _: "layer_norm",
+    nn.RMSNorm: lambda _: "rms_norm",
+    nn.Softmax: lambda _: "softmax",
+    nn.ReLU: lambda _: "relu",
+    nn.SiLU: lambda _: "silu",
+    nn.Sigmoid: lambda _: "sigmoid",
+    nn.Tanh: lambda _: "tanh",
+    nn.GELU: lambda module: "gelu" if module.approximate == "none" else "gelu_tanh",
+    nn.LeakyReLU: lambda _: "leaky_relu",
+    nn.Hardtanh: lambda _: "clamp",
+}
+
+
+def kind_of(module: nn.Module) -> str | None:
+    """The row routine that one of PyTorch's own modules will call for."""
+    return next((kind(module) for base, kind in _MODULES.items() if isinstance(module, base)), None)

@@ -1,0 +1,66 @@
+"""The report of an offloaded model, which follows the model's calls."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+from brgemm.frontends.report import Left, Report, Taken
+from brgemm.frontends.torch.sites import Record, Site
+
+
+def _live(name: str) -> Any:
+    return property(lambda self: getattr(self.snapshot(), name))
+
+
+class LiveReport(Report):
+    """Before the model's first call, `taken` lists what is ready. From then on it lists what has run."""
+
+    _sites: Sequence[Site]
+    taken, left, nbytes, share, share_of = map(_live, ("taken", "left", "nbytes", "share", "share_of"))
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        vars(self)["_sites"] = sites
+
+    def snapshot(self) -> Report:
+        """The report as it stands now."""
+        called = any(site.called for site in self._sites)
+        taken, left = [], []
+        for site, record in self._records():
+            if record.ran or (record.what and not called):
+                taken.append(Taken(site.name, record.what))
+            elif record.reason:
+                left.append(Left(site.name, record.reason))
+            elif record.what:
+                left.append(Left(site.name, "it is ready, but has not run"))
+
+        records = [record for _, record in self._records()]
+        if called:
+            part = sum(record.taken for record in records)
+            whole = part + sum(record.left for record in records)
+        else:
+            part = sum(record.weights for record in records if record.what)
+            whole = sum(record.weights for record in records)
+        return Report(
+            taken=tuple(taken),
+            left=tuple(left),
+            nbytes=sum(sum(record.nbytes.values()) for record in records),
+            share=part / whole if whole else None,
+            share_of="multiply-adds" if called else "weights",
+        )
+
+    def _records(self) -> Iterator[tuple[Site, Record]]:
+        # Another thread may be adding to a site's records.
+        return ((site, record) for site in self._sites for record in list(site.records.values()))
+
+    def __repr__(self) -> str:
+        return repr(self.snapshot())
+
+    def __eq__(self, other: object) -> bool:
+        return self.snapshot() == (other.snapshot() if isinstance(other, LiveReport) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.snapshot())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        now = self.snapshot()
+        return Report, tuple(getattr(now, field.name) for field in fields(now))
