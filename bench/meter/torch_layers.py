@@ -10,7 +10,7 @@
     PYTHONPATH=$lab/transformers bench/run-meter --threads 8 --script bench/meter/torch_layers.py smollm2:int4
 
 `--no-deps` keeps out `kernels`, which transformers can do without. An argument is a layer's name, with any
-of its variants after a colon. The script names each call that it meters, and the results follow in that order.
+of its variants after a colon. The script names each call that it meters, and the results follow in order.
 
 The layers have the models' shapes and random weights, so nothing is downloaded.
 """
