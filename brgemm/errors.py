@@ -1,4 +1,4 @@
-"""The errors that this library raises."""
+"""The errors that this library raises, and its warning."""
 
 import numbers
 import reprlib
@@ -19,6 +19,10 @@ class UnsupportedError(BrgemmError):
 
 class ExecutionError(BrgemmError):
     """Something failed while running."""
+
+
+class FallbackWarning(RuntimeWarning):
+    """NumPy computed a large call, on a CPU where generated kernels would be much faster."""
 
 
 def invalid(name: str, value: object, rule: str) -> InvalidArgumentError:

@@ -25,6 +25,14 @@ def bundle_folder() -> Path | None:
     return Path(text) if text else None
 
 
+def system_text(path: Path | str) -> str:
+    """A file of /proc or /sys, stripped; or nothing, where this system has no such file."""
+    try:
+        return Path(path).read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""

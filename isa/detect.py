@@ -1,30 +1,48 @@
-"""Which target a machine is: a pure function of what was read from it."""
+"""Which targets a machine is: pure functions of what was read from it."""
 
 import re
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from brgemm.isa.targets import KIB, TARGETS, Target
+
+
+class Identity(NamedTuple):
+    """A RISC-V core's mvendorid and marchid."""
+
+    vendor: int | None
+    core: int | None
+
 
 HWCAP_V = 1 << (ord("v") - ord("a"))
 # RISCV_HWPROBE_KEY_IMA_EXT_0, from Linux's asm/hwprobe.h
 HWPROBE_BITS = {"v": 2, "zfhmin": 28, "zvfh": 30, "zvfhmin": 31, "zvfbfwma": 54}
+# Linux 6.8 sign-extends bit 31, and then clears those of bits 32 to 35 that the CPU lacks. No true answer has
+# all the rest, since bit 46 is an RV32 extension.
+SIGN_EXTENSION = 2**64 - 2**36
+MIXED = 2**64 - 1  # hwprobe's identity for CPUs that differ
 VSTATE_MASK, VSTATE_OFF = 3, 1  # PR_RISCV_V_VSTATE_CTRL_*, from linux/prctl.h
 SPACEMIT, XUANTIE, SIFIVE = 0x710, 0x5B7, 0x489
-# (mvendorid, marchid or None for any). The VLEN must match too.
+RVV_0_7_1 = Identity(XUANTIE, 0)
+# A core of None stands for any. The VLEN must match too.
 IDENTITIES = {
-    "spacemit-x60": (SPACEMIT, 0x8000000058000001),
-    "spacemit-x100": (SPACEMIT, 0x8000000058000002),
-    "spacemit-a100": (SPACEMIT, 0x8000000041000002),
-    "xuantie-c908": (XUANTIE, 0x8000000009140D00),
-    "xuantie-c920v2": (XUANTIE, 0x80000000090C0D00),
-    "sifive-x280": (SIFIVE, None),
-    "sifive-p670": (SIFIVE, None),
+    "spacemit-x60": Identity(SPACEMIT, 0x8000000058000001),
+    "spacemit-x100": Identity(SPACEMIT, 0x8000000058000002),
+    "spacemit-a100": Identity(SPACEMIT, 0x8000000041000002),
+    "xuantie-c908": Identity(XUANTIE, 0x8000000009140D00),
+    "xuantie-c920v2": Identity(XUANTIE, 0x80000000090C0D00),
+    "sifive-x280": Identity(SIFIVE, None),
+    "sifive-p670": Identity(SIFIVE, None),
 }
+CORE_NAMES = {identity: name for name, identity in IDENTITIES.items() if identity.core is not None}
+# The first that a CPU can run is its default. avx512 has never run on hardware, so it must be asked for.
+X86_TARGETS = ("avx2", "avx512")
+X86_OPTIONS = frozenset(["avx512vnni"])  # a target takes these if the CPU has them
 
 
 @dataclass(frozen=True)
 class Probe:
-    """What was read. None stands for a question that the system could not answer."""
+    """What was read about the CPUs that we may run on. None stands for a question that got no answer."""
 
     machine: str
     cpuinfo: str = ""
@@ -36,35 +54,75 @@ class Probe:
     vlenb: int | None = None
     l1: str = ""  # as sysfs spells it
     l2: str = ""
+    l2_cores: int = 1  # that share it. SMT siblings count as one
+    cpus: frozenset[int] | None = None  # their numbers; None for all in `cpuinfo`
     refusal: str = ""  # why the system would not give executable memory
 
     def field(self, name: str) -> str:
-        found = re.search(rf"^{name}\s*:(.*)$", self.cpuinfo, re.MULTILINE)
-        return found[1].strip() if found else ""
+        return _field(self.cpuinfo, name)
 
     @property
-    def identity(self) -> tuple[int | None, ...]:
-        """mvendorid and marchid, from hwprobe or else from /proc/cpuinfo."""
-        if self.mvendorid is not None:
-            return self.mvendorid, self.marchid
-        texts = self.field("mvendorid"), self.field("marchid")
-        return tuple(int(text, 16) if re.fullmatch("0x[0-9a-f]+", text) else None for text in texts)
+    def sections(self) -> list[str]:
+        """The parts of /proc/cpuinfo that are about these CPUs."""
+        found = processors(self.cpuinfo)
+        ours = [text for cpu, text in found.items() if self.cpus is None or cpu in self.cpus]
+        return ours or [self.cpuinfo]
+
+    @property
+    def identities(self) -> list[Identity]:
+        """One for each kind of core, from hwprobe or else from /proc/cpuinfo."""
+        if self.mvendorid is not None and MIXED not in (self.mvendorid, self.marchid):
+            return [Identity(self.mvendorid, self.marchid)]
+        return list(dict.fromkeys(map(identity_in, self.sections)))
+
+    @property
+    def sign_extended(self) -> bool:
+        return (self.hwprobe or 0) & SIGN_EXTENSION == SIGN_EXTENSION
+
+
+def _field(text: str, name: str) -> str:
+    found = re.search(rf"^{name}\s*:(.*)$", text, re.MULTILINE)
+    return found[1].strip() if found else ""
+
+
+def processors(cpuinfo: str) -> dict[int, str]:
+    """Each CPU's section of /proc/cpuinfo, by its number."""
+    parts = re.split(r"^processor\s*:\s*(\d+)$", cpuinfo, flags=re.MULTILINE)
+    return {int(number): text for number, text in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+def identity_in(section: str) -> Identity:
+    texts = _field(section, "mvendorid"), _field(section, "marchid")
+    return Identity(*(int(text, 16) if re.fullmatch("0x[0-9a-f]+", text) else None for text in texts))
 
 
 def hwprobe_extensions(bits: int) -> frozenset[str]:
+    if bits & SIGN_EXTENSION == SIGN_EXTENSION:
+        bits %= 2**31
     return frozenset(name for name, bit in HWPROBE_BITS.items() if bits >> bit & 1)
+
+
+def _reports_v(probe: Probe) -> bool:
+    return bool(probe.hwcap & HWCAP_V) if probe.hwprobe is None else "v" in hwprobe_extensions(probe.hwprobe)
+
+
+def has_vector_unit(probe: Probe) -> bool:
+    """Whether the CPU has one of a kind that there are kernels for, even if it cannot be used."""
+    if probe.machine == "x86_64":
+        return bool(_x86_targets(probe))
+    known = any(identity in CORE_NAMES for identity in probe.identities)
+    return probe.machine == "riscv64" and (known or _reports_v(probe))
 
 
 def rvv_obstacle(probe: Probe) -> str:
     """Why no RVV 1.0 instruction may run here, not even the one that reads vlenb. Empty if they may."""
-    # Only hwprobe tells 1.0 from 0.7.1. Without it, HWCAP is believed unless the core is a known 0.7.1 one.
-    reported = probe.hwcap & HWCAP_V if probe.hwprobe is None else "v" in hwprobe_extensions(probe.hwprobe)
-    if probe.identity == (XUANTIE, 0) and (probe.hwprobe is None or not reported):
-        return "this XuanTie core has at most RVV 0.7.1, and the kernels need RVV 1.0"
-    if not reported:
-        return "Linux reports no RVV 1.0 vector unit"
+    # Vendors' kernels report RVV 0.7.1 as V, in HWCAP and in hwprobe too, so only the identity tells.
+    if RVV_0_7_1 in probe.identities:
+        return "this XuanTie core has at most RVV 0.7.1; the kernels need a CPU with RVV 1.0"
+    if not _reports_v(probe):
+        return "Linux reports no RVV 1.0 vector unit; if there is one, boot a kernel with CONFIG_RISCV_ISA_V"
     if probe.vector_control is not None and probe.vector_control & VSTATE_MASK == VSTATE_OFF:
-        return "the vector unit is switched off for this process (prctl PR_RISCV_V_SET_CONTROL)"
+        return "the vector unit is switched off for this process; run `sysctl abi.riscv_v_default_allow=1`"
     return ""
 
 
@@ -73,33 +131,68 @@ def without_kernels(reason: str) -> Target:
 
 
 def detect(probe: Probe) -> Target:
+    """The target that the machine uses unless another is named."""
+    return native_targets(probe)[0]
+
+
+def native_targets(probe: Probe) -> list[Target]:
+    """Each target that the machine is, with its own extensions and caches. The default comes first."""
     if probe.refusal:
-        return without_kernels(probe.refusal)
+        return [without_kernels(probe.refusal)]
     if probe.machine == "x86_64":
-        if missing := TARGETS["avx2"].extensions - set(probe.field("flags").split()):
-            return without_kernels(f"this CPU lacks {', '.join(sorted(missing))}")
-        return _with_reported_caches(TARGETS["avx2"], probe)
-    if probe.machine != "riscv64":
-        return without_kernels(f"there are no kernels for {probe.machine}")
+        missing = ", ".join(sorted(TARGETS["avx2"].extensions - _x86_flags(probe)))
+        return _x86_targets(probe) or [without_kernels(f"this CPU lacks {missing}")]
+    if probe.machine == "riscv64":
+        return [_rvv_target(probe)]
+    return [without_kernels(f"there are no kernels for {probe.machine}")]
+
+
+def _x86_flags(probe: Probe) -> frozenset[str]:
+    """Linux lists a flag only if it also saves that extension's registers."""
+    return frozenset(probe.field("flags").replace("_", "").split())  # it spells one avx512_vnni
+
+
+def _x86_targets(probe: Probe) -> list[Target]:
+    flags, found = _x86_flags(probe), []
+    for target in (TARGETS[name] for name in X86_TARGETS if name in TARGETS):
+        needed = target.extensions - X86_OPTIONS
+        if needed <= flags:
+            options = X86_OPTIONS & target.isa.backend.extensions & flags
+            isa = replace(target.isa, extensions=needed | options)
+            found.append(_with_reported_caches(replace(target, isa=isa), probe))
+    return found
+
+
+def _rvv_target(probe: Probe) -> Target:
     if obstacle := rvv_obstacle(probe):
         return without_kernels(obstacle)
-
-    vlen, (vendor, core) = 8 * (probe.vlenb or 0), probe.identity
-    listed = re.split("_", probe.field("isa"))[1:]
-    extensions = hwprobe_extensions(probe.hwprobe or 0) | (HWPROBE_BITS.keys() & listed)
-    for name, identity in IDENTITIES.items():
-        if identity in ((vendor, core), (vendor, None)) and TARGETS[name].vlen == vlen:
-            return TARGETS[name].extended(extensions)
+    vlen = 8 * (probe.vlenb or 0)
+    listed = (_field(section, "isa").split("_")[1:] for section in probe.sections)
+    extensions = hwprobe_extensions(probe.hwprobe or 0) | frozenset(HWPROBE_BITS).intersection(*listed)
+    if known := _known_core(probe.identities, vlen):
+        return known.extended(extensions)
     if f"rvv{vlen}" not in TARGETS:
-        return without_kernels(f"VLEN is {vlen}, and the kernels need 128 to 1024")
+        return without_kernels(f"VLEN is {vlen}; the kernels need a CPU with 128 to 1024")
     return _with_reported_caches(TARGETS[f"rvv{vlen}"].extended(extensions), probe)
 
 
-def _with_reported_caches(target: Target, probe: Probe) -> Target:
-    def size(text: str, default: int, most: int) -> int:
-        found = re.fullmatch(r"(\d+)K", text.strip())
-        return min(int(found[1]) * KIB, most) if found and int(found[1]) >= 16 else default
+def _known_core(identities: list[Identity], vlen: int) -> Target | None:
+    """The profile of a core with this VLEN, if every other kind of core has its extensions too."""
+    for name, wanted in IDENTITIES.items():
+        target = TARGETS[name]
+        others = [x for x in identities if wanted not in (x, Identity(x.vendor, None))]
+        suits = all(target.extensions <= TARGETS[CORE_NAMES.get(x, "numpy")].extensions for x in others)
+        if target.vlen == vlen and len(others) < len(identities) and suits:
+            return target
+    return None
 
-    # An L2 above 1 MiB is usually shared by a cluster.
-    l1, l2 = size(probe.l1, target.caches.l1, 64 * KIB), size(probe.l2, target.caches.l2, 1024 * KIB)
-    return target.with_caches(replace(target.caches, l1=l1, l2=l2))
+
+def _with_reported_caches(target: Target, probe: Probe) -> Target:
+    def size(text: str) -> int | None:
+        found = re.fullmatch(r"(\d+)K", text.strip())
+        return int(found[1]) * KIB if found and int(found[1]) >= 16 else None
+
+    caches = replace(target.caches, l1=min(size(probe.l1) or target.caches.l1, 64 * KIB))
+    if l2 := size(probe.l2):
+        caches = replace(caches, l2=l2, l2_cores=probe.l2_cores)
+    return target.with_caches(caches)

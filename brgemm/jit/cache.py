@@ -1,4 +1,4 @@
-"""Linked kernels: from the bundle, from the disk cache, or else from the compiler.
+"""Linked kernels: from the bundle, from the wheel, from the disk cache, or else from the compiler.
 
 An entry is a SHA-256 of its name and its blob, then the blob. The name is a digest of the routine, the
 instruction set and the generator, so an entry from any other machine or release is simply not found.
@@ -7,14 +7,17 @@ instruction set and the generator, so an entry from any other machine or release
 import functools
 import hashlib
 import os
+import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from brgemm import files, log
+from brgemm import files, log, once
+from brgemm.errors import UnsupportedError
+from brgemm.isa import levels
 from brgemm.isa.backend import Isa
-from brgemm.jit import compiler, linker
+from brgemm.jit import compiler, linker, packaged, profiles
 from brgemm.jit.routine import Routine
 
 MAX_BYTES = 32 << 20
@@ -53,6 +56,12 @@ def read(path: Path) -> bytes | None:
     return entry[32:] if entry[:32] == _checksum(path, entry[32:]) else None
 
 
+def bundle_entries(folder: Path) -> dict[str, bool]:
+    """For each file that is named like an entry, whether it is a whole one."""
+    paths = (path for path in folder.iterdir() if re.fullmatch(r"[0-9a-f]{32}\.bin", path.name))
+    return {path.name: read(path) is not None for path in paths if path.is_file()}
+
+
 def _private_folder() -> Path:
     """The disk cache. Its entries get run, so it must be a folder that nobody else can write to."""
     folder = files.cache_folder() / "kernels"
@@ -62,12 +71,73 @@ def _private_folder() -> Path:
     return folder
 
 
+def _names(routine: Routine, isa: Isa) -> Iterator[str]:
+    """Those under which a bundle or the wheel may have the routine, the best first."""
+    return (entry_name(routine, level) for level in levels.runnable(isa))
+
+
 def _stored(routine: Routine, isa: Isa) -> bytes | None:
-    for find in (files.bundle_folder, _private_folder):
-        with suppress(OSError):
-            if (folder := find()) and (linked := read(folder / entry_name(routine, isa))):
-                return linked
+    if folder := files.bundle_folder():
+        for name in _names(routine, isa):
+            with suppress(OSError):
+                if linked := read(folder / name):
+                    return linked
+    with suppress(OSError, packaged.DamageError):
+        if linked := _packaged(routine, isa):
+            return linked
+    with suppress(OSError):
+        return read(_private_folder() / entry_name(routine, isa))
     return None
+
+
+def _packaged(routine: Routine, isa: Isa) -> bytes | None:
+    kernels = packaged.kernels()
+    return next(filter(None, map(kernels.read, _names(routine, isa))), None) if kernels else None
+
+
+def _require_compiler(routine: Routine, isa: Isa) -> None:
+    """For a routine that is not stored. The error says why it is not, and what to do."""
+    if obstacle := compiler.obstacle():
+        folder = files.bundle_folder()
+        cause, remedy = _bundle_fault(folder, routine, isa) if folder else _wheel_fault(routine, isa)
+        raise UnsupportedError(f"{cause}, and {obstacle}; {remedy}")
+
+
+def _bundle_fault(folder: Path, routine: Routine, isa: Isa) -> tuple[str, str]:
+    copy, remake = "copy it again, whole", "make a new one with `brgemm precompile`"
+    try:
+        carried = profiles.read(folder / profiles.IN_BUNDLE, generator=generator())
+    except OSError as error:
+        return f"the bundle {folder} cannot be read ({error})", f"correct BRGEMM_BUNDLE, or {copy}"
+    except ValueError as error:
+        return f"the bundle {folder} is damaged or from another release ({error})", f"{copy}, or {remake}"
+    if set(levels.stored(carried.isa)).isdisjoint(levels.runnable(isa)):
+        return f"the bundle {folder} is for another target, {carried.name}", remake
+    if any(os.path.exists(folder / name) for name in _names(routine, isa)):
+        return f"the bundle {folder} has truncated or damaged files", copy
+    return f"a kernel is missing from the bundle {folder}", f"{copy}, or install llvmlite"
+
+
+def _wheel_fault(routine: Routine, isa: Isa) -> tuple[str, str]:
+    kernels, reinstall = (
+        packaged.kernels(),
+        "install the wheel again, with `pip install --force-reinstall --no-deps`",
+    )
+    if not kernels:
+        others = "or llvmlite, or set BRGEMM_BUNDLE to a folder from `brgemm precompile`"
+        return "no kernels came with this installation", f"install the wheel that `ci/wheel` builds, {others}"
+    try:
+        _packaged(routine, isa)
+        damaged = kernels.damaged
+    except (OSError, packaged.DamageError):
+        damaged = True
+    if damaged:
+        return f"{packaged.PATH} is truncated or damaged", reinstall
+    if kernels.generator != generator():
+        return "the installed sources have changed since their kernels were compiled", reinstall
+    if not kernels.serves(isa):
+        return f"the wheel has no kernels for {isa}", "install llvmlite, or a wheel with every RVV target"
+    return "this kernel is not one that the wheel holds", "install llvmlite"
 
 
 def _keep(name: str, blob: bytes) -> None:
@@ -84,7 +154,7 @@ def _keep(name: str, blob: bytes) -> None:
 
 def build(routine: Routine, isa: Isa) -> bytes:
     start = time.perf_counter()
-    linked = linker.link(compiler.object_file(routine, isa), isa.backend)
+    linked = once.locked(lambda: linker.link(compiler.object_file(routine, isa), isa.backend))
     log.info("compiled %s in %.0f ms", routine, 1000 * (time.perf_counter() - start))
     return linked
 
@@ -92,6 +162,7 @@ def build(routine: Routine, isa: Isa) -> bytes:
 def blob(routine: Routine, isa: Isa) -> bytes:
     linked = _stored(routine, isa)
     if linked is None:
+        _require_compiler(routine, isa)
         linked = build(routine, isa)
         with suppress(OSError):  # with nowhere to write, kernels live in memory only
             _keep(entry_name(routine, isa), linked)
@@ -103,5 +174,5 @@ def require(routines: Iterable[Routine], isa: Isa) -> None:
     for routine in routines:
         if (routine, isa) not in _usable:
             if _stored(routine, isa) is None:
-                compiler.llvm()
+                _require_compiler(routine, isa)
             _usable.add((routine, isa))

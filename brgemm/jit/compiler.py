@@ -1,19 +1,17 @@
-"""From a routine to LLVM IR, assembly or an object file. The only module that imports llvmlite."""
+"""From a routine to LLVM IR, assembly or an object file. The only module that imports llvmlite.
+
+LLVM's global context is not thread-safe, so all of this runs under the lock in `once`.
+"""
 
 import functools
-import os
-import threading
 from typing import Any
 
+from brgemm import once
 from brgemm.errors import UnsupportedError
 from brgemm.isa.backend import Isa
 from brgemm.jit.routine import Routine
 
 OLDEST_LLVM = 22  # older ones do not declare the RVV intrinsics by themselves
-
-# LLVM's global context is not thread-safe, and must not be forked half-way through a change.
-LOCK = threading.RLock()
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 @functools.cache
@@ -29,14 +27,15 @@ def _load() -> tuple[Any, str]:
     return binding, ""
 
 
+def obstacle() -> str:
+    """Why nothing can be compiled here. Empty if it can."""
+    return once.locked(_load)[1]
+
+
 def llvm() -> Any:
-    with LOCK:
-        binding, obstacle = _load()
-    if obstacle:
-        raise UnsupportedError(
-            f"{obstacle}; install it, or run `brgemm precompile` on another machine and set BRGEMM_BUNDLE"
-        )
-    return binding
+    if obstacle():
+        raise UnsupportedError(f"{obstacle()}; this needs the compiler, so install the extra `jit`")
+    return _load()[0]
 
 
 @functools.cache
@@ -64,15 +63,12 @@ def _module(routine: Routine, isa: Isa, name: str) -> Any:
 
 
 def ir(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> str:
-    with LOCK:
-        return str(_module(routine, isa, name))
+    return once.locked(lambda: str(_module(routine, isa, name)))
 
 
 def assembly(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> str:
-    with LOCK:
-        return str(_machine(isa).emit_assembly(_module(routine, isa, name)))
+    return once.locked(lambda: str(_machine(isa).emit_assembly(_module(routine, isa, name))))
 
 
 def object_file(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> bytes:
-    with LOCK:
-        return bytes(_machine(isa).emit_object(_module(routine, isa, name)))
+    return once.locked(lambda: bytes(_machine(isa).emit_object(_module(routine, isa, name))))

@@ -10,6 +10,7 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.targets import KIB, MAX_ROWS, TARGETS, Target, Tuning
 
 FORMAT = 1
+IN_BUNDLE = "profile.json"
 
 
 def check(tuning: Tuning, isa: Isa) -> Tuning:

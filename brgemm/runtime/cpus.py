@@ -8,24 +8,22 @@ from pathlib import Path
 import threadpoolctl
 
 from brgemm.errors import integer
+from brgemm.files import system_text
 from brgemm.runtime.native import native
 from brgemm.runtime.pool import MAX_THREADS
-from brgemm.runtime.probe import read
 
 
 @functools.cache
 def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The tightest CPU quota on this process's cgroups and their ancestors, in whole CPUs."""
-    limits = []
-    for controllers, name in re.findall(r"^\d+:([^:\n]*):(.*)", read(membership), re.MULTILINE) or [
-        ("", "/")
-    ]:
+    limits, groups = [], re.findall(r"^\d+:([^:\n]*):(.*)", system_text(membership), re.MULTILINE)
+    for controllers, name in groups or [("", "/")]:
         for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
             if not controllers:
-                limits.append(read(root / group / "cpu.max").split())
+                limits.append(system_text(root / group / "cpu.max").split())
             elif "cpu" in controllers.split(","):
                 limits.append(
-                    [read(root / "cpu" / group / f"cpu.cfs_{x}_us").strip() for x in ("quota", "period")]
+                    [system_text(root / "cpu" / group / f"cpu.cfs_{x}_us") for x in ("quota", "period")]
                 )
     finite = [pair for pair in limits if len(pair) == 2 and all(x.isdecimal() and int(x) for x in pair)]
     return min((-(-int(time) // int(period)) for time, period in finite), default=MAX_THREADS)

@@ -1,5 +1,6 @@
 """Runs generated RVV code under qemu-riscv64, with operands copied through shared memory."""
 
+import fcntl
 import mmap
 import os
 import resource
@@ -10,16 +11,17 @@ import subprocess
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from brgemm import once
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, UnsupportedError
 from brgemm.isa.backend import Isa
 from brgemm.jit import cache
 from brgemm.runtime import guest, pool
-from brgemm.runtime.machine import ARGUMENTS, Machine, extent
+from brgemm.runtime.machine import ARGUMENTS, Machine, extent, interrupted
 
 # Code has the same address in every worker, so that what was prepared outlives a crash.
 CODE, CODE_SIZE = 1 << 32, 64 << 20
@@ -43,12 +45,13 @@ def _cpu(isa: Isa) -> str:
     return ",".join(["rv64", *(f"{flag}=true" for flag in flags), f"vlen={isa.vlen}", "vext_spec=v1.0"])
 
 
-def _release(
-    process: "subprocess.Popen[bytes]", channel: socket.socket, files: list[int], owner: int
-) -> None:
-    channel.close()
-    for file in files:
-        os.close(file)
+def _memory_file(use: str) -> int:
+    """Its descriptor is above the standard three, which this process may have closed and QEMU's will use."""
+    with open(os.memfd_create(f"brgemm-{use}"), "rb") as file:
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
+
+
+def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
     if os.getpid() == owner:
         process.kill()
         process.wait()
@@ -57,43 +60,52 @@ def _release(
 
 
 class _Worker:
-    """One QEMU process."""
+    """One QEMU process. It must be made under `once.LOCK`, or a fork could take the far ends of its pipes."""
 
     def __init__(self, isa: Isa, server: bytes) -> None:
-        qemu, files = (
-            find_qemu(),
-            [os.memfd_create(f"brgemm-{use}") for use in ("elf", "code", "data", "log")],
-        )
+        qemu, held = find_qemu(), ExitStack()
+        self.close = weakref.finalize(self, held.close)
+        self.close.atexit = False  # daemon threads may still be calling; it ends when its socket closes
+        try:
+            self._start([qemu, "-cpu", _cpu(isa)], server, held)
+        except OSError as error:
+            self.close()
+            raise ExecutionError(f"{qemu} did not start: {error}") from error
+        self.loaded, self.threads, self.base, self.size = 0, 1, 0, 0
+        self._map(CODE, CODE_SIZE, mmap.PROT_EXEC, self.code)
+        self._map(POOL, pool.POOL_BYTES, mmap.PROT_WRITE, self.code, CODE_SIZE)
+
+    def _start(self, command: list[str], server: bytes, held: ExitStack) -> None:
+        files = []
+        for use in ("elf", "code", "data", "log"):
+            files.append(_memory_file(use))
+            held.callback(os.close, files[-1])
         program, self.code, self.data, self.log = files
         os.write(program, guest.executable(server))
         os.ftruncate(self.code, CODE_SIZE + pool.POOL_BYTES)
         os.pwrite(self.code, struct.pack("q", guest.SYSCALL), CODE_SIZE + pool.Control.offset("syscall"))
         self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        command = [qemu, "-cpu", _cpu(isa), f"/proc/self/fd/{program}"]
+        held.enter_context(self.channel)
         with theirs:
-            try:  # in its own process group, out of reach of the terminal's Ctrl-C
-                self.process = subprocess.Popen(
-                    command,
-                    stdin=theirs.fileno(),
-                    stdout=self.log,
-                    stderr=self.log,
-                    pass_fds=files,
-                    process_group=0,
-                )
-            except OSError as error:
-                raise ExecutionError(f"{qemu} did not start: {error}") from error
-        self.close = weakref.finalize(self, _release, self.process, self.channel, files, os.getpid())
-        self.close.atexit = False  # daemon threads may still be calling; it ends when its socket closes
+            for end in (self.channel, theirs):
+                end.setblocking(True)  # whatever socket.setdefaulttimeout has said
+            self.process = subprocess.Popen(
+                [*command, f"/proc/self/fd/{program}"],
+                stdin=theirs.fileno(),
+                stdout=self.log,
+                stderr=self.log,
+                pass_fds=files,
+                process_group=0,  # out of reach of the terminal's Ctrl-C
+                # Each of these is an option of QEMU's, such as to wait for a debugger.
+                env={name: value for name, value in os.environ.items() if not name.startswith("QEMU_")},
+            )
+        held.callback(_end, self.process, os.getpid())
         resource.prlimit(self.process.pid, resource.RLIMIT_CORE, (0, 0))
-        self.loaded, self.threads, self.base, self.size = 0, 1, 0, 0
-        self._map(CODE, CODE_SIZE, mmap.PROT_EXEC, self.code)
-        self._map(POOL, pool.POOL_BYTES, mmap.PROT_WRITE, self.code, CODE_SIZE)
 
     def call(self, address: int, *arguments: int) -> int:
+        request = struct.pack(f"{1 + len(arguments)}q", address, *arguments).ljust(8 + 8 * ARGUMENTS, b"\0")
         try:
-            self.channel.send(
-                struct.pack(f"{1 + len(arguments)}q", address, *arguments).ljust(8 + 8 * ARGUMENTS, b"\0")
-            )
+            self.channel.send(request, socket.MSG_NOSIGNAL)
             answer = self.channel.recv(8)
         except OSError:
             answer = b""
@@ -131,12 +143,19 @@ class Emulator(Machine):
         super().__init__()
         self._isa, self._server = isa, server
         self._code = bytearray()
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
-
-    def _forget(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._in_use = threading.RLock(), False
         self._worker: _Worker | None = None
+
+    def drop_worker(self) -> None:
+        """The next call starts a new one."""
+        dropped, self._worker = self._worker, None
+        if dropped:
+            dropped.close()
+
+    def forget_other_threads(self) -> None:
+        """In a forked child, which needs a worker of its own."""
+        self._lock, self._in_use = threading.RLock(), False
+        self.drop_worker()
 
     def load(self, blob: bytes) -> int:
         # Only ever appended to: QEMU would go on running code that has been overwritten.
@@ -154,8 +173,11 @@ class Emulator(Machine):
             offsets.append(size - low)
             size += (high - low) // 64 * 64 + 64
         with self._lock:
+            if self._in_use:
+                raise interrupted("running under QEMU")
             try:
-                worker = self._worker = self._worker or _Worker(self._isa, self._server)
+                self._in_use = True
+                worker = self._worker = self._worker or once.locked(lambda: _Worker(self._isa, self._server))
                 worker.reserve(size)
                 # The copies keep their strides, so the kernels see what they would see on a board.
                 copies = {
@@ -171,14 +193,15 @@ class Emulator(Machine):
                 if size > KEPT_BYTES:
                     worker.memory.madvise(mmap.MADV_REMOVE)
             except BaseException:  # a crash, or Ctrl-C while the worker is still computing
-                broken, self._worker = self._worker, None
-                if broken:
-                    broken.close()
+                self.drop_worker()
                 raise
+            finally:
+                self._in_use = False
 
     @property
     def _running(self) -> _Worker:
-        assert self._worker, "only inside mapped()"
+        if not self._worker:
+            raise ExecutionError("the QEMU worker belongs to the process that this one was forked from")
         return self._worker
 
     def write(self, address: int, data: bytes) -> None:
@@ -200,6 +223,14 @@ class Emulator(Machine):
 
 
 _emulators: dict[tuple[int, frozenset[str], str], Emulator] = {}
+
+
+def _after_fork_in_child() -> None:
+    for machine in _emulators.values():
+        machine.forget_other_threads()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
 def emulator(isa: Isa, extensions: frozenset[str]) -> Emulator:

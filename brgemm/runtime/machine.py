@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
+from brgemm import once
 from brgemm.arrays import Array
+from brgemm.errors import ExecutionError
 from brgemm.isa.backend import Isa
-from brgemm.jit import cache, compiler
+from brgemm.jit import cache
 from brgemm.jit.routine import Routine
 
 ARGUMENTS = 8  # at most, in a call from Python
@@ -18,19 +20,33 @@ def extent(array: Array) -> tuple[int, int]:
     return sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches) + array.itemsize
 
 
+def interrupted(activity: str) -> ExecutionError:
+    """For a call that a thread makes in the middle of another, where the two cannot both go on."""
+    return ExecutionError(f"this call interrupted one that is {activity}: move it out of the signal handler")
+
+
 class Machine(ABC):
     pool_address: int  # of the pool's control block
 
     def __init__(self) -> None:
         self._addresses: dict[tuple[Routine, Isa], int] = {}
+        self._fetching = False
 
     def address(self, routine: Routine, isa: Isa) -> int:
         """Where the routine is, once it has been fetched or compiled, and loaded. It is never unloaded."""
         if (routine, isa) not in self._addresses:
-            with compiler.LOCK:
-                if (routine, isa) not in self._addresses:
-                    self._addresses[routine, isa] = self.load(cache.blob(routine, isa))
+            once.locked(lambda: self._fetch(routine, isa))
         return self._addresses[routine, isa]
+
+    def _fetch(self, routine: Routine, isa: Isa) -> None:
+        if self._fetching:
+            raise interrupted("loading a kernel")
+        try:
+            self._fetching = True
+            if (routine, isa) not in self._addresses:
+                self._addresses[routine, isa] = self.load(cache.blob(routine, isa))
+        finally:
+            self._fetching = False
 
     @abstractmethod
     def load(self, blob: bytes) -> int: ...

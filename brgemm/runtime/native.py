@@ -1,23 +1,24 @@
 """Runs generated code in this process."""
 
 import ctypes
-import functools
 import mmap
 import os
 import platform
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import zip_longest
 from typing import Any
 
 import _cffi_backend
 
+from brgemm import once
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
 from brgemm.isa.backend import Isa
 from brgemm.isa.records import WORD
-from brgemm.runtime import pool
+from brgemm.runtime import pool, topology
 from brgemm.runtime.machine import ARGUMENTS, Machine
 
 RISCV_FLUSH_ICACHE = 259
@@ -35,9 +36,16 @@ def libc(name: str, *arguments: int) -> int:
     return int(function(*map(ctypes.c_long, arguments)))
 
 
+def cpu_mask(cpus: Collection[int]) -> "ctypes.Array[ctypes.c_char]":
+    """A cpu_set_t."""
+    size = WORD * (max(cpus) // 64 + 1)
+    return ctypes.create_string_buffer(sum(1 << cpu for cpu in cpus).to_bytes(size, "little"), size)
+
+
 def _checked(what: str, result: int) -> int:
     if result & 0xFFFFFFFF == 0xFFFFFFFF:
-        raise UnsupportedError(f"executable memory was refused: {what}: {os.strerror(ctypes.get_errno())}")
+        cause = f"{what}: {os.strerror(ctypes.get_errno())}"
+        raise UnsupportedError(f"executable memory was refused: {cause}; allow it for this process")
     return result
 
 
@@ -60,8 +68,9 @@ class Native(Machine):
     def __init__(self) -> None:
         super().__init__()
         self._threads: list[ctypes.c_ulong] = []
-        self._allowed: set[int] = set()  # the workers' CPUs
-        self._lock = threading.RLock()
+        self._seats: list[topology.Cpus] = []  # where each worker was last told to run ...
+        self._steered_for: tuple[int, set[int]] | None = None  # ... and the caller's CPU and affinity then
+        self._current_cpu = ffi.cast("int (*)(void)", ctypes.cast(_libc.sched_getcpu, ctypes.c_void_p).value)
         self._dismiss = 0  # the address of that routine, once there are workers
         self.pool_address = _pages(pool.POOL_BYTES)
         self._word("syscall").value = ctypes.cast(_libc.syscall, ctypes.c_void_p).value or 0
@@ -72,7 +81,6 @@ class Native(Machine):
         self._word("get_specific").value = ctypes.cast(_libc.pthread_getspecific, ctypes.c_void_p).value or 0
         self._teams = threading.local()
         self._generation = self._word("generation")
-        os.register_at_fork(before=self._stop, after_in_parent=self._resume, after_in_child=self._reset)
 
     def _word(self, name: str) -> ctypes.c_int64:
         """A field of the pool's control block."""
@@ -119,7 +127,7 @@ class Native(Machine):
     def start_threads(self, threads: int, isa: Isa) -> None:
         if len(self._threads) < threads - 1:
             worker, self._dismiss = self.address(pool.Worker(), isa), self.address(pool.Dismiss(), isa)
-            with self._lock:
+            with once.LOCK:
                 while len(self._threads) < threads - 1:
                     thread, index = ctypes.c_ulong(), len(self._threads) + 1
                     slot = self.pool_address + index * pool.SLOT_BYTES
@@ -127,43 +135,68 @@ class Native(Machine):
                     if libc("pthread_create", ctypes.addressof(thread), 0, worker, slot):
                         break  # the caller runs the shares that nobody claims
                     self._threads.append(thread)
-                self._allowed = set()
+                self._steered_for = None
         if threads > 1:
             self._steer()
 
     def _steer(self) -> None:
-        """Keep the workers off the caller's CPU. Linux often wakes them there, and is slow to move them."""
-        cpus = os.sched_getaffinity(0)
-        allowed = cpus - {_libc.sched_getcpu()} or cpus
-        if allowed != self._allowed:
-            words = max(allowed) // 64 + 1
-            mask = ctypes.create_string_buffer(sum(1 << cpu for cpu in allowed).to_bytes(8 * words, "little"))
-            with self._lock:
-                for thread in self._threads:
-                    libc("pthread_setaffinity_np", thread.value, 8 * words, ctypes.addressof(mask))
-                self._allowed = allowed
+        """Keep each worker in the cluster that its share was planned for, and off the caller's CPU.
 
-    def _stop(self) -> None:
-        """End the workers before a fork. The next threaded call starts new ones."""
-        self._lock.acquire()
+        Linux often wakes workers on the caller's CPU, and is slow to move them.
+        """
+        cpu, affinity = caller = self._current_cpu(), os.sched_getaffinity(0)
+        if caller == self._steered_for:
+            return
+        with once.LOCK:
+            seats = topology.seats(topology.clusters(frozenset(affinity)), cpu, len(self._threads))
+            for thread, seat, old in zip_longest(self._threads, seats, self._seats):
+                if seat != old:
+                    mask = cpu_mask(seat)
+                    libc("pthread_setaffinity_np", thread.value, len(mask), ctypes.addressof(mask))
+            self._seats, self._steered_for = seats, caller
+
+    def end_threads(self) -> None:
+        """End the workers, under the lock. The next threaded call starts new ones."""
         if self._threads:
             clocks = [time.pthread_getcpuclockid(thread.value) for thread in self._threads]
             self.call(self._dismiss, *pool.DismissArguments.ordered(control=self.pool_address))
             while self._threads:
                 _join(self._threads.pop().value, clocks.pop())
+            self._word("quit").value, self._seats = 0, []
 
-    def _resume(self) -> None:
-        self._word("quit").value = 0
-        self._lock.release()
-
-    def _reset(self) -> None:
-        # Another thread may have been half-way through a job, and does not exist in the child.
+    def forget_other_threads(self) -> None:
+        """In a forked child. Another thread may have been half-way through a job, and is gone."""
         self.use_team(0)  # OpenMP's threads are gone too, and it would wait for them
         self._word("busy").value = self._word("spare_busy").value = 0
         ctypes.memset(self.pool_address + pool.SLOT_BYTES, 0, pool.POOL_BYTES - pool.SLOT_BYTES)
-        self._resume()
+        self.doubt_cpus()  # a child is often given CPUs of its own
 
 
-@functools.cache
+_made: list[Native] = []
+
+
 def native() -> Native:
-    return Native()
+    """The one machine of this process."""
+    if not _made:
+        with once.LOCK:
+            if not _made:
+                _made.append(Native())
+    return _made[0]
+
+
+def _before_fork() -> None:
+    once.LOCK.acquire()  # until the fork is over, so that nobody starts new workers
+    if _made:
+        native().end_threads()
+
+
+def _after_fork_in_child() -> None:
+    if _made:
+        native().forget_other_threads()
+    once.LOCK.release()
+
+
+# On import, since a hook that is added while another thread forks would have only its second half run.
+os.register_at_fork(
+    before=_before_fork, after_in_parent=once.LOCK.release, after_in_child=_after_fork_in_child
+)

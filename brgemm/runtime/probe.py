@@ -1,15 +1,18 @@
 """Reads the facts about this machine from which `isa.detect` decides."""
 
 import ctypes
+import os
 import platform
 import struct
 import sys
+from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 from brgemm.errors import UnsupportedError
+from brgemm.files import system_text
 from brgemm.isa.detect import Probe, rvv_obstacle
-from brgemm.runtime.native import libc, native
+from brgemm.runtime import topology
+from brgemm.runtime.native import cpu_mask, libc, native
 
 AT_HWCAP, RISCV_HWPROBE, PR_RISCV_V_GET_CONTROL = 16, 258, 70
 MVENDORID, MARCHID, IMA_EXT_0 = 0, 1, 4
@@ -17,46 +20,47 @@ RETURN = {"x86_64": b"\xc3", "riscv64": struct.pack("<I", 0x8067)}
 READ_VLENB = struct.pack("<I", 0xC2202573)  # csrr a0, vlenb
 
 
-def read(path: Path | str) -> str:
-    """A system file's text, or nothing where this system has no such file."""
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def _cache_size(level: int) -> str:
-    for index in range(4):
-        folder = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}")
-        if read(folder / "level").strip() == str(level) and read(folder / "type").strip() != "Instruction":
-            return read(folder / "size")
-    return ""
-
-
-def _hwprobe(key: int) -> int | None:
-    pair = (ctypes.c_int64 * 2)(key, 0)
-    failed = libc("syscall", RISCV_HWPROBE, ctypes.addressof(pair), 1, 0, 0, 0)
+def _hwprobe(key: int, cpus: Collection[int]) -> int | None:
+    pair, mask = (ctypes.c_int64 * 2)(key, 0), cpu_mask(cpus)
+    failed = libc("syscall", RISCV_HWPROBE, ctypes.addressof(pair), 1, len(mask), ctypes.addressof(mask), 0)
     return None if failed or pair[0] != key else pair[1] % 2**64
 
 
+def ask_linux() -> Probe:
+    """All that can be learnt without running generated code, about the CPUs that this thread may run on."""
+    if sys.platform != "linux":
+        return Probe(sys.platform)
+    cpus = frozenset(os.sched_getaffinity(0))
+    l1, l2 = (topology.cache(min(cpus), level) for level in (1, 2))
+    found = Probe(
+        platform.machine(),
+        system_text("/proc/cpuinfo"),
+        l1=l1.size,
+        l2=l2.size,
+        l2_cores=topology.cores(l2.cpus),
+        cpus=cpus,
+    )
+    if found.machine != "riscv64":
+        return found
+    control = libc("prctl", PR_RISCV_V_GET_CONTROL, 0, 0, 0, 0)
+    return replace(
+        found,
+        hwcap=libc("getauxval", AT_HWCAP),
+        hwprobe=_hwprobe(IMA_EXT_0, cpus),
+        mvendorid=_hwprobe(MVENDORID, cpus),
+        marchid=_hwprobe(MARCHID, cpus),
+        vector_control=None if control < 0 else control,
+    )
+
+
 def probe() -> Probe:
-    machine = platform.machine() if sys.platform == "linux" else sys.platform
-    found = Probe(machine, read("/proc/cpuinfo"), l1=_cache_size(1), l2=_cache_size(2))
-    if machine == "riscv64":
-        control = libc("prctl", PR_RISCV_V_GET_CONTROL, 0, 0, 0, 0)
-        found = replace(
-            found,
-            hwcap=libc("getauxval", AT_HWCAP),
-            hwprobe=_hwprobe(IMA_EXT_0),
-            mvendorid=_hwprobe(MVENDORID),
-            marchid=_hwprobe(MARCHID),
-            vector_control=None if control < 0 else control,
-        )
+    """What Linux says, with VLEN and with whether generated code may run at all."""
+    found = ask_linux()
     try:
-        if machine == "riscv64" and not rvv_obstacle(found):
-            return replace(found, vlenb=native().call(native().load(READ_VLENB + RETURN[machine])))
-        if machine in RETURN:
-            native().load(RETURN[machine])
+        if found.machine == "riscv64" and not rvv_obstacle(found):
+            return replace(found, vlenb=native().call(native().load(READ_VLENB + RETURN[found.machine])))
+        if found.machine in RETURN:
+            native().load(RETURN[found.machine])
     except UnsupportedError as error:
         return replace(found, refusal=str(error))
     return found
@@ -64,5 +68,6 @@ def probe() -> Probe:
 
 def emulated() -> bool:
     """Whether this process itself runs under emulation, so that its times mean nothing."""
-    kernel = read("/proc/sys/kernel/arch").strip()  # an emulator rewrites uname, but not this
-    return kernel not in ("", platform.machine()) or "qemu" in Probe("", read("/proc/cpuinfo")).field("uarch")
+    kernel = system_text("/proc/sys/kernel/arch")  # an emulator rewrites uname, but not this
+    microarchitecture = Probe("", system_text("/proc/cpuinfo")).field("uarch")
+    return kernel not in ("", platform.machine()) or "qemu" in microarchitecture

@@ -4,31 +4,48 @@ import functools
 import os
 import platform
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from brgemm import files
+from brgemm import files, once
 from brgemm.errors import UnsupportedError, choice
+from brgemm.isa import levels
 from brgemm.isa.capabilities import TABLE, Capability, Way
-from brgemm.isa.detect import Probe, detect
+from brgemm.isa.detect import Probe, native_targets
 from brgemm.isa.targets import TARGETS, Target
-from brgemm.jit import cache, profiles
+from brgemm.jit import cache, compiler, packaged, profiles
 from brgemm.runtime.machine import Machine
 from brgemm.runtime.native import native
 from brgemm.runtime.probe import probe
 
-BUNDLE_PROFILE = "profile.json"
+BUNDLE_PROFILE = profiles.IN_BUNDLE
 
 
 @functools.cache
-def _probed() -> Probe:
+def probed() -> Probe:
     return probe()
 
 
 @functools.cache
+def _detected() -> list[Target]:
+    return native_targets(probed())
+
+
 def host() -> Target:
     """This machine as a target, with `.name`, `.vlen` and `.extensions`. Never raises."""
-    return detect(_probed())
+    return _detected()[0]
+
+
+def hosts() -> list[Target]:
+    """`host()`, and then any other target that this machine is too, as one with AVX-512 is."""
+    default = host()
+    return [default, *(other for other in _detected()[1:] if other.isa.arch == default.isa.arch)]
+
+
+def detect_again() -> None:
+    """In a process that has moved to other CPUs, and has made no layer yet."""
+    for remembered in (probed, _detected, _resolve):
+        remembered.cache_clear()
 
 
 def targets() -> list[str]:
@@ -43,9 +60,9 @@ def capabilities(target: str | None = None) -> list[Capability]:
 
 def cpu_name() -> str:
     """What a tuned profile is tied to."""
-    found = _probed()
+    found = probed()
     if found.machine == "riscv64":
-        return " ".join(hex(part or 0) for part in found.identity)
+        return " ".join(hex(part or 0) for part in found.identities[0])
     return " ".join(found.field(name) for name in ("model name", "cpu family", "model"))
 
 
@@ -53,12 +70,17 @@ def tuned_path(name: str) -> Path:
     return files.cache_folder() / f"profile-{name}.json"
 
 
+def _runs(target: Target, *, on: Target) -> bool:
+    """The VLEN must be the same: a job refuses a core with another."""
+    return (target.isa.arch, target.vlen) == (on.isa.arch, on.vlen) and target.extensions <= on.extensions
+
+
+def _host_for(target: Target) -> Target | None:
+    return next((here for here in hosts() if _runs(target, on=here)), None)
+
+
 def in_process(target: Target) -> bool:
-    here = host()
-    return (target.isa.arch, target.vlen) == (
-        here.isa.arch,
-        here.vlen,
-    ) and target.extensions <= here.extensions
+    return _host_for(target) is not None
 
 
 def requested(target: object) -> str | None:
@@ -87,21 +109,40 @@ def bundled(target: Target) -> bool:
 def untuned(name: str | None) -> Target:
     if name is None:
         return host()
-    # A generic name gains no extensions from the host, but does take its cache sizes.
-    return replace(host(), isa=TARGETS[name].isa) if name == host().name else TARGETS[name]
+    for here in hosts():
+        if here.name == name:
+            # A name that QEMU can run means the same code everywhere. It takes only the host's caches.
+            return replace(here, isa=TARGETS[name].isa) if here.isa.backend.emulated else here
+    return TARGETS[name]
 
 
 @functools.cache
 def _resolve(name: str | None, bundle: Path | None, _cache_setting: str | None) -> Target:
     if bundle and (carried := _read("bundle", bundle / BUNDLE_PROFILE, generator=cache.generator())):
-        if name == carried.name or (name is None and in_process(carried)):
-            return carried
+        if name == carried.name:
+            return replace(untuned(name), tuning=carried.tuning, note=carried.note)
+        if name is None and (here := _host_for(carried)):
+            richest = levels.runnable(replace(carried.isa, extensions=here.extensions))[0]
+            return replace(carried, isa=richest, caches=here.caches)
         if name is None and carried.isa.arch == host().isa.arch:
             warnings.warn(f"the bundle {bundle} is for {carried}, but this is {host()}", stacklevel=2)
-    target = untuned(name)
+    target = default = untuned(name)
     path = tuned_path(target.name)
     if os.path.exists(path) and (tuned := _read("profile", path, target=target.name, cpu=cpu_name())):
-        return replace(target, tuning=tuned.tuning, note=tuned.note)
+        target = replace(target, tuning=tuned.tuning, note=tuned.note)
+    kernels = packaged.kernels()
+    return _within_wheel(target, default) if kernels and kernels.serves(target.isa) else target
+
+
+def _within_wheel(target: Target, default: Target) -> Target:
+    """Without a compiler, give up a tuned tile or a rare mix of extensions that the wheel has no code for."""
+    blocks = {"inner_bytes": target.tuning.inner_bytes, "outer_bytes": target.tuning.outer_bytes}
+    if asdict(target.tuning) != asdict(default.tuning) | blocks and compiler.obstacle():
+        warnings.warn(f"ignoring the profile {target.note}: its tile needs llvmlite", stacklevel=2)
+        target = default
+    level = replace(target, isa=levels.runnable(target.isa)[0])
+    if any(row.on(target).way != row.on(level).way for row in TABLE.values()) and compiler.obstacle():
+        return level
     return target
 
 
@@ -127,7 +168,7 @@ def machine(target: Target, way: Way | None = None) -> Machine:
     check_runnable(target)
     if in_process(target):
         return native()
-    from brgemm.runtime.emulator import emulator  # a board never needs it
-
+    emulator = once.module("brgemm.runtime.emulator").emulator  # a board never needs it
     usable = {"v", *way.all_of, *way.any_of} if way else {"v"}
-    return emulator(target.isa, target.extensions & usable)
+    found: Machine = emulator(target.isa, target.extensions & usable)
+    return found

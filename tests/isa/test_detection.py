@@ -1,6 +1,8 @@
 """What a machine is taken for, and how many threads it gets."""
 
+import ctypes
 import os
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +11,10 @@ import threadpoolctl
 from support import needs_avx2, run_python
 
 import brgemm
-from brgemm.isa.detect import Probe, detect, hwprobe_extensions, rvv_obstacle
+from brgemm.isa.detect import Probe, detect, has_vector_unit, hwprobe_extensions, rvv_obstacle
 from brgemm.isa.targets import TARGETS
 from brgemm.runtime import cpus
+from brgemm.runtime.probe import ask_linux
 
 HWCAP_GC, HWCAP_GCV = 0x112D, 0x20112D
 # Copied from Linux's asm/hwprobe.h, so that a slip in the library's own table shows.
@@ -49,7 +52,8 @@ def test_cores(vendor, core, vlen, name):
 
 def test_rvv_0_7_1_is_refused_before_any_vector_instruction():
     old = old_kernel("rv64imafdcv", 0x5B7, 0, None)
-    for probe in (old, replace(old, hwprobe=3, mvendorid=0x5B7, marchid=0)):
+    # A vendor's kernel for the TH1520 sets hwprobe's V bit too.
+    for probe in (old, *(replace(old, hwprobe=bits, mvendorid=0x5B7, marchid=0) for bits in (3, 7))):
         assert "0.7.1" in rvv_obstacle(probe)
         assert (detect(probe).name, detect(probe).note) == ("numpy", rvv_obstacle(probe))
 
@@ -66,6 +70,75 @@ def test_each_hwprobe_bit_gives_only_its_extension():
         assert hwprobe_extensions(1 << bit) == {name for name, mask in HWPROBE.items() if mask == 1 << bit}
     for name, mask in HWPROBE.items():
         assert detect(replace(GENERIC, hwprobe=HWPROBE["v"] | mask)).extensions == {"v", name}
+
+
+@pytest.mark.parametrize("cleared", [0, 0b1111 << 32, 0b0110 << 32])
+def test_the_sign_extension_of_linux_6_8_is_ignored(cleared):
+    bits = (2**64 - 2**31) & ~cleared | HWPROBE["v"] | HWPROBE["zvfh"]
+    x60 = detect(replace(GENERIC, hwprobe=bits, mvendorid=0x710, marchid=0x8000000058000001))
+    assert (x60.name, x60.extensions) == ("spacemit-x60", {"v", "zvfh"})
+
+
+def test_a_cpu_that_truly_has_every_extension_keeps_them():
+    zcf = 1 << 46  # RV32 only
+    assert hwprobe_extensions(2**64 - 1 - zcf) == HWPROBE.keys()
+
+
+def k3(allowed, vlen, *, cores=(0x8000000058000002, 0x8000000041000002), hwprobe=HWPROBE["v"]):
+    """As hwprobe answers for CPUs that differ, or as a kernel without it does."""
+    cpuinfo = "".join(
+        f"processor\t: {cpu}\nisa\t\t: rv64imafdcv{'_zvfhmin' * (cpu < 8)}\n"
+        f"mvendorid\t: 0x710\nmarchid\t\t: {cores[cpu // 8]:#x}\n\n"
+        for cpu in range(16)
+    )
+    ids = {"mvendorid": 0x710, "marchid": 2**64 - 1} if hwprobe else {}
+    return Probe("riscv64", cpuinfo, HWCAP_GCV, hwprobe, vlenb=vlen // 8, cpus=frozenset(allowed), **ids)
+
+
+@pytest.mark.parametrize("hwprobe", [HWPROBE["v"], None])
+@pytest.mark.parametrize(
+    ("allowed", "vlen", "name"),
+    [
+        (range(8), 256, "spacemit-x100"),
+        (range(8, 16), 1024, "spacemit-a100"),
+        (range(16), 256, "spacemit-x100"),
+        (range(16), 1024, "spacemit-a100"),
+    ],
+)
+def test_a_k3_is_the_core_that_we_run_on(allowed, vlen, name, hwprobe):
+    target = detect(k3(allowed, vlen, hwprobe=hwprobe))
+    assert (target.name, target.caches) == (name, TARGETS[name].caches)
+    assert ("zvfhmin" in target.extensions) == (max(allowed) < 8)
+
+
+def test_an_unknown_core_among_known_ones_gets_no_extension_on_trust():
+    target = detect(k3(range(16), 256, cores=(0x8000000058000002, 5)))
+    assert (target.name, target.extensions) == ("rvv256", {"v"})
+
+
+def test_hwprobe_is_asked_about_the_allowed_cpus(monkeypatch):
+    def libc(name, *arguments):
+        if name == "syscall":
+            _, _, _, size, mask, _ = arguments
+            masks.append(int.from_bytes(ctypes.string_at(mask, size), "little"))
+        return -1
+
+    masks = []
+    monkeypatch.setattr(platform, "machine", lambda: "riscv64")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {8, 9, 70})
+    monkeypatch.setattr("brgemm.runtime.probe.libc", libc)
+    assert ask_linux().cpus == {8, 9, 70}
+    assert masks == [3 << 8 | 1 << 70] * 3
+
+
+def test_which_cpus_have_a_vector_unit_to_miss():
+    known_core_old_kernel = replace(GENERIC, hwprobe=3, mvendorid=0x710, marchid=0x8000000058000001)
+    assert all(
+        map(
+            has_vector_unit, [replace(GENERIC, vector_control=1), known_core_old_kernel, Probe("x86_64", X86)]
+        )
+    )
+    assert not any(map(has_vector_unit, [replace(GENERIC, hwprobe=3), Probe("x86_64"), Probe("aarch64")]))
 
 
 @pytest.mark.parametrize(("control", "name"), [(None, "rvv256"), (2, "rvv256"), (6, "rvv256"), (9, "numpy")])
@@ -100,8 +173,8 @@ def test_without_cache_information_the_defaults_hold(size):
 
 
 def test_reported_caches_size_the_blocks():
-    target = detect(replace(GENERIC, l1="64K\n", l2="256K\n"))
-    assert (target.caches.l1, target.caches.l2) == (64 << 10, 256 << 10)
+    target = detect(replace(GENERIC, l1="64K\n", l2="2048K\n", l2_cores=4))
+    assert (target.caches.l1, target.caches.l2, target.caches.l2_cores) == (64 << 10, 2 << 20, 4)
     assert target.tuning != TARGETS["rvv256"].tuning
 
 

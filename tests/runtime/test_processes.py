@@ -9,10 +9,10 @@ import pytest
 from support import BOTH, assert_exact, finish, needs_avx2, operands, product, run_python, start_python
 
 import brgemm
+from brgemm.files import system_text
 from brgemm.isa.targets import TARGETS
 from brgemm.primitives.gemm import partition
 from brgemm.runtime import selection
-from brgemm.runtime.probe import read
 
 
 @pytest.mark.parametrize("target", BOTH)
@@ -140,7 +140,7 @@ def test_a_forked_child_gets_its_own_worker_and_none_outlives_its_owner():
     assert len(workers) == 2
     # A worker ends when it finds its socket closed. Once it has, it has no command line.
     deadline = time.monotonic() + 20
-    while any(read(f"/proc/{pid}/cmdline") for pid in workers):
+    while any(system_text(f"/proc/{pid}/cmdline") for pid in workers):
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
