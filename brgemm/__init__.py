@@ -7,7 +7,9 @@ from brgemm import moved
 from brgemm.errors import BrgemmError, ExecutionError, InvalidArgumentError, UnsupportedError
 from brgemm.kernels.activations import Clamp, LeakyRelu
 from brgemm.kernels.descriptor import Descriptor
+from brgemm.primitives.attention.function import attention, explain_attention
 from brgemm.primitives.batch_reduce import Kernel, kernel
+from brgemm.primitives.convolution.layer import Convolution
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.inner_product import explain, inner_product
 from brgemm.primitives.layer import InnerProduct
@@ -22,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BrgemmError",
     "Clamp",
+    "Convolution",
     "Descriptor",
     "ExecutionError",
     "InnerProduct",
@@ -30,8 +33,10 @@ __all__ = [
     "LeakyRelu",
     "Plan",
     "UnsupportedError",
+    "attention",
     "capabilities",
     "explain",
+    "explain_attention",
     "host",
     "inner_product",
     "kernel",

@@ -7,6 +7,8 @@ from brgemm.isa.capabilities import TABLE, Capability
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.dynamic import QuantizeTensor
+from brgemm.primitives.attention import plan as attention
+from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server
@@ -25,4 +27,6 @@ def runtime(target: Target) -> set[Routine]:
 
 def listings(target: Target) -> list[Callable[[], set[Routine]]]:
     """Functions that list the routines between them. Each can run in a process of its own."""
-    return [partial(runtime, target), *(partial(gemm.routines, target, row) for row in rows(target))]
+    operations = runtime, attention.routines, convolution.routines
+    products = (partial(gemm.routines, target, row) for row in rows(target))
+    return [*(partial(listing, target) for listing in operations), *products]

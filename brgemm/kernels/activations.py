@@ -27,6 +27,7 @@ TAIL_ROOT = (
     -3.114409e-05,
     -1.5956074e-06,
 )
+ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, which is left in the low bits as an exponent
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -70,16 +71,18 @@ def _polynomial(x: X, coefficients: Sequence[float]) -> X:
     return total + coefficients[0]
 
 
+def power_of_two(whole: Value) -> Value:
+    """2**n, from n + ROUNDER. It is 0 for an n of -127."""
+    return (whole.cast("bitcast", "i32") << 23).cast("bitcast", "float")
+
+
 def _exp(x: X) -> X:
     """For -87 < x <= 0."""
     if not isinstance(x, Value):
         return np.exp(x)
-    # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
-    power, magic = x * math.log2(math.e), 1.5 * 2**23 + 127
-    whole = power + magic
-    return _polynomial(power - (whole - magic), EXP2) * (whole.cast("bitcast", "i32") << 23).cast(
-        "bitcast", "float"
-    )
+    power = x * math.log2(math.e)
+    whole = power + ROUNDER
+    return _polynomial(power - (whole - ROUNDER), EXP2) * power_of_two(whole)
 
 
 def _logistic_tail(a: X) -> X:

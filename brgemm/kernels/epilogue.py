@@ -50,6 +50,14 @@ class FinishArguments(Signature):
     add_size: Word
     settings: Pointer  # to FinishSettings
 
+    @classmethod
+    def call(cls, callee: Value, **arguments: Operand) -> Value:
+        """A call need not name the operands that it skips."""
+        skipped = dict.fromkeys(
+            ["scale", "bias", "mul", "ld_mul", "mul_size", "add", "ld_add", "add_size"], 0
+        )
+        return super().call(callee, **{**skipped, **arguments})
+
 
 @dataclass(frozen=True)
 class Finish(Routine):

@@ -1,15 +1,22 @@
-"""The micro-kernel that drivers call: c = init + a @ b, one register tile after another."""
+"""The micro-kernel that drivers call: c = init + the sum of a[i] @ b[i], one register tile after another."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function
-from brgemm.isa.records import Pointer, Signature, Word
+from brgemm.isa.ir import Function, Operand, Value
+from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.nest import Nest, TileShape
 from brgemm.kernels.schedules import Factors, Prefetcher
+
+
+class Hop(Struct):
+    """The bytes from one product's factors to those of the next in its batch."""
+
+    a: Word
+    b: Word
 
 
 class TileArguments(Signature):
@@ -34,6 +41,13 @@ class TileArguments(Signature):
     c_move: Word
     ahead: Pointer  # where prefetching starts
     ahead_step: Word  # how far it moves on for each step
+    hop_count: Word  # products in the batch, less one. Only a `Tile` takes more than one
+    hops: Pointer  # to that many Hops
+
+    @classmethod
+    def call(cls, callee: Value, **arguments: Operand) -> Value:
+        """A call that names no hops has a batch of one product."""
+        return super().call(callee, **{"hop_count": 0, "hops": 0, **arguments})
 
     @contextmanager
     def each_tile(self) -> Iterator[None]:
@@ -44,6 +58,21 @@ class TileArguments(Signature):
             self.b.set(self.b + self.b_move)
             self.init.set(self.init + self.init_move)
             self.c.set(self.c + self.c_move)
+
+    @contextmanager
+    def each_product(self) -> Iterator[tuple[Value, Value]]:
+        """A loop over the present tile's batch, which gives each product's a and b."""
+        f = self.f
+        a, b, left, hop = (f.variable(x) for x in (self.a, self.b, self.hop_count, self.hops))
+        again = f.variable(f.value(1, "i1"))
+        with f.repeat(again):
+            yield a.get(), b.get()
+            again.set(left > 0)
+            with f.when(again):
+                a.set(a + Hop(hop).a)
+                b.set(b + Hop(hop).b)
+                hop.set(hop + Hop.SIZE)
+                left.set(left - 1)
 
 
 @dataclass(frozen=True)
@@ -59,9 +88,10 @@ class Tile(Routine):
         nest = Nest(given.f, isa, self.shape, given.n)
         with given.each_tile():
             nest.load(given.init, given.ld_init)
-            factors = Factors(
-                a=given.a, lda=given.lda, a_run=given.a_run, b=given.b, ldb=given.ldb, b_panel=given.b_panel
-            )
-            nest.multiply(factors, given.k, prefetcher)
+            with given.each_product() as (a, b):
+                factors = Factors(
+                    a=a, lda=given.lda, a_run=given.a_run, b=b, ldb=given.ldb, b_panel=given.b_panel
+                )
+                nest.multiply(factors, given.k, prefetcher)
             nest.store(given.c, given.ldc)
         return given.f

@@ -1,0 +1,146 @@
+"""From the arguments of `attention` to a checked call."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from brgemm import arrays
+from brgemm.arrays import Array
+from brgemm.errors import InvalidArgumentError, invalid, real
+from brgemm.isa.capabilities import FLOATS
+from brgemm.kernels.activations import FLOAT32_MAX
+from brgemm.kernels.attention import FEATURES, HEADS, POSITIONS
+from brgemm.primitives.staged import check_out, read_floats
+from brgemm.runtime.operands import MOST_AXES
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a plan depends on, but for the number of keys."""
+
+    heads: int  # of the result, over the whole batch
+    group: int  # heads that share their keys and values
+    queries: int
+    depth: int
+    value_depth: int
+    q: str  # types
+    k: str
+    v: str
+    mask: str | None
+    causal: bool
+    scale: float
+
+    @property
+    def types(self) -> set[str]:
+        return {self.q, self.k, self.v, self.mask or self.q}
+
+    @property
+    def multiply_adds_a_key(self) -> int:
+        return self.heads * self.queries * (self.depth + self.value_depth)
+
+    def seen(self, keys: int) -> int:
+        """How many of the keys any query sees."""
+        return min(keys, self.queries) if self.causal else keys
+
+    def __str__(self) -> str:
+        notes = [f"{self.mask} mask"] * bool(self.mask) + ["causal"] * self.causal
+        sizes = f"{self.heads} heads in groups of {self.group}, {self.queries} queries, depth {self.depth}"
+        return ", ".join([sizes, self.q, *notes])
+
+
+@dataclass(frozen=True)
+class Call:
+    problem: Problem
+    q: Array
+    k: Array
+    v: Array
+    mask: Array | None
+    out: Array | None
+    shape: tuple[int, ...]  # of the result, which has q's type
+
+    @property
+    def keys(self) -> int:
+        return int(self.k.shape[POSITIONS])
+
+
+def check_call(q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: object, out: Any) -> Call:
+    list_type = arrays.float_type(q, k, v) if any(isinstance(x, list | tuple) for x in (q, k, v)) else None
+    q, k, v = (_read(name, value, list_type) for name, value in (("q", q), ("k", k), ("v", v)))
+    depth, keys = q.shape[FEATURES], k.shape[POSITIONS]
+    if k.shape[FEATURES] != depth or not depth:
+        raise InvalidArgumentError(
+            f"q is {q.shape} and k is {k.shape}: their last sizes must be equal, and not 0"
+        )
+    if v.shape[POSITIONS] != keys:
+        raise InvalidArgumentError(
+            f"k is {k.shape} and v is {v.shape}: they must hold as many keys as values"
+        )
+    if not isinstance(causal, numbers.Real | np.bool_) or causal not in (False, True):
+        raise invalid("causal", causal, "must be True or False")
+    factor = 1 / math.sqrt(depth) if scale is None else real("scale", scale)
+    if abs(factor) > FLOAT32_MAX:
+        raise invalid("scale", scale, "must be finite in float32")
+
+    leading, group = _leading_axes(q, k, v)
+    shape = (*leading, q.shape[POSITIONS], v.shape[FEATURES])
+    if mask is not None:
+        mask = _read_mask(mask, (*shape[:-1], keys), exact=np.float64 in (q.dtype, k.dtype, v.dtype))
+    problem = Problem(
+        heads=math.prod(leading),
+        group=group,
+        queries=shape[POSITIONS],
+        depth=depth,
+        value_depth=shape[FEATURES],
+        q=arrays.type_name(q.dtype),
+        k=arrays.type_name(k.dtype),
+        v=arrays.type_name(v.dtype),
+        mask=None if mask is None else arrays.type_name(mask.dtype),
+        causal=bool(causal),
+        scale=factor,
+    )
+    return Call(problem, q, k, v, mask, None if out is None else check_out(out, shape, q.dtype), shape)
+
+
+def _read(name: str, value: Any, list_type: np.dtype[Any] | None) -> Array:
+    array = read_floats(name, value, list_type)
+    if not -POSITIONS <= array.ndim <= MOST_AXES:
+        raise invalid(f"the shape of {name}", array.shape, f"must have from 2 to {MOST_AXES} dimensions")
+    return array
+
+
+def _leading_axes(q: Array, k: Array, v: Array) -> tuple[tuple[int, ...], int]:
+    """The result's batch axes and its heads, if it has any; and how many heads share both keys and values."""
+    shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
+    try:
+        batch = np.broadcast_shapes(*(x.shape[:HEADS] for x in (q, k, v)))
+    except ValueError:
+        raise InvalidArgumentError(f"{shapes}: the sizes before the heads must broadcast") from None
+    if max(q.ndim, k.ndim, v.ndim) < -HEADS:
+        return (), 1
+    heads, *shared = (x.shape[HEADS] if x.ndim >= -HEADS else 1 for x in (q, k, v))
+    if heads == 1:
+        heads = max(shared) if all(shared) else 0
+    if heads and any(not count or heads % count for count in shared):
+        raise InvalidArgumentError(f"{shapes}: the heads of k and of v must each divide the {heads} heads")
+    return (*batch, heads), math.gcd(*(heads // count for count in shared)) if heads else 1
+
+
+def _read_mask(value: Any, scores: tuple[int, ...], *, exact: bool) -> Array:
+    """A float64 mask is narrowed, unless the arithmetic is `exact`, in float64 too."""
+    mask = arrays.read("mask", value)
+    type = arrays.type_name(mask.dtype)
+    if type not in ("bool", *FLOATS, "float64"):
+        raise invalid(
+            "the type of mask", type, "must be bool, where True lets a key be seen, or a float to add"
+        )
+    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.ndim > len(scores) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise invalid("the shape of mask", mask.shape, f"must broadcast to {scores}")
+    if type != "float64" or exact:
+        return mask
+    # Broadcast axes stay unexpanded, and a finite value stays finite.
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.strides)]
+    return np.where(np.isinf(mask), mask, np.clip(mask, -FLOAT32_MAX, FLOAT32_MAX)).astype(np.float32)

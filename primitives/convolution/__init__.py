@@ -1,0 +1,1 @@
+"""Convolutions. In call order: layer, filters, checks, plan, fallback."""

@@ -1,0 +1,214 @@
+"""What convolution and attention share. Both stage their operands as float32, and run the float32 tiles."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from brgemm import arrays
+from brgemm.arrays import Array
+from brgemm.errors import ExecutionError, UnsupportedError, choice, invalid
+from brgemm.integers import ceil_div, round_up
+from brgemm.isa.capabilities import FLOATS, TABLE, Way, way_for
+from brgemm.isa.targets import LINE, MAX_ROWS, Target
+from brgemm.jit.routine import Routine
+from brgemm.kernels.nest import TileShape, edge
+from brgemm.kernels.product import product_for
+from brgemm.kernels.strips import StripTiles, Tiles
+from brgemm.kernels.tile import Tile
+from brgemm.primitives.gemm.dispatch import ATTEMPTS, tolerate
+from brgemm.primitives.gemm.options import Options
+from brgemm.runtime import fallbacks
+from brgemm.runtime.fallbacks import Fallback
+from brgemm.runtime.job import Arrays, Job
+
+T = TypeVar("T")
+SCRATCH_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a convolution or attention would run. Printing it shows the tile and the blocks too.
+
+    Attributes:
+        problem: The sizes and types, in words.
+        impl: "jit" or "numpy".
+        target: The target's name.
+        threads: How many would work.
+        scratch: The bytes that each of them would use.
+        reason: Why NumPy would do the work. Empty if it would not.
+    """
+
+    problem: str
+    impl: str
+    target: str
+    threads: int = 1
+    scratch: int = 0
+    reason: str = ""
+    details: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        lines = {"problem": self.problem, "impl": self.impl, "target": self.target, **self.details}
+        if self.reason:
+            lines["reason"] = self.reason
+        else:
+            lines |= {"threads": str(self.threads), "scratch": f"{self.scratch:,} bytes a thread"}
+        return "\n".join(f"{name:9}{text}" for name, text in lines.items())
+
+
+def check_options(*, target: object, threads: object, impl: object, activation: object = None) -> Options:
+    forced = None if impl is None else choice("impl", impl, ("jit", "numpy"))
+    return Options.check(target=target, threads=threads, impl=forced, activation=activation)
+
+
+def read_floats(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array:
+    """A float array. A list takes `list_type`, or else float32."""
+    array = arrays.read(name, value, list_type or np.dtype(np.float32))
+    if (type := arrays.type_name(array.dtype)) not in (*FLOATS, "float64"):
+        raise invalid(f"the type of {name}", type, f"must be {', '.join(FLOATS)} or float64")
+    return array
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    array = arrays.writable("out", out)
+    if array.shape != shape:
+        raise invalid("the shape of out", array.shape, f"must be {shape}")
+    if (type := arrays.type_name(array.dtype)) != arrays.type_name(dtype):
+        raise invalid("the type of out", type, f"must be {arrays.type_name(dtype)}")
+    return array
+
+
+def kernels_can_write(out: Array) -> bool:
+    """Whether it is aligned and native, and no two of its elements share memory."""
+    reach = out.itemsize
+    for stride, size in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return False
+        reach += (size - 1) * stride
+    return out.dtype.isnative and out.flags.aligned
+
+
+def shortcut_operands(given: Iterable[Any], checked: Arrays) -> list[Array | None] | None:
+    """The operands as a repeated call would present them; or None if checking copied one of the ndarrays."""
+    operands: list[Array | None] = []
+    for raw, view in zip(given, checked, strict=True):
+        if type(raw) is np.ndarray and not np.may_share_memory(raw, view):
+            return None
+        operands.append(raw if type(raw) is np.ndarray else view)
+    return operands
+
+
+def with_kernels(options: Options, types: Collection[str], make: Callable[[Way], T]) -> T | Fallback:
+    """What `make` gives, if the target can stage all the `types` and has the code; else why it has not."""
+    if options.impl == "numpy":
+        return Fallback("numpy was chosen by impl=", requested=True)
+    neediest = next((type for type in ("float64", "float16") if type in types), "float32")
+    try:
+        return make(way_for(options.target, neediest, neediest))
+    except UnsupportedError as error:
+        return Fallback(tolerate(error, options, neediest, neediest), options.numpy_requested)
+
+
+def run_fresh(find_job: Callable[[], Job | Fallback], operands: Arrays, multiply_adds: int) -> bool:
+    """Run generated code into a new array. False, with nothing done, if the caller must use NumPy instead."""
+    # A new array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
+    for _ in range(ATTEMPTS):
+        job = find_job()
+        if isinstance(job, Fallback):
+            fallbacks.note(job, multiply_adds)
+            return False
+        if job(operands):
+            return True
+    raise ExecutionError("the driver refused its operands")
+
+
+def whole_tile(target: Target, operand: str = "float32") -> TileShape:
+    """The tallest tile of one panel, as layers use it."""
+    tuning, product = target.tuning, product_for(operand, operand, operand)
+    rows = min(
+        tuning.rows, target.isa.tile_rows(tuning.vectors, tuning.lmul, product.temporaries(target.isa))
+    )
+    return TileShape(rows, tuning.vectors, tuning.lmul, tuning.vectors, tuning.unroll, product)
+
+
+def tail_tile(target: Target, columns: int, operand: str = "float32") -> TileShape:
+    """For fewer columns than a panel's. Where ragged ends are free, its spare registers hold more rows."""
+    tail = edge(whole_tile(target, operand), target.isa, columns)
+    if not target.isa.backend.free_tails:
+        return tail
+    return replace(tail, rows=max(tail.rows, min(MAX_ROWS, target.isa.tile_rows(tail.vectors, tail.lmul))))
+
+
+@dataclass(frozen=True)
+class TileChoice:
+    """The micro-kernels of a job, by height."""
+
+    width: int
+    whole: dict[int, Tile]
+    tail: dict[int, Tile]
+
+    @classmethod
+    def of(
+        cls,
+        target: Target,
+        columns: Collection[int],
+        heights: Callable[[int], Iterable[int]],
+        operand: str = "float32",
+    ) -> "TileChoice":
+        """For matrices with these numbers of columns. `heights` lists those in use, given the tallest."""
+
+        def by_height(shape: TileShape) -> dict[int, Tile]:
+            return {height: Tile(replace(shape, rows=height)) for height in heights(shape.rows)}
+
+        rest = max(count % target.panel for count in columns)
+        return cls(
+            width=target.panel,
+            whole=by_height(whole_tile(target, operand)) if max(columns) >= target.panel else {},
+            tail=by_height(tail_tile(target, rest, operand)) if rest else {},
+        )
+
+    @property
+    def routines(self) -> list[Routine]:
+        return [*self.whole.values(), *self.tail.values()]
+
+    def pack(self, address: Callable[[Routine], int]) -> bytes:
+        def tiles(kernels: dict[int, Tile]) -> bytes:
+            by_height = [
+                address(kernels[height]) if height in kernels else 0 for height in range(MAX_ROWS + 1)
+            ]
+            return Tiles.pack(by_height=by_height, tallest=max(kernels, default=0))
+
+        return StripTiles.pack(width=self.width, whole=tiles(self.whole), tail=tiles(self.tail))
+
+    def __str__(self) -> str:
+        kernels = self.whole or self.tail
+        shape = kernels[max(kernels)].shape
+        return f"up to {shape.rows} x {self.width}, LMUL {shape.lmul}"
+
+
+def every_tile(target: Target, operand: str = "float32") -> set[Routine]:
+    """All that any `TileChoice` can hold."""
+    lanes = target.isa.lanes
+    widths = [*range(1, target.panel, lanes), *range(lanes, target.panel + 1, lanes)]
+    choices = (TileChoice.of(target, [width], lambda most: range(1, most + 1), operand) for width in widths)
+    return {routine for choice in choices for routine in choice.routines}
+
+
+def float_types(target: Target) -> list[str]:
+    """Those that the target can stage."""
+    return [type for type in FLOATS if TABLE[type, type].on(target).way]
+
+
+def lay_out(**sizes: int) -> tuple[dict[str, int], int]:
+    """The offset of each part of a thread's scratch, and their size in all."""
+    offsets, end = {}, 0
+    for name, size in sizes.items():
+        offsets[name] = end
+        end += round_up(size, SCRATCH_ALIGNMENT)
+    return offsets, end
+
+
+def odd_lines(size: int) -> int:
+    """A pitch for rows of `size` bytes that spreads them over all of a cache's sets."""
+    return (ceil_div(size, LINE) | 1) * LINE
