@@ -1,15 +1,20 @@
-"""Wall time and accuracy of MiniLM on this machine, stock ONNX Runtime against OnnxSession.
+"""Stock ONNX Runtime against OnnxSession on this machine: MiniLM, ResNet-18 and a Piper voice.
 
-    python bench/onnx_models.py [--only speed|accuracy] [--threads 1 2] [--rounds 7]
+    python bench/onnx_models.py [--only speed|accuracy|memory] [--threads 1 2] [--rounds 7]
 
 The models are downloaded from Hugging Face. The two sessions take turns, so that they meet the same noise,
-and each figure is the median of its rounds.
+and each time is that of the best round.
 """
 
 import argparse
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -22,6 +27,7 @@ from brgemm import OnnxSession
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 FILES = {"f32": "model", "quantised": "model_quantized"}
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 TOKENS = (1, 16, 64, 256)
 TURN_SECONDS = 0.25
 SETTLE_SECONDS = 0.1  # for the stock session's idle threads to stop spinning
@@ -33,10 +39,10 @@ def download(file):
     return hf_hub_download(MINILM, f"onnx/{file}.onnx")
 
 
-def sessions(file, threads):
+def sessions(path, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    ours = OnnxSession(path := download(file), threads=threads)
+    ours = OnnxSession(path, options)
     if not ours.report.taken:
         raise SystemExit(f"no layer has a kernel on {brgemm.host()}")
     return onnxruntime.InferenceSession(path, options), ours
@@ -44,6 +50,34 @@ def sessions(file, threads):
 
 def feeds_for(ids, mask):
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def minilm_feeds(tokens):
+    ids = np.arange(tokens)[None] + 1000
+    return feeds_for(ids, np.ones_like(ids))
+
+
+def resnet18(folder):
+    """Its path, and an image of noise."""
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("onnx_files.py"), folder, "resnet18"], check=True
+    )
+    return f"{folder}/resnet18.onnx", {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), "f")}
+
+
+def piper():
+    """Its path, and 60 random phonemes. The two scales of its noise are 0, so that runs can be compared."""
+    phonemes = np.random.default_rng(0).integers(1, 100, (1, 60))
+    feeds = {"input": phonemes, "input_lengths": np.array([60]), "scales": np.array([0, 1, 0], np.float32)}
+    return hf_hub_download(*PIPER), feeds
+
+
+def agreement(path, feeds, threads=None):
+    """The largest difference over the largest result, and the share of the multiply-adds that was taken."""
+    stock, ours = onnxruntime.InferenceSession(path), OnnxSession(path, threads=threads)
+    expected, actual = stock.run(None, feeds)[0], ours.run(None, feeds)[0]
+    assert ours.report.share_of == "multiply-adds"
+    return abs(actual - expected).max() / abs(expected).max(), ours.report.share
 
 
 def accuracy(stock, ours):
@@ -56,7 +90,7 @@ def accuracy(stock, ours):
     batch = tokenizer.encode_batch(SENTENCES)
     feeds = feeds_for(np.array([x.ids for x in batch]), np.array([x.attention_mask for x in batch]))
     a, b = (session.run(None, feeds)[0].astype(np.float64) for session in (stock, ours))
-    cosine = np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b))
+    cosine = (a * b).sum(axis=-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
     return abs(a - b)[feeds["attention_mask"] == 1].max(), abs(a - b).max(), cosine.min()
 
 
@@ -73,38 +107,76 @@ def race(calls, rounds):
                 call()
                 times.append(time.perf_counter() - start)
             medians.append(statistics.median(times))
-    return [1e3 * statistics.median(medians) for medians in turns]
+    return [1e3 * min(medians) for medians in turns]
 
 
-def speed(thread_counts, rounds):
-    print(f"{'':30} threads  stock ms  OnnxSession ms  speed-up")
-    for kind, file in FILES.items():
+def speed(models, thread_counts, rounds):
+    print(f"{'':30} threads  stock ms  OnnxSession ms  over stock")
+    for name, (path, usual_feeds) in models.items():
+        cases = {name: usual_feeds}
+        if name.startswith("MiniLM"):
+            cases = {f"{name}, {tokens} tokens": minilm_feeds(tokens) for tokens in TOKENS}
         for threads in thread_counts:
-            pair = sessions(file, threads)
-            for tokens in TOKENS:
-                ids = np.arange(tokens)[None] + 1000
-                feeds = feeds_for(ids, np.ones_like(ids))
+            pair = sessions(path, threads)
+            for case, feeds in cases.items():
                 stock, ours = race([partial(session.run, None, feeds) for session in pair], rounds)
-                case = f"MiniLM {kind}, {tokens} tokens"
-                print(f"{case:30} {threads:7} {stock:9.2f} {ours:15.2f} {stock / ours:8.2f}x", flush=True)
+                print(f"{case:30} {threads:7} {stock:9.2f} {ours:15.2f} {ours / stock:11.2f}", flush=True)
+
+
+PEAK = """
+import re, sys, numpy, {module}
+session, feeds = {module}.{name}(sys.argv[1]), dict(numpy.load(sys.argv[2]))
+session.run(None, feeds), session.run(None, feeds)
+print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024)
+"""
+
+
+def memory(models, folder):
+    """The peak of a process that loads a model and runs it twice. Our second finds its kernels on disk."""
+    print(f"{'peak MiB':20}  stock  OnnxSession, first and second process")
+    for model, (path, feeds) in models.items():
+        np.savez(saved := f"{folder}/feeds.npz", **feeds)
+        environment = {**os.environ, "BRGEMM_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+        subjects = [("onnxruntime", "InferenceSession"), *2 * [("brgemm", "OnnxSession")]]
+        commands = (
+            [sys.executable, "-c", PEAK.format(module=module, name=name), path, saved]
+            for module, name in subjects
+        )
+        stock, first, second = (
+            float(subprocess.check_output(command, env=environment)) for command in commands
+        )
+        ours = (f"{peak:6.0f} ({peak / stock:.2f}x)" for peak in (first, second))
+        print(f"{model:20} {stock:6.0f}", *ours)
+
+
+def report_accuracy(models, threads):
+    for name, (path, feeds) in models.items():
+        relative, share = agreement(path, feeds, threads)
+        print(f"{name}: {share:.1%} of the multiply-adds taken, relative difference {relative:.1e}")
+        if name.startswith("MiniLM"):
+            difference, padded, cosine = accuracy(*sessions(path, threads))
+            print(f"    on text: largest difference {difference:.1e} ({padded:.1e} with padding)", end="")
+            print(f", lowest cosine of a token {cosine:.5f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=("speed", "accuracy"))
+    parser.add_argument("--only", choices=("speed", "accuracy", "memory"))
+    parser.add_argument("--minilm", action="store_true", help="leave the other models out")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     print(f"{brgemm.host()}, ONNX Runtime {onnxruntime.__version__}")
-    if args.only != "speed":
-        for kind, file in FILES.items():
-            difference, padded, cosine = accuracy(*sessions(file, max(args.threads)))
-            print(
-                f"MiniLM {kind}: largest difference {difference:.1e} ({padded:.2e} with padding), "
-                f"lowest cosine of a token {cosine:.5f}"
-            )
-    if args.only != "accuracy":
-        speed(args.threads, args.rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        models = {f"MiniLM {kind}": (download(file), minilm_feeds(64)) for kind, file in FILES.items()}
+        if not args.minilm:
+            models |= {"ResNet-18": resnet18(folder), "Piper": piper()}
+        if args.only in (None, "accuracy"):
+            report_accuracy(models, max(args.threads))
+        if args.only in (None, "memory"):
+            memory(models, folder)
+        if args.only in (None, "speed"):
+            speed(models, args.threads, args.rounds)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx.steps import Context
 from brgemm.frontends.onnx.weights import Weights
+from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.layer import InnerProduct
 
 T = TypeVar("T")
@@ -28,7 +29,9 @@ def shared(context: Context, key: Hashable, make: Callable[..., T], trial: Array
         except InvalidArgumentError as error:  # ONNX Runtime may still have an answer
             raise UnsupportedError(str(error)) from error
         if plan.impl == "numpy" and trial.size and layer.nbytes:
-            raise UnsupportedError(next(iter(plan.declined.values())))
+            raise UnsupportedError(
+                next(iter(plan.declined.values())) if isinstance(plan, Plan) else plan.reason
+            )
         context.layers[key] = layer
     result: T = context.layers[key]
     return result

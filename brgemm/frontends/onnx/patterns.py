@@ -8,7 +8,18 @@ from typing import TypeAlias
 import numpy as np
 
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx import activations, glue, integers, norms, partition, products, rows
+from brgemm.frontends.onnx import (
+    activations,
+    attention,
+    attention_nodes,
+    convolutions,
+    glue,
+    integers,
+    norms,
+    partition,
+    products,
+    rows,
+)
 from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.node import Node
 from brgemm.frontends.onnx.steps import Context, Settings, Spelling, Step
@@ -17,7 +28,7 @@ from brgemm.frontends.onnx.steps import Context, Settings, Spelling, Step
 Pattern: TypeAlias = Callable[[Context, Node], list[Step]]
 
 # Declared as expressions, so they are found from their last node.
-ENDS: list[Pattern] = [norms.spelt_out]
+ENDS: list[Pattern] = [attention.spelt_out, norms.spelt_out]
 # Found from their first node, and take in what follows it.
 STARTS: dict[str, Pattern] = {
     "MatMul": products.matmul,
@@ -30,6 +41,13 @@ STARTS: dict[str, Pattern] = {
     "com.microsoft.MatMulIntegerToFloat": integers.matmul_integer_to_float,
     "com.microsoft.DynamicQuantizeMatMul": integers.dynamic_quantize_matmul,
     "com.microsoft.QGemm": integers.qlinear_matmul,
+    "Conv": convolutions.convolution,
+    "ConvTranspose": convolutions.transposed,
+    "com.microsoft.FusedConv": convolutions.convolution,
+    "Attention": attention_nodes.standard,
+    "com.microsoft.Attention": attention_nodes.with_projection,
+    "com.microsoft.MultiHeadAttention": attention_nodes.multi_head,
+    "com.microsoft.GroupQueryAttention": attention_nodes.grouped,
     **dict.fromkeys(norms.NODES, norms.one_node),
     **dict.fromkeys(norms.WITH_SKIP, norms.with_skip),
     "QuantizeLinear": integers.quantize_linear,

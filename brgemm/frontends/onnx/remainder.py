@@ -4,6 +4,7 @@ A session always has its own, so a light cut gets a session with neither. The he
 they are the branches of a tree of If nodes, and each run picks one.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -17,6 +18,7 @@ from google.protobuf.message import EncodeError  # type: ignore[import-untyped, 
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
+from brgemm import log
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx import options
@@ -123,8 +125,7 @@ class Remainder:
     def _open(self, model: onnx.ModelProto, large: Iterable[str], threads: int) -> Any:
         settings, source = options.copy(self._options, threads), self._graph.model
         if threads == 1:
-            settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
-            settings.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+            _light(settings)
         # A spinning pool would take the cores from the next step.
         for key, value in {options.SPINNING: "0", options.DATA_FOLDER: str(source.folder)}.items():
             if not options.entry(settings, key):
@@ -196,6 +197,40 @@ def _constant(name: str, value: Array) -> onnx.NodeProto:
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
 
 
+def on_demand(
+    graph: Graph, nodes: Sequence[Node], reads: Sequence[str], writes: Sequence[str]
+) -> Callable[..., Any]:
+    """Runs nodes that a step stands for, on operands that it cannot take. The session opens on first use."""
+    model, given = graph.model.emptied(), [name for name in dict.fromkeys(reads) if name]
+    made = {name for node in nodes for name in node.writes}
+    others = {name for node in nodes for name in node.reads}.difference(made, given)
+    model.graph.node.extend(node.proto for node in nodes)
+    model.graph.input.extend(
+        onnx.ValueInfoProto(name=name, type=graph.types[name].portable) for name in given
+    )
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in writes)
+    for name in others:  # the numbers in a pattern
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(graph.constant(name)), name))
+    data, description = model.SerializeToString(), nodes[-1].name
+
+    @functools.cache
+    def session() -> Any:
+        log.info("ONNX Runtime runs %s, for operands that no kernel takes", description)
+        return _session(data, _light(options.copy(None, threads=1)))
+
+    def run(*operands: Array) -> Any:
+        feeds = dict(zip(reads, operands, strict=True))
+        return _run(session(), {}, given, writes, None, *(feeds[name] for name in given))
+
+    return run
+
+
+def _light(settings: Any) -> Any:
+    settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
+    settings.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+    return settings
+
+
 def whole(model: Model, given: Any, threads: int) -> Callable[..., list[Any]]:
     """The `run` of a stock session."""
     lacks_folder = (
@@ -208,7 +243,7 @@ def whole(model: Model, given: Any, threads: int) -> Callable[..., list[Any]]:
     return partial(_run_whole, _session(model.path or model.proto, given))
 
 
-def _session(model: onnx.ModelProto | Path, settings: Any) -> Any:
+def _session(model: onnx.ModelProto | Path | bytes, settings: Any) -> Any:
     try:
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         return onnxruntime.InferenceSession(source, settings, providers=[options.CPU])

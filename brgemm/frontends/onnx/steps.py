@@ -91,7 +91,7 @@ class Chain:
         return spelling.activation
 
     def step(
-        self, what: str, depth: int, reads: tuple[str, ...], run: Callable[..., Any], **sides: int
+        self, what: str, depth: float, reads: tuple[str, ...], run: Callable[..., Any], **sides: int
     ) -> Step:
         """`depth` is the number of multiply-adds for each element of the result."""
         what = f"{self.nodes[0].proto.op_type}, {what}"

@@ -11,6 +11,8 @@ from brgemm.frontends.onnx.node import Node
 from brgemm.frontends.onnx.patterns import Findings
 from brgemm.frontends.report import Fusion, Left, Report, Taken
 
+MOVING = (*glue.OPERATORS, "Pad")  # operators that do no work worth a row, whatever constants they read
+
 
 def describe(findings: Findings) -> Report:
     graph = findings.context.graph
@@ -55,7 +57,7 @@ def _left(graph: Graph, reasons: Mapping[Node, str], taken: Collection[Node]) ->
             yield Left(node.name, reasons[node])
         elif inside := products_within(graph, node):
             yield from (Left(inner.name, f"it is inside the {node.op} {node.name}") for inner in inside)
-        elif is_product(node) or (node.op not in glue.OPERATORS and _count_weights(graph, node)):
+        elif is_product(node) or (node.op not in MOVING and _count_weights(graph, node)):
             yield Left(node.name, f"no pattern starts with {node.op}")
 
 

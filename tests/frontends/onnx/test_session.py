@@ -300,16 +300,25 @@ def test_bad_arguments(tmp_path):
         OnnxSession(model_of("y = Neg(x)"), "z80")
 
 
+@pytest.fixture
+def bench():
+    return runpy.run_path(ROOT / "bench/onnx_models.py")
+
+
 @pytest.mark.download
 @pytest.mark.parametrize("file", ["model", "model_quantized"])
-def test_minilm(file, remainder):
-    bench = runpy.run_path(ROOT / "bench/onnx_models.py")
+def test_minilm(file, bench, remainder):
     path = bench["download"](file)
     session = OnnxSession(path)
     difference, _, cosine = bench["accuracy"](onnxruntime.InferenceSession(path), session)
     assert cosine > 0.99
     assert file != "model" or difference < 1e-4
-    operators = [op for ops in remainder for op in ops]
-    assert len(session.report.taken) == 36
-    assert sum(op in PRODUCTS for op in operators) == 12  # attention's
-    assert file != "model" or "Erf" not in operators
+    assert (session.report.share, remainder) == (1, [])
+
+
+@pytest.mark.download
+def test_a_cnn_and_a_voice(bench, tmp_path):
+    for path, feeds in (bench["resnet18"](tmp_path), bench["piper"]()):
+        difference, share = bench["agreement"](path, feeds)
+        assert difference < 1e-3
+        assert share > 0.95

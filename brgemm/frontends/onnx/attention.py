@@ -1,0 +1,170 @@
+"""Attention as exporters spell it out, and the call that every form of it comes down to."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from brgemm.arrays import Array
+from brgemm.errors import InvalidArgumentError, UnsupportedError
+from brgemm.frontends.onnx import remainder, rows
+from brgemm.frontends.onnx.expressions import AnyOf, Expression, Named, match_at
+from brgemm.frontends.onnx.graph import Graph
+from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.steps import Context, Step
+from brgemm.primitives.attention.function import attention, explain_attention
+
+FUSED = "com.microsoft.FusedMatMul"
+HIDDEN = -1e30  # any score plus this is this, so filling with it is adding it
+MODERATE = 2.0**20  # factors within this of 1 can be multiplied together in any order
+
+
+def kernel(context: Context, dtype: np.dtype[Any]) -> Callable[..., Array]:
+    """`attention`, with the session's settings. Raises UnsupportedError if there is no kernel."""
+    threads, target = context.settings.threads, context.settings.target
+
+    def attend(
+        q: Array, k: Array, v: Array, mask: Array | None, scale: float | None, causal: bool = False
+    ) -> Array:
+        out = None
+        if (
+            q.ndim == 4
+        ):  # with the tokens outside the heads, the Transpose and the Reshape after it copy nothing
+            batch, heads, queries, _ = q.shape
+            out = np.empty((batch, queries, heads, v.shape[-1]), dtype).swapaxes(1, 2)
+        return attention(q, k, v, mask, causal=causal, scale=scale, out=out, threads=threads, target=target)
+
+    one = np.ones((1, 1), dtype)
+    if reason := explain_attention(one, one, one, threads=threads, target=target).reason:
+        raise UnsupportedError(reason)
+    return attend
+
+
+def _is_factor(graph: Graph, name: str) -> bool:
+    """A constant, or a scalar that comes from shapes, as the root of the depth does."""
+    if name in graph.sizes:
+        return graph.shape(name) in ((), (1,), (None,))
+    value = graph.scalar(name)
+    return value is not None and 1 / MODERATE < abs(float(value)) < MODERATE
+
+
+def _hides(graph: Graph, name: str) -> bool:
+    value = graph.constant(name)
+    return value is not None and value.size == 1 and value.ndim < 2 and value.item() <= HIDDEN
+
+
+def _scaled(x: Expression, name: str) -> Expression:
+    return AnyOf(
+        ("Mul", x, Named(f"{name} times", _is_factor)), ("Div", x, Named(f"{name} over", _is_factor)), x
+    )
+
+
+def _masked(x: Expression, name: str) -> Expression:
+    filler = Named(f"{name} filler", _hides)
+    return AnyOf(
+        ("Add", x, f"{name} added"),
+        ("Where", f"{name} hidden", filler, x),
+        ("Where", f"{name} seen", x, filler),
+        x,
+    )
+
+
+FACTORS, MASKS = ("q", "k", "scores"), ("first", "second")
+_PRODUCT = AnyOf(*((op, _scaled("q", "q"), _scaled("k", "k")) for op in ("MatMul", FUSED)))
+_WEIGHTS = ("Softmax", _masked(_masked(_scaled(_PRODUCT, "scores"), "first"), "second"))
+# PyTorch gives zeros for a row that is fully masked, as `attention` does.
+SPELLING = ("MatMul", AnyOf(_WEIGHTS, ("Where", ("IsNaN", _WEIGHTS), 0.0, _WEIGHTS)), "v")
+
+
+def spelt_out(context: Context, last: Node) -> list[Step]:
+    graph = context.graph
+    if not (match := match_at(graph, SPELLING, last)):
+        return []
+    product, softmax = match.node("MatMul", FUSED), match.node("Softmax")
+    if any(product.attribute(name) for name in ("transA", "transBatchA", "transBatchB")):
+        return []
+    axis, rank = rows.softmax_axis(graph, softmax), len(graph.shape(softmax.input(0)))
+    # Where the rank is not known, each run checks it.
+    if axis not in ((-1, rank - 1) if rank else (-1, 2, 3)):
+        return []
+    dtype = rows.float_type(graph, match.values["q"])
+    reads, writes = tuple(match.values.values()), last.writes
+    run = _Spelt(
+        roles=tuple(match.values),
+        attend=kernel(context, dtype),
+        stock=remainder.on_demand(graph, match.nodes, reads, writes),
+        alpha=product.attribute("alpha", 1.0),
+        transposed=not product.attribute("transB"),
+        axis=axis,
+    )
+    nodes = [product, *(node for node in match.nodes if node is not product)]
+    return [Step(nodes, reads, writes, run, f"spelt out, attention, {dtype}", count=run.count)]
+
+
+class _Spelt:
+    """Runs a match, given the values that its `roles` name. ONNX Runtime gets any shapes that are odd."""
+
+    def __init__(
+        self,
+        roles: Sequence[str],
+        attend: Callable[..., Array],
+        stock: Callable[..., Array],
+        alpha: float,
+        transposed: bool,
+        axis: int,
+    ) -> None:
+        self._attend, self._stock = attend, stock
+        self._alpha, self._transposed, self._axis = alpha, transposed, axis
+        place = {role: index for index, role in enumerate(roles)}
+        self._q, self._k, self._v = place["q"], place["k"], place["v"]
+        self._factors = [  # each with its power
+            (place[role], power)
+            for name in FACTORS
+            for role, power in ((f"{name} times", 1), (f"{name} over", -1))
+            if role in place
+        ]
+        self._masks = [  # each with its kind, and any filler
+            (place[f"{name} {kind}"], kind, place.get(f"{name} filler"))
+            for name in MASKS
+            for kind in ("added", "hidden", "seen")
+            if f"{name} {kind}" in place
+        ]
+
+    def __call__(self, *operands: Array) -> Array:
+        q, k, v = operands[self._q], operands[self._k], operands[self._v]
+        scale, mask = self._scale(operands), self._mask(operands) if self._masks else None
+        ranks = q.ndim, k.ndim, v.ndim
+        # `attention` would share out fewer heads of k among q's, where MatMul refuses them.
+        heads = {x.shape[-3] for x in (q, k, v) if x.ndim > 2} - {1}
+        if scale is not None and min(ranks) > 1 and self._axis in (-1, max(ranks) - 1) and len(heads) < 2:
+            with suppress(InvalidArgumentError):
+                return self._attend(q, k.swapaxes(-1, -2) if self._transposed else k, v, mask, scale)
+        return self._stock(*operands)
+
+    def _scale(self, operands: Sequence[Array]) -> float | None:
+        """None unless the factors are plain numbers."""
+        scale = self._alpha
+        for place, power in self._factors:
+            if operands[place].shape not in ((), (1,)) or not (factor := operands[place].item()):
+                return None
+            scale *= factor**power
+        return scale if math.isfinite(scale) else None
+
+    def _mask(self, operands: Sequence[Array]) -> Array | None:
+        """The masks as one that is added."""
+        total = None
+        for place, kind, filler_place in self._masks:
+            mask = operands[place]
+            if filler_place is None:
+                total = mask if total is None else total + mask
+                continue
+            filler = operands[filler_place]
+            kept = np.zeros_like(filler) if total is None else total
+            total = np.where(mask, kept, filler) if kind == "seen" else np.where(mask, filler, kept)
+        return total
+
+    def count(self, result: Array, *operands: Array) -> float:
+        q, v = operands[self._q], operands[self._v]
+        return int(v.shape[-2:][0]) * (q.size + result.size)

@@ -1,0 +1,100 @@
+"""Convolutions, against stock ONNX Runtime and ONNX's own cases."""
+
+import numpy as np
+import pytest
+from graphs import compare, fused, model_of, node_cases, run_node_case
+from support import BOTH, floats, ints, needs_kernels
+
+pytestmark = needs_kernels
+IMAGE = "(float[n, 4, h, k] x) => (float[] y)"
+IMAGES = {"x": floats(2, 4, 7, 6)}, {"x": floats(1, 6, 9, 4).transpose(0, 3, 1, 2)}
+
+
+def conv_model(body, signature=IMAGE, **constants):
+    return model_of(body, signature, **{"w": floats(4, 4, 3, 3) / 4, "b": floats(4), **constants})
+
+
+@pytest.mark.parametrize("case", node_cases("conv"))
+def test_onnx_node_case(case, remainder):
+    assert run_node_case(case).report.taken
+    assert not remainder
+
+
+@pytest.mark.parametrize("case", node_cases("convtranspose"))
+def test_onnx_node_case_of_a_transposed_one(case, remainder):
+    ours = not any(word in case.name for word in ("3d", "shape", "same", "dilations", "group"))
+    assert (len(run_node_case(case).report.taken), len(remainder)) == (ours, not ours)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "weights"),
+    [
+        ("pads=[2, 0, 1, 3], strides=[2, 1], dilations=[1, 2]", (4, 4, 3, 2)),
+        ('auto_pad="SAME_UPPER"', (4, 4, 2, 3)),
+        ('auto_pad="SAME_LOWER", strides=[2, 3]', (4, 4, 3, 2)),
+        ('auto_pad="VALID", group=2', (4, 2, 1, 1)),
+    ],
+)
+def test_any_padding(attributes, weights, remainder):
+    assert compare(conv_model(f"y = Conv<{attributes}>(x, w, b)", w=floats(*weights)), *IMAGES).report.taken
+    assert not remainder
+
+
+@pytest.mark.parametrize("target", BOTH)
+@pytest.mark.parametrize(
+    ("tail", "fusions"),
+    [
+        ("r = LeakyRelu(c) y = Add(x, r)", "LeakyRelu(slope=0.01), add"),
+        ("r = Add(c, x) y = Relu(r)", "add"),
+        ("r = BatchNormalization(c, b, b, b, v) s = Add(r, column) y = Relu(s)", "batch norm, bias, relu"),
+        ("y = Add(c, larger)", "add"),
+    ],
+)
+def test_what_follows_is_fused(tail, fusions, target, remainder):
+    constants = {"v": abs(floats(4)) + 1, "column": floats(4, 1, 1), "larger": floats(3, 1, 1, 1, 1)}
+    model = conv_model(f"c = Conv<pads=[1, 1, 1, 1]>(x, w, b) {tail}", **constants)
+    assert fused(compare(model, *IMAGES, target=target)) == [fusions]
+    assert not remainder
+
+
+@pytest.mark.parametrize("activation", ['"Relu"', '"Clip", activation_params=[0.0, 0.5]'])
+@pytest.mark.parametrize("residual", ["", ", x"])
+def test_fused_conv(activation, residual, remainder):
+    node = f"com.microsoft.FusedConv<pads=[1, 1, 1, 1], activation={activation}>(x, w, b{residual})"
+    assert compare(conv_model(f"c = {node} y = Add(c, half)", half=0.5), *IMAGES).report.taken
+    assert not remainder
+
+
+@pytest.mark.parametrize(
+    ("attributes", "taps"),
+    [
+        ("strides=[8], pads=[4, 4]", 16),
+        ("strides=[3], pads=[0, 1], output_padding=[2]", 5),
+        ("strides=[4]", 2),
+    ],
+)
+def test_transposed_lines(attributes, taps, remainder):
+    body = f"c = ConvTranspose<{attributes}>(x, w, b) y = Tanh(c)"
+    model = conv_model(body, "(float[n, 3, t] x) => (float[] y)", w=floats(3, 4, taps))
+    assert fused(compare(model, {"x": floats(2, 3, 9)}, {"x": floats(1, 3, 1)})) == ["tanh"]
+    assert not remainder
+
+
+def test_a_qdq_convolution_runs_in_float():
+    body = """q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) v = DequantizeLinear<axis=0>(w, ws)
+              y = Conv(d, v, b)"""
+    model = conv_model(
+        body, w=ints(4, 4, 3, 3, dtype=np.int8), ws=abs(floats(4)) / 99, s=0.05, z=np.uint8(128)
+    )
+    assert compare(model, *IMAGES, tolerance=1e-4).report.taken
+
+
+def test_a_depthwise_one_is_left_and_counted():
+    session = compare(
+        conv_model(
+            "c = Conv<group=4>(x, each) y = Conv(c, w)", each=floats(4, 1, 1, 1), w=floats(3, 4, 1, 1)
+        ),
+        *IMAGES,
+    )
+    assert [row.reason for row in session.report.left] == ["it is depthwise"]
+    assert session.report.share == 3 / 4
