@@ -136,7 +136,7 @@ IN_ORDER = Costs(
     l2=Miss(8.4, 20),
     memory=Miss(9.5, 180),
     tlb=8,
-    thread=60_000,
+    thread=8000,
     bus=12.4,
 )
 OUT_OF_ORDER = replace(IN_ORDER, fma=0.5, load=1, transpose=5, latency=6, reduce=12, tile=10, strip=120)

@@ -104,12 +104,11 @@ class Parameters(Struct):
 
 
 class Piece(Struct):
-    """Part of the output. Its rows are given as fractions of the groups, over `row_parts`."""
+    """Part of the output. Its rows are one of `row_parts` nearly equal parts."""
 
     product: Word
     products: Word
-    row_start: Word
-    row_stop: Word
+    row_part: Word
     row_parts: Word
     column: Word
     columns: Word
@@ -124,16 +123,16 @@ class Driver(Routine):
 
 
 class _Groups:
-    """The rows, in the fewest groups that a tile can take. The first `tall` have one row more."""
+    """A piece's rows, in the fewest groups that a tile can take. The first `tall` have one row more."""
 
-    def __init__(self, rows: Value, tallest: Value) -> None:
-        self.f = rows.f
+    def __init__(self, first: Value, rows: Value, tallest: Value) -> None:
+        self.f, self.first = rows.f, first
         self.count = self.f.ceil_div(rows, tallest)
         self.short_height = rows / self.count
         self.tall = rows - self.short_height * self.count
 
     def first_row(self, group: Value) -> Value:
-        return group * self.short_height + self.f.min(group, self.tall)
+        return self.first + group * self.short_height + self.f.min(group, self.tall)
 
     def like(self, group: Value, stop: Value) -> tuple[Value, Value]:
         """The height of a group, and how many groups from there up to `stop` have that height."""
@@ -165,12 +164,15 @@ class _Loops:
             self.f.where(self.job.stacked.ne(0), 2, out.ndim), counter=self.f.variable(1)
         ) as axis:
             rows.set(rows * out.sizes[axis])
-        self.groups = _Groups(rows.get(), self.job.tallest)
+        self.rows = rows.get()
 
     def emit(self) -> None:
         share = self.share
         with share.pieces() as index:
             piece = Piece.at(self.job.address + Parameters.SIZE, index)
+            first = self.rows * piece.row_part / piece.row_parts
+            stop = self.rows * (piece.row_part + 1) / piece.row_parts
+            self.groups = _Groups(first, stop - first, self.job.tallest)
             with share.blocks(piece.products, 1) as (product, _):
                 self._product(piece, self._operands_of(piece.product + product))
 
@@ -194,9 +196,8 @@ class _Loops:
 
     def _product(self, piece: Piece, at: Operands[Value]) -> None:
         f, job, share = self.f, self.job, self.share
-        first_group = self.groups.count * piece.row_start / piece.row_parts
-        groups = self.groups.count * piece.row_stop / piece.row_parts - first_group
-        row_blocks = f.max(f.ceil_div(groups, job.block_groups), 1)
+        groups = self.groups.count
+        row_blocks = f.ceil_div(groups, job.block_groups)
         strip_columns = f.variable(0)
         with (
             share.blocks(piece.columns, job.block_columns) as (first_column, block_columns),
@@ -210,9 +211,9 @@ class _Loops:
             with f.when(strip_columns > job.tile_columns):
                 strip_columns.set(strip_columns / job.tile_columns * job.tile_columns)
             strip = _Strip(
-                first_group=first_group + group,
-                stop_group=first_group + group + block_groups,
-                row=self.groups.first_row(first_group + group),
+                first_group=group,
+                stop_group=group + block_groups,
+                row=self.groups.first_row(group),
                 column=piece.column + first_column + block_column,
                 columns=strip_columns.get(),
                 block_column=block_column,

@@ -16,8 +16,8 @@ from brgemm.kernels.packing import PackWeights, PackWeightsArguments
 from brgemm.primitives.gemm import dispatch, quantize
 from brgemm.primitives.gemm.layout import dense
 from brgemm.primitives.gemm.options import GENERATED, Options
-from brgemm.primitives.gemm.plan import offer
 from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.gemm.search import alone
 from brgemm.primitives.gemm.tiles import panels_for
 from brgemm.primitives.gemm.weights import Weights
 from brgemm.runtime import selection
@@ -72,8 +72,8 @@ def choose_impl(type: str, oc: int, ic: int, target: Target) -> str:
     problem = Problem(
         TYPICAL_MB, ic, oc, src=type, weights=type, out=type, src_stride=ic * ELEMENTS[type].size
     )
-    dot = offer(replace(problem, layouts=dense(type, oc, ic, transposed=False)), target, "dot", way)
-    packed = offer(replace(problem, layouts=(panels,)), target, "packed", way)
+    dot = alone(replace(problem, layouts=dense(type, oc, ic, transposed=False)), target, "dot", way)
+    packed = alone(replace(problem, layouts=(panels,)), target, "packed", way)
     return "dot" if dot.cycles < packed.cycles else "packed"
 
 

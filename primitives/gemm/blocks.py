@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
-from brgemm.isa.targets import Target
+from brgemm.isa.targets import MOST_PLANNED_L2, Target
 from brgemm.kernels.dot import Dot
 from brgemm.kernels.nest import SUM_BYTES
 from brgemm.primitives.gemm.layout import Columns, Panels
@@ -17,6 +17,18 @@ STREAMS = 12  # rows that a hardware prefetcher can follow at once, beside the o
 # Rows in a block. At the first of these, fetching the weights again costs a few percent.
 ROW_LIMITS = (256, 128, 64, 32, STREAMS)
 STREAMED_STEPS = 8  # few enough rows of OC-contiguous weights to stream them side by side
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one thread computes at a time, and whom it shares an L2 with."""
+
+    rows: int
+    columns: int
+    products: int = 1  # that the thread computes in a call, counting each piece as one
+    neighbours: int = 1  # threads that use the L2, this one included
+    same_src: int = 1  # of those, how many read the same src at about the same time ...
+    same_weights: int = 1  # ... and how many the same weights
 
 
 @dataclass(frozen=True)
@@ -35,49 +47,64 @@ def _even(total: int, most: float, unit: int) -> int:
     return min(total, round_up(ceil_div(total, count), unit))
 
 
-def candidates(problem: Problem, target: Target, tiling: Tiling, m: int, n: int) -> Iterator[Blocks]:
-    """For m rows and n columns."""
-    tuning, k, width = target.tuning, problem.depth, tiling.width
-    weight_bytes = ELEMENTS[tiling.operand].size if tiling.pack_weights else FORMATS[problem.format].size
-    column_bytes = k * weight_bytes
-    shallow = isinstance(tiling.tile, Dot) or width * column_bytes <= tuning.inner_bytes
-    if shallow and n > width and not tiling.pack_weights:
-        for room in (target.caches.l1 / 2, tuning.outer_bytes):
-            columns = _even(n, room / max(column_bytes, SUM_BYTES * tiling.rows), width)
-            yield Blocks(min(m, tiling.rows), columns, k, k, across=True)
-
-    for rows in dict.fromkeys(_even(m, limit, tiling.rows) for limit in ROW_LIMITS):
-        for outer, inner in _depths(problem, target, tiling, rows, weight_bytes):
-            # Sums that wait between outer K blocks get at most two L2 sizes of scratch.
-            columns = _even(n, 2 * target.caches.l2 / (SUM_BYTES * rows), width) if outer < k else n
-            yield Blocks(rows, columns, outer, inner)
-            # Or few enough columns that their weights stay in L2 for the next block of rows.
-            sums_fit = outer == k or SUM_BYTES * rows <= column_bytes
-            if rows < m and width * column_bytes <= tuning.outer_bytes and sums_fit:
-                columns = _even(n, tuning.outer_bytes / column_bytes, width)
-                yield Blocks(rows, columns, outer, inner, keep_staged=bool(tiling.pack_weights))
+def candidates(problem: Problem, target: Target, tiling: Tiling, part: Part) -> list[Blocks]:
+    return list(dict.fromkeys(_Candidates(problem, target, tiling, part).all()))
 
 
-def _depths(
-    problem: Problem, target: Target, tiling: Tiling, rows: int, weight_bytes: float
-) -> Iterator[tuple[int, int]]:
-    """Steps in an outer K block, and in an inner one."""
-    tuning, k, width, stage = target.tuning, problem.depth, tiling.width, tiling.pack_weights
-    if isinstance(tiling.tile, Dot):
-        yield k, k
-        return
-    size, unit = ELEMENTS[tiling.operand].size, max(tuning.unroll, FORMATS[problem.format].steps)
-    # Each strip's weights pass through L2 beside src, and push it out.
-    outer = _even(k, tuning.outer_bytes / ((rows + width // 2) * size), unit)
-    weights_reused = rows > tiling.tile.rows or stage
-    yield outer, _even(outer, tuning.inner_bytes / (width * weight_bytes), unit) if weights_reused else outer
-    if stage and stage.transposed:
-        # Each block starts every row of weights afresh, so a deeper one can be worth its misses.
-        yield outer, _even(outer, target.caches.l1 / 2 / (width * size), unit)
-    if isinstance(tiling.layout, Panels) and not stage and (rows + width) * k * size <= target.caches.l2:
-        yield k, k  # for a core that streams from L2 at full speed
-    if isinstance(tiling.layout, Columns) and k > STREAMED_STEPS and not tiling.pack_src:
-        yield STREAMED_STEPS, STREAMED_STEPS
+class _Candidates:
+    def __init__(self, problem: Problem, target: Target, tiling: Tiling, part: Part) -> None:
+        self.tiling, self.part, self.tuning, self.l1 = tiling, part, target.tuning, target.caches.l1
+        self.k, self.width, self.stage = problem.depth, tiling.width, tiling.pack_weights
+        format, self.operand_size = FORMATS[problem.format], ELEMENTS[tiling.operand].size
+        self.unit = max(self.tuning.unroll, format.steps)
+        self.weight_size = self.operand_size if self.stage else format.size
+        self.column_bytes = self.k * self.weight_size
+        # The tuning is for a thread that has L2 to itself. What neighbours read too takes its room only once.
+        self.l2 = min(target.caches.l2_for(part.neighbours), MOST_PLANNED_L2)
+        room = self.tuning.outer_bytes * self.l2 / min(target.caches.l2, MOST_PLANNED_L2)
+        self.src_room = room if tiling.pack_src else min(room * part.same_src, self.tuning.outer_bytes)
+        self.weights_room = room if self.stage else min(room * part.same_weights, self.tuning.outer_bytes)
+
+    def all(self) -> Iterator[Blocks]:
+        m, n, k, width, height = self.part.rows, self.part.columns, self.k, self.width, self.tiling.tile.rows
+        strip_bytes = width * self.column_bytes
+        shallow = isinstance(self.tiling.tile, Dot) or strip_bytes <= self.tuning.inner_bytes
+        if shallow and n > width and not self.stage:
+            for room in (self.l1 / 2, self.weights_room):
+                columns = _even(n, room / max(self.column_bytes, SUM_BYTES * height), width)
+                yield Blocks(min(m, height), columns, k, k, across=True)
+
+        for rows in dict.fromkeys(_even(m, limit, height) for limit in ROW_LIMITS):
+            for outer, inner in self._depths(rows):
+                if outer == k:
+                    yield Blocks(rows, n, outer, inner)
+                else:  # sums wait between outer K blocks: in L2, or in at most two L2 sizes of scratch
+                    for room in (self.l2 / 4, 2 * self.l2):
+                        yield Blocks(rows, _even(n, room / (SUM_BYTES * rows), width), outer, inner)
+                # Or few enough columns that their weights stay in L2 for the next block of rows.
+                sums_fit = outer == k or SUM_BYTES * rows <= self.column_bytes
+                if rows < m and strip_bytes <= self.weights_room and sums_fit:
+                    columns = _even(n, self.weights_room / self.column_bytes, width)
+                    yield Blocks(rows, columns, outer, inner, keep_staged=bool(self.stage))
+
+    def _depths(self, rows: int) -> Iterator[tuple[int, int]]:
+        """Steps in an outer K block, and in an inner one."""
+        k, width, size, layout = self.k, self.width, self.operand_size, self.tiling.layout
+        if isinstance(self.tiling.tile, Dot):
+            yield k, k
+            return
+        # Each strip's weights pass through L2 beside src, and push it out.
+        outer = _even(k, self.src_room / ((rows + width // 2) * size), self.unit)
+        weights_reused = rows > self.tiling.tile.rows or self.stage
+        inner = _even(outer, self.tuning.inner_bytes / (width * self.weight_size), self.unit)
+        yield outer, inner if weights_reused else outer
+        if self.stage and self.stage.transposed:
+            # Each block starts every row of weights afresh, so a deeper one can be worth its misses.
+            yield outer, _even(outer, self.l1 / 2 / (width * size), self.unit)
+        if isinstance(layout, Panels) and not self.stage and (rows + width) * k * size <= self.l2:
+            yield k, k  # for a core that streams from L2 at full speed
+        if isinstance(layout, Columns) and k > STREAMED_STEPS and not self.tiling.pack_src:
+            yield STREAMED_STEPS, STREAMED_STEPS
 
 
 def prefetch_pace(problem: Problem, tiling: Tiling, blocks: Blocks) -> int:
@@ -85,4 +112,4 @@ def prefetch_pace(problem: Problem, tiling: Tiling, blocks: Blocks) -> int:
     many_passes = blocks.across and problem.mb >= PACES[-1] * tiling.tile.rows
     if not tiling.pace or many_passes:  # all but the first pass find the weights in cache
         return 0
-    return max(pace for pace in PACES if pace <= max(1, blocks.rows // tiling.tile.rows))
+    return max(pace for pace in PACES if pace <= ceil_div(blocks.rows, tiling.tile.rows))

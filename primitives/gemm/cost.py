@@ -4,6 +4,7 @@ It ranks candidates; it does not predict time. The fitted constants below come f
 """
 
 from math import gcd, inf
+from typing import NamedTuple
 
 from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS
@@ -11,7 +12,7 @@ from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import LINE, PAGE, Miss, Target
 from brgemm.kernels.dot import Dot
 from brgemm.kernels.nest import SUM_BYTES
-from brgemm.primitives.gemm.blocks import STREAMS, Blocks, candidates
+from brgemm.primitives.gemm.blocks import STREAMS, Blocks, Part
 from brgemm.primitives.gemm.layout import Columns, Panels
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.tiles import Shape, Tiling
@@ -24,27 +25,39 @@ ROW_ISSUE = 1.7  # multiply-add times for each row and step of a narrow tile: a 
 PACK_SRC_LOADS = 3  # a vector's load, its store and the loop round them, in load times
 CONFLICT_MISSES = 0.02  # for each element of src and row of the tile, when the rows evict each other
 SHORT_RUN = 4 * LINE  # of writes to staged weights
+# Threads miss in bursts, so a call takes longer than either they or the bus would alone. 1 is their sum.
+OVERLAP = 3
 
 
-def best_blocks(problem: Problem, target: Target, tiling: Tiling, m: int, n: int) -> tuple[float, Blocks]:
-    """The cheapest blocks for m rows and n columns, and their cost."""
-    offers = [
-        (cycles(problem, target, tiling, blocks, m, n), blocks)
-        for blocks in candidates(problem, target, tiling, m, n)
-    ]
-    return min(offers, key=lambda offer: offer[0])
+class Cost(NamedTuple):
+    """Of one part of one product."""
+
+    cycles: float  # of the thread, with the bus to itself
+    memory_lines: float  # that it brings over the bus
 
 
-def cycles(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m: int, n: int) -> float:
-    """For m rows and n columns of one product, on one thread."""
-    model = _Model(problem, target, tiling, blocks, m, n)
-    return model.pipeline() + model.memory()
+class _Distance(NamedTuple):
+    """The bytes that pass between two uses of a line, by who else reads them."""
+
+    src: float = 0
+    weights: float = 0
+    own: float = 0
+
+
+def cost(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, part: Part) -> Cost:
+    return _Model(problem, target, tiling, blocks, part).total()
+
+
+def call_cycles(target: Target, each: Cost, *, parts: float, threads: int) -> float:
+    """Of a call in which each of `threads` computes that many `parts`."""
+    busy, bus = parts * each.cycles, parts * threads * each.memory_lines * target.costs.bus
+    return (busy**OVERLAP + bus**OVERLAP) ** (1 / OVERLAP) if threads > 1 else busy
 
 
 class _Model:
-    def __init__(
-        self, problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, m: int, n: int
-    ) -> None:
+    def __init__(self, problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, part: Part) -> None:
+        m, n, self.part = part.rows, part.columns, part
+        self.memory_lines = 0.0
         self.problem, self.tiling, self.blocks = problem, tiling, blocks
         self.isa, self.costs, self.caches = target.isa, target.costs, target.caches
         self.m, self.n, self.k = m, n, problem.depth
@@ -62,15 +75,17 @@ class _Model:
         self.b_size = operand_size if tiling.pack_weights else self.wei_size
         self.decode = 0 if problem.format == tiling.operand else format.operations * self.costs.fma
 
-        one_product = (m * self.src_size + n * self.wei_size) * self.k + m * n * self.out_size
         kept = self.block_columns * self.k * self.b_size if blocks.keep_staged else 0
-        self.between_calls = problem.products * one_product + kept  # bytes
+        self.between_calls = _Distance(
+            src=part.products * m * self.k * self.src_size,
+            weights=part.products * n * self.k * self.wei_size,
+            own=part.products * m * n * self.out_size + kept,
+        )
 
-    def pipeline(self) -> float:
-        return self._driver() + self._kernels() + self._packing()
-
-    def memory(self) -> float:
-        return self._weights_misses() + self._src_misses() + self._conflict_misses() + self._output_misses()
+    def total(self) -> Cost:
+        pipeline = self._driver() + self._kernels() + self._packing()
+        misses = self._weights_misses() + self._src_misses() + self._conflict_misses() + self._output_misses()
+        return Cost(pipeline + misses, self.memory_lines)
 
     def _driver(self) -> float:
         strips = self.column_blocks + bool(self.tiling.tail) if self.blocks.across else self.strips
@@ -82,10 +97,10 @@ class _Model:
         return total + self._strip(self.tiling.tail) if rest and self.tiling.tail else total
 
     def _strip(self, shape: Shape) -> float:
-        full, rest = divmod(self.m, shape.rows)
-        return full * self._group(shape, shape.rows) + (self._group(shape, rest) if rest else 0)
+        groups = ceil_div(self.m, shape.rows)
+        return groups * self._group(shape, self.m / groups)
 
-    def _group(self, shape: Shape, rows: int) -> float:
+    def _group(self, shape: Shape, rows: float) -> float:
         """One tile, over all of IC."""
         costs = self.costs
         if isinstance(shape, Dot):
@@ -110,19 +125,29 @@ class _Model:
             total += passes * self.n * self.k / self.isa.lanes * each
         return total
 
-    def _fetch(self, size: float, *, run: float, since: float) -> float:
-        """Reading `size` bytes in runs of `run`, when `since` bytes have passed since their last use."""
-        lines, jumps = size / min(run, LINE), size / run
+    def _fetch(self, size: float, *, run: float, since: _Distance, readers: int = 1) -> float:
+        """The cycles to read `size` bytes in contiguous runs of `run`. Also counts the lines from memory.
+
+        Of `readers` neighbours that read the same bytes, only the first goes to memory.
+        """
+        part, lines, jumps = self.part, size / min(run, LINE), size / run
 
         def price(miss: Miss) -> float:
             return (lines - jumps) * miss.streamed + jumps * (miss.scattered + self.costs.tlb / 2)
 
-        def missing(cache: int) -> float:
-            return min(1, max(0, (since / cache - FIRST_MISSES) / (ALL_MISSES - FIRST_MISSES)))
+        def missing(distance: float, cache: int) -> float:
+            return min(1, max(0, (distance / cache - FIRST_MISSES) / (ALL_MISSES - FIRST_MISSES)))
 
-        from_memory = missing(self.caches.l2)
-        from_l2 = missing(self.caches.l1) - from_memory
+        in_l2 = part.neighbours * (since.src / part.same_src + since.weights / part.same_weights + since.own)
+        from_memory = missing(in_l2, self.caches.l2) / readers
+        from_l2 = max(0, missing(sum(since), self.caches.l1) - from_memory)
+        self.memory_lines += from_memory * lines
         return from_l2 * price(self.costs.l2) + from_memory * price(self.costs.memory)
+
+    def _distance(self, *, a: float = 0, b: float = 0, own: float = 0) -> _Distance:
+        """`a` and `b` are src and weights as the kernel reads them. A packed copy is the thread's own."""
+        packed_a, staged_b = a if self.tiling.pack_src else 0, b if self.tiling.pack_weights else 0
+        return _Distance(src=a - packed_a, weights=b - staged_b, own=own + packed_a + staged_b)
 
     def _weights_run(self) -> float:
         """The contiguous bytes in which weights are first read."""
@@ -145,38 +170,50 @@ class _Model:
 
     def _weights_misses(self) -> float:
         stored, as_read = self.n * self.k * self.wei_size, self.n * self.k * self.b_size
-        run, height = self._weights_run(), self.tiling.tile.rows
-        first_pass = self._fetch(stored, run=run, since=self.between_calls)
+        run, height, readers = self._weights_run(), self.tiling.tile.rows, self.part.same_weights
+        first_pass = self._fetch(stored, run=run, since=self.between_calls, readers=readers)
 
-        row_bytes = self.k * self.src_size + self.block_columns * self.out_size
-        between_row_blocks = self.block_columns * self.k * self.b_size + self.block_rows * row_bytes
+        between_row_blocks = self._distance(
+            a=self.block_rows * self.k * self.src_size,
+            b=self.block_columns * self.k * self.b_size,
+            own=self.block_rows * self.block_columns * self.out_size,
+        )
+        again = self.row_blocks - 1
         if self.blocks.keep_staged:
             first_pass += self._fetch(as_read, run=SHORT_RUN, since=self.between_calls)
-            later_pass = self._fetch(as_read, run=inf, since=between_row_blocks)
+            later_passes = self._fetch(again * as_read, run=inf, since=between_row_blocks)
         else:
-            later_pass = self._fetch(stored, run=run, since=between_row_blocks)
+            later_passes = self._fetch(again * stored, run=run, since=between_row_blocks, readers=readers)
 
         room, block_run = self._inner_block()
-        between_groups = room + height * self.blocks.inner_steps * self.a_size
-        later_group = self._fetch(as_read, run=block_run, since=between_groups)
+        between_groups = self._distance(a=height * self.blocks.inner_steps * self.a_size, b=room)
         later_groups = ceil_div(self.m, height) - self.row_blocks
-        return first_pass + (self.row_blocks - 1) * later_pass + later_groups * later_group
+        return (
+            first_pass
+            + later_passes
+            + self._fetch(later_groups * as_read, run=block_run, since=between_groups)
+        )
 
     def _src_misses(self) -> float:
         outer, inner, width = self.blocks.outer_steps, self.blocks.inner_steps, self.tiling.width
         elements, packed = self.m * self.k, self.tiling.pack_src
-        run = (outer if packed else inner) * self.src_size
-        first_reads = self.column_blocks * self._fetch(
-            elements * self.src_size, run=run, since=self.between_calls
+        first_reads = self._fetch(
+            self.column_blocks * elements * self.src_size,
+            run=(outer if packed else inner) * self.src_size,
+            since=self.between_calls,
+            readers=self.part.same_src,
         )
-
-        between_strips = (
-            self.block_rows * (outer * self.a_size + width * SUM_BYTES) + outer * width * self.wei_size
+        between_strips = self._distance(
+            a=self.block_rows * outer * self.a_size, own=self.block_rows * width * SUM_BYTES
         )
+        between_strips = between_strips._replace(weights=outer * width * self.wei_size)
         run = inner * self.a_size * (self.tiling.tile.rows if packed else 1)
         # Packed src is also written once for each block of columns. In place, the first read serves a strip.
         passes = self.strips + self.column_blocks if packed else self.strips - self.column_blocks
-        return first_reads + passes * self._fetch(elements * self.a_size, run=run, since=between_strips)
+        readers = 1 if packed else self.part.same_src
+        return first_reads + self._fetch(
+            passes * elements * self.a_size, run=run, since=between_strips, readers=readers
+        )
 
     def _conflict_misses(self) -> float:
         """Rows of src that share their L1 sets with each other and the weights are evicted in mid-line."""
@@ -199,12 +236,19 @@ class _Model:
         output = self._fetch(self.m * self.n * self.out_size, run=run, since=self.between_calls)
 
         sums = self.m * self.n * SUM_BYTES
-        between_inner = rows * (width * SUM_BYTES + blocks.inner_steps * self.a_size) + self._inner_block()[0]
         inner_passes = self.outer_blocks * (self.inner_blocks - 1)
-        between_outer = self.block_columns * (rows * SUM_BYTES + blocks.outer_steps * self.wei_size)
+        between_inner = self._distance(
+            a=rows * blocks.inner_steps * self.a_size, b=self._inner_block()[0], own=rows * width * SUM_BYTES
+        )
         outer_passes = self.outer_blocks if self.outer_blocks > 1 else 0
+        between_outer = self._distance(
+            a=rows * blocks.outer_steps * self.a_size, own=self.block_columns * rows * SUM_BYTES
+        )
+        between_outer = between_outer._replace(
+            weights=self.block_columns * blocks.outer_steps * self.wei_size
+        )
         return (
             output
-            + inner_passes * self._fetch(sums, run=inf, since=between_inner)
-            + outer_passes * self._fetch(sums, run=inf, since=between_outer)
+            + self._fetch(inner_passes * sums, run=inf, since=between_inner)
+            + self._fetch(outer_passes * sums, run=inf, since=between_outer)
         )

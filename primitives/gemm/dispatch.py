@@ -21,10 +21,11 @@ from brgemm.primitives.gemm.tiles import layout_for
 from brgemm.runtime import cpus, fallbacks
 from brgemm.runtime.fallbacks import Fallback
 from brgemm.runtime.job import Job
-from brgemm.runtime.shortcuts import Shortcuts
+from brgemm.runtime.shortcuts import EXACT, Shortcuts, Variation
 from brgemm.tables import remember
 
 ATTEMPTS = 3  # to run on a new array, while the number of CPUs keeps changing
+POSITIONS = Operands(*range(len(Operands._fields)))
 
 _jobs: dict[Hashable, Job | Fallback] = {}
 
@@ -57,13 +58,14 @@ def job_for(
     sides = (
         None if x is None else (x.strides[-2], x.itemsize) for x in (operands.out, operands.mul, operands.add)
     )
-    key = (problem, options, impl, cpus.available(options.threads), *sides)
+    largest = problem.largest_of_class(options.target)
+    key = (largest, options, impl, cpus.available(options.threads), *sides)
     if found := _jobs.get(key):
         return found
     plan = plan_for(problem, options, impl)
     try:
         if plan.schedule:
-            job = make_job(problem, plan.schedule, operands, options)
+            job = make_job(largest, plan.schedule, operands, options)
             log.info("%s: %s on %s, %s threads", problem, plan.impl, plan.target, plan.threads)
             return remember(_jobs, key, job)
         reason = plan.declined["packed"]
@@ -102,7 +104,24 @@ def learn(
     if not (isinstance(job, Job) and job.native):
         return None
     result: Any = arrays.returned(matrix.reshape(call.shape), like=given[1], out=given[0])
-    return known.adding(job, given, operands[len(given) :], result)
+    variation = _any_rows(given, call.shape, problem.row_class(options.target))
+    return known.adding(job, given, operands[len(given) :], result, variation)
+
+
+def _any_rows(given: tuple[Any, ...], shape: tuple[int, ...], rows: range) -> Variation:
+    """Lets the axes that make up the rows have any sizes whose product is in `rows`."""
+    if len(rows) == 1:
+        return EXACT
+    raw = Operands(*given, *[None] * (len(Operands._fields) - len(given)))
+    labels = {}
+    for axis in (axis for axis in range(-len(shape), -1) if shape[axis] > 1):
+        labels[POSITIONS.out, axis] = axis
+        # src has these axes first, whatever follows them.
+        labels[POSITIONS.src, axis + len(shape) - raw.src.ndim] = axis
+        for position, side in ((POSITIONS.mul, raw.mul), (POSITIONS.add, raw.add)):
+            if side is not None and side.ndim >= -axis and side.shape[axis] > 1:
+                labels[position, axis] = axis
+    return Variation(labels, rows)
 
 
 def execute(call: Call, options: Options, impl: str | None = None) -> Array:

@@ -13,7 +13,7 @@ from brgemm.kernels.driver import Driver
 from brgemm.primitives.gemm.arrange import packing_way, panel_packer
 from brgemm.primitives.gemm.layout import dense
 from brgemm.primitives.gemm.plan import finish_for, kernels_for
-from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.gemm.problem import Problem, row_class
 from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, panels_for, tilings
 
 LARGE = 4096
@@ -24,27 +24,27 @@ def routines(target: Target, row: Capability) -> set[Routine]:
     """What one row of the capability table needs."""
     found: set[Routine | None] = {Driver(), panel_packer(target, packing_way(target, row.weights).packed)}
     operand = way_for(target, row.src, row.weights).operand
-    seen: set[tuple[Tiling, int, bool]] = set()
+    seen: set[tuple[Tiling, bool]] = set()
     for problem, impl in _problems(target, row):
         for tiling in tilings(problem, target, impl, operand):
             # Many widths share a tiling, and a tiling is all that the kernels know of OC.
-            if (key := (tiling, problem.mb, problem.oc < tiling.width)) not in seen:
+            if (key := (tiling, problem.oc < tiling.width)) not in seen:
                 seen.add(key)
-                found |= {
-                    tiling.pack_src,
-                    tiling.pack_weights,
-                    *kernels_for(problem, tiling, tail=True).values(),
-                }
+                rows = range(1, problem.mb + 1)  # that a thread may be given
+                found |= {tiling.pack_src, tiling.pack_weights}
+                found.update(kernels_for(tiling, rows, problem.oc, tail=True).values())
                 for pace in PACES if tiling.pace else [0]:
-                    found.update(kernels_for(problem, replace(tiling, pace=pace), tail=False).values())
+                    found.update(
+                        kernels_for(replace(tiling, pace=pace), rows, problem.oc, tail=False).values()
+                    )
     found.update(finish_for(problem, target) for problem in _epilogues(row))
     return {routine for routine in found if routine}
 
 
 def _shapes(target: Target) -> Iterator[tuple[int, int, int]]:
-    """Every remainder of rows and of columns, both alone and after a whole tile."""
+    """Each class of rows that has tiles of its own, and every remainder of columns."""
     lanes, widest = target.isa.lanes, max(WIDE_REGISTERS * target.isa.lanes, target.panel)
-    heights = [*range(1, 2 * MAX_ROWS + 2), LARGE]
+    heights = sorted({row_class(mb, target.tuning.rows)[-1] for mb in [*range(1, MAX_ROWS + 2), LARGE]})
     # A tile's columns go by registers, whole or not, and a dot tile's one by one.
     widths = {*range(1, 17), *range(lanes, 2 * widest + 1, lanes), *range(1, 2 * widest, lanes), LARGE}
     yield from product(heights, [LARGE], sorted(widths))

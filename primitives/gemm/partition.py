@@ -1,22 +1,53 @@
-"""Splits an output among threads. A pure function: IC is never split, so the bits cannot change."""
+"""Splits an output among threads. These are pure functions. IC is never split, so the bits cannot change."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise, product, zip_longest
 from typing import NamedTuple
 
 from brgemm.integers import ceil_div
 
-Sizes = tuple[int, int, int]  # products, rows, columns
-PIECES_OVERHEAD = 1.02
+
+class Output(NamedTuple):
+    """What there is to split."""
+
+    products: int
+    least_rows: int  # that a call may have
+    columns: int
+    tile_columns: int
 
 
 class Rectangle(NamedTuple):
+    """Part of the output. Its rows are one of `row_parts` nearly equal parts, of however many a call has."""
+
     product: int
     products: int
-    row: int
-    rows: int
+    row_part: int
+    row_parts: int
     column: int
     columns: int
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The number of parts along each axis of the output."""
+
+    products: int = 1
+    rows: int = 1
+    columns: int = 1
+    down_first: bool = False  # neighbouring threads take the same columns, and not the same rows
+
+    @property
+    def threads(self) -> int:
+        return self.products * self.rows * self.columns
+
+    def sharers(self, cluster: int) -> tuple[int, int]:
+        """Of `cluster` neighbouring threads, how many read the same src, and how many the same weights."""
+        if self.down_first:
+            same_weights = min(self.rows, cluster)
+            return min(self.columns, cluster // same_weights), same_weights
+        same_src = min(self.columns, cluster)
+        return same_src, min(self.rows, cluster // same_src)
 
 
 def _cut(total: int, unit: int, parts: int) -> list[tuple[int, int]]:
@@ -26,49 +57,52 @@ def _cut(total: int, unit: int, parts: int) -> list[tuple[int, int]]:
     return [(start, stop - start) for start, stop in pairwise(edges)]
 
 
-def partition(
-    sizes: Sizes, tile: tuple[int, int], threads: int, cost: Callable[[int, int], float]
-) -> list[Rectangle]:
-    """At most `threads` rectangles of whole tiles, on the grid whose largest one has the least `cost`."""
-    units = (1, *tile)
-    batches, rows, columns = (ceil_div(size, unit) for size, unit in zip(sizes, units, strict=True))
-    grids = []
-    for across_batch in {min(batches, threads // divisor) for divisor in range(1, threads + 1)}:
-        for down in range(1, min(rows, threads // across_batch) + 1):
-            most = min(columns, threads // (across_batch * down))
-            grids.append((across_batch, down, ceil_div(columns, ceil_div(columns, most))))
-
-    def slowest(grid: Sizes) -> tuple[float, int, int]:
-        count, m, n = (max(size for _, size in _cut(*axis)) for axis in zip(sizes, units, grid, strict=True))
-        return count * cost(m, n), grid[0] * grid[1] * grid[2], grid[2]
-
-    cuts = (_cut(*axis) for axis in zip(sizes, units, min(grids, key=slowest), strict=True))
-    return [Rectangle(*batch, *row, *column) for batch, row, column in product(*cuts)]
+def widest(output: Output, grid: Grid) -> int:
+    return max(size for _, size in _cut(output.columns, output.tile_columns, grid.columns))
 
 
-def subdivide(
-    shares: list[Rectangle], tile: tuple[int, int], most: int, cost: Callable[[int, int], float]
-) -> list[Rectangle]:
-    """Each share in up to `most` pieces, if that is nearly free, so that a slow core holds up only a piece.
+def grids(output: Output, threads: int, cluster: int) -> Iterator[Grid]:
+    """The ways to use up to `threads` that no other beats on every axis. `cluster` of them share an L2."""
+    strips, found = ceil_div(output.columns, output.tile_columns), set()
+    for products in {min(output.products, threads // divisor) for divisor in range(1, threads + 1)}:
+        for most_columns in range(1, min(strips, threads // products) + 1):
+            columns = ceil_div(strips, ceil_div(strips, most_columns))  # the fewest that are as narrow
+            found.add((products, min(output.least_rows, threads // (products * columns)), columns))
+    for parts in sorted(found):
+        if not any(other != parts and all(map(int.__ge__, other, parts)) for other in found):
+            grid = Grid(*parts)
+            yield grid
+            if min(grid.rows, grid.columns, cluster) > 1 and grid.threads > cluster:
+                yield replace(grid, down_first=True)
+
+
+def shares(output: Output, grid: Grid) -> list[Rectangle]:
+    """One rectangle of whole tiles for each thread."""
+    stacks = _cut(output.products, 1, grid.products)
+    rows = [(part, grid.rows) for part in range(grid.rows)]
+    columns = _cut(output.columns, output.tile_columns, grid.columns)
+    if grid.down_first:
+        return [Rectangle(*stack, *row, *column) for stack, column, row in product(stacks, columns, rows)]
+    return [Rectangle(*stack, *row, *column) for stack, row, column in product(stacks, rows, columns)]
+
+
+def pieces(output: Output, grid: Grid, finer: Grid) -> list[Rectangle]:
+    """Each share cut again, on the grid `finer`, so that a slow core holds up only a piece.
 
     The first piece of every share comes first, then the second, and so on.
     """
 
-    def total(rectangles: list[Rectangle]) -> float:
-        return sum(r.products * cost(r.rows, r.columns) for r in rectangles)
-
-    def cut(share: Rectangle, parts: int) -> list[Rectangle]:
+    def cut(share: Rectangle) -> list[Rectangle]:
+        strips = ceil_div(share.columns, output.tile_columns)
+        fitting = Grid(min(finer.products, share.products), finer.rows, min(finer.columns, strips))
         return [
-            r._replace(
-                product=share.product + r.product, row=share.row + r.row, column=share.column + r.column
+            piece._replace(
+                product=share.product + piece.product,
+                row_part=share.row_part * finer.rows + piece.row_part,
+                row_parts=share.row_parts * finer.rows,
+                column=share.column + piece.column,
             )
-            for r in partition((share.products, share.rows, share.columns), tile, parts, cost)
+            for piece in shares(output._replace(products=share.products, columns=share.columns), fitting)
         ]
 
-    for parts in (parts for parts in (4, 2) if parts <= most):
-        pieces = [
-            piece for turn in zip_longest(*(cut(share, parts) for share in shares)) for piece in turn if piece
-        ]
-        if total(pieces) <= PIECES_OVERHEAD * total(shares):
-            return pieces
-    return shares
+    return [piece for turn in zip_longest(*map(cut, shares(output, grid))) for piece in turn if piece]

@@ -1,9 +1,9 @@
 """From a problem to a plan: the implementation first, then threads, then blocks."""
 
-import functools
 from dataclasses import dataclass, field, replace
 
 from brgemm.errors import UnsupportedError
+from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import QUANTIZED, Way, way_for
 from brgemm.isa.elements import accumulator
 from brgemm.isa.targets import Target
@@ -12,22 +12,22 @@ from brgemm.jit.routine import Routine
 from brgemm.kernels import activations
 from brgemm.kernels.driver import Driver
 from brgemm.kernels.epilogue import Finish
+from brgemm.primitives.gemm import partition
 from brgemm.primitives.gemm.blocks import Blocks, prefetch_pace
-from brgemm.primitives.gemm.cost import best_blocks, cycles
 from brgemm.primitives.gemm.layout import Panels
 from brgemm.primitives.gemm.options import GENERATED
-from brgemm.primitives.gemm.partition import Rectangle, partition, subdivide
+from brgemm.primitives.gemm.partition import Rectangle
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import Tiling, heights, layout_for, tilings
+from brgemm.primitives.gemm.search import Offer, alone, on_threads, output_of, threads_worth
+from brgemm.primitives.gemm.tiles import Tiling, heights, layout_for
 from brgemm.runtime import job
 
 DIRECT_MARGIN = 1.25  # weights that pass the guards stay in place unless packing is clearly faster
-LEAST_PIECE = 4  # in units of the work for which a thread pays
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """How generated code runs a problem."""
+    """How generated code runs a class of problems, which differ only in their number of rows."""
 
     target: Target
     way: Way
@@ -38,7 +38,7 @@ class Schedule:
     kernels: dict[int, Routine]  # for whole tiles, by height
     tail_kernels: dict[int, Routine]
     finish: Finish | None
-    scalable: bool  # there is work for more than one thread
+    scalable: bool = False  # there is work for more than one thread
 
     @property
     def routines(self) -> list[Routine]:
@@ -75,7 +75,7 @@ class Plan:
     def split(self) -> str:
         """How the threads share the output: "mb", "oc", "both" or "none"."""
         shares = self.schedule.shares if self.schedule else ()
-        by_rows = any(share.product or share.row for share in shares)
+        by_rows = any(share.product or share.row_part for share in shares)
         if any(share.column for share in shares):
             return "both" if by_rows else "oc"
         return "mb" if by_rows else "none"
@@ -100,15 +100,6 @@ class Plan:
         return "\n".join([*(f"{name:9}{text}" for name, text in lines.items()), *declined])
 
 
-@dataclass(frozen=True)
-class Offer:
-    """An implementation's least cost on one thread, and how it gets there."""
-
-    cycles: float
-    tiling: Tiling
-    blocks: Blocks
-
-
 def on_numpy(problem: Problem, target: Target, reason: str) -> Plan:
     guards = problem.guards(target.limits)
     return Plan(problem, "numpy", target.name, guards, declined=dict.fromkeys(GENERATED, reason))
@@ -119,8 +110,9 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
     if problem.obstacle:
         raise UnsupportedError(problem.obstacle)
     way, guards = way_for(target, problem.src, problem.weights), problem.guards(target.limits)
-    declined = {name: _objection(problem, name, impl, guards) for name in GENERATED}
-    offers = {name: offer(problem, target, name, way) for name in GENERATED if not declined[name]}
+    largest = problem.largest_of_class(target)
+    declined = {name: _objection(largest, name, impl, guards) for name in GENERATED}
+    offers = {name: alone(largest, target, name, way) for name in GENERATED if not declined[name]}
     if not offers:
         raise UnsupportedError(f"impl {impl}: {declined[impl or 'packed']}")
     chosen = min(offers, key=lambda name: offers[name].cycles / (DIRECT_MARGIN if name == "direct" else 1))
@@ -129,41 +121,27 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
         declined[name] = f"estimated at {other.cycles / best.cycles:.2f} times the cycles of {chosen}"
     del declined[chosen]
 
-    schedule = _schedule(problem, target, way, best, cpus)
+    schedule = _schedule(largest, target, way, on_threads(largest, target, chosen, way, best, cpus))
+    schedule = replace(schedule, scalable=threads_worth(best, target) > 1)
     cache.require(schedule.routines, target.isa)
     return Plan(problem, chosen, target.name, guards, declined, schedule)
 
 
-def offer(problem: Problem, target: Target, impl: str, way: Way) -> Offer:
-    offers = []
-    for tiling in tilings(problem, target, impl, way.operand):
-        cost, blocks = best_blocks(problem, target, tiling, problem.mb, problem.oc)
-        offers.append(Offer(cost, tiling, blocks))
-    return min(offers, key=lambda offer: offer.cycles)
-
-
-def _schedule(problem: Problem, target: Target, way: Way, alone: Offer, cpus: int) -> Schedule:
-    tiling, blocks = alone.tiling, alone.blocks
-    worth = int(problem.products * alone.cycles / target.costs.thread)
-    estimate = functools.cache(functools.partial(cycles, problem, target, tiling, blocks))
-    sizes, tile = (problem.products, problem.mb, problem.oc), (tiling.rows, tiling.width)
-    pieces = shares = partition(sizes, tile, max(1, min(cpus, worth)), estimate)
-    if len(shares) > 1:
-        pieces = subdivide(shares, tile, worth // (LEAST_PIECE * len(shares)), estimate)
-        m, n = max(piece.rows for piece in pieces), max(piece.columns for piece in pieces)
-        _, blocks = best_blocks(problem, target, tiling, m, n)
-    tiling = replace(tiling, pace=prefetch_pace(problem, tiling, blocks))
+def _schedule(problem: Problem, target: Target, way: Way, offer: Offer) -> Schedule:
+    tiling = replace(offer.tiling, pace=prefetch_pace(problem, offer.tiling, offer.blocks))
+    output, rows = output_of(problem, target, tiling), problem.row_class(target)
+    row_parts = offer.grid.rows * offer.finer.rows
+    piece_rows = range(rows[0] // row_parts, ceil_div(rows[-1], row_parts) + 1)
     return Schedule(
         target=target,
         way=way,
         tiling=tiling,
-        blocks=blocks,
-        shares=tuple(shares),
-        pieces=tuple(pieces),
-        kernels=kernels_for(problem, tiling, tail=False),
-        tail_kernels=kernels_for(problem, tiling, tail=True),
+        blocks=offer.blocks,
+        shares=tuple(partition.shares(output, offer.grid)),
+        pieces=tuple(partition.pieces(output, offer.grid, offer.finer)),
+        kernels=kernels_for(tiling, piece_rows, problem.oc, tail=False),
+        tail_kernels=kernels_for(tiling, piece_rows, problem.oc, tail=True),
         finish=finish_for(problem, target),
-        scalable=worth > 1,
     )
 
 
@@ -182,11 +160,11 @@ def _objection(problem: Problem, name: str, forced: str | None, guards: tuple[st
     return "zero points are removed while packing" if needs_packing and name != "packed" else ""
 
 
-def kernels_for(problem: Problem, tiling: Tiling, *, tail: bool) -> dict[int, Routine]:
+def kernels_for(tiling: Tiling, rows: range, oc: int, *, tail: bool) -> dict[int, Routine]:
     """The micro-kernels for whole tiles, or for the tail, by height: the tallest first."""
-    if not (tiling.tail if tail else problem.oc >= tiling.width):
+    if not (tiling.tail if tail else oc >= tiling.width):
         return {}
-    needed = sorted(heights(problem.mb, tiling.tallest(problem.oc)), reverse=True)
+    needed = sorted(heights(rows, tiling.tile.rows), reverse=True)
     return {height: tiling.kernel(height, tail=tail) for height in needed}
 
 

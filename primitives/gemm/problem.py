@@ -1,15 +1,29 @@
 """A checked problem: everything about a call except its data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from brgemm.integers import round_up
 from brgemm.isa.formats import FORMATS
-from brgemm.isa.targets import Limits
+from brgemm.isa.targets import Limits, Target
 from brgemm.kernels.activations import Activation
 from brgemm.primitives.gemm.layout import Layout
 
 L = TypeVar("L", bound=Layout)
+EXACT_ROWS = 4  # up to here, each number of rows has tiles of its own
+FIRST_DOUBLING = 16
+
+
+def row_class(mb: int, tile_rows: int) -> range:
+    """The numbers of rows that share a plan with `mb`: 1 to 4 singly, up to a tile's, then doubling."""
+    if mb <= EXACT_ROWS:
+        return range(mb, mb + 1)
+    if mb <= tile_rows:
+        return range(EXACT_ROWS + 1, tile_rows + 1)
+    if mb <= FIRST_DOUBLING:
+        return range(max(EXACT_ROWS, tile_rows) + 1, FIRST_DOUBLING + 1)
+    most = 1 << (mb - 1).bit_length()
+    return range(most // 2 + 1, most + 1)
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,13 @@ class Problem:
     def depth(self) -> int:
         """IC, padded to whole blocks of the weights' format."""
         return round_up(self.ic, FORMATS[self.format].steps)
+
+    def row_class(self, target: Target) -> range:
+        return row_class(self.mb, target.tuning.rows)
+
+    def largest_of_class(self, target: Target) -> "Problem":
+        """The problem that is planned for, and whose job runs this one."""
+        return replace(self, mb=self.row_class(target)[-1])
 
     def layout(self, kind: type[L]) -> L | None:
         return next((layout for layout in self.layouts if isinstance(layout, kind)), None)

@@ -14,7 +14,6 @@ from brgemm.kernels.epilogue import FinishSettings
 from brgemm.kernels.nest import SUM_BYTES
 from brgemm.primitives.gemm.layout import Panels
 from brgemm.primitives.gemm.options import Options
-from brgemm.primitives.gemm.partition import Rectangle
 from brgemm.primitives.gemm.plan import Schedule
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.runtime import selection
@@ -36,7 +35,7 @@ class Scratch:
 
 def scratch_for(problem: Problem, schedule: Schedule) -> Scratch:
     tiling, blocks, depth = schedule.tiling, schedule.blocks, problem.depth
-    rows, columns = _block_rows(problem, schedule), round_up(blocks.columns, tiling.width)
+    rows, columns = _block_rows(schedule), round_up(blocks.columns, tiling.width)
     operand_size = ELEMENTS[tiling.operand].size
     packed_src = staged = sums = 0
     if tiling.pack_src:
@@ -51,25 +50,13 @@ def scratch_for(problem: Problem, schedule: Schedule) -> Scratch:
     return Scratch(staged=packed_src, sums=packed_src + staged, size=packed_src + staged + sums)
 
 
-def _block_rows(problem: Problem, schedule: Schedule) -> int:
-    return round_up(schedule.blocks.rows, schedule.tiling.tallest(problem.oc))
+def _block_rows(schedule: Schedule) -> int:
+    return round_up(schedule.blocks.rows, schedule.tiling.tile.rows)
 
 
 def _strip_columns(schedule: Schedule) -> int:
     width = schedule.tiling.width
     return round_up(schedule.blocks.columns, width) if schedule.blocks.across else width
-
-
-def _piece(piece: Rectangle, mb: int, tallest: int) -> bytes:
-    return Piece.pack(
-        product=piece.product,
-        products=piece.products,
-        row_start=piece.row // tallest,
-        row_stop=ceil_div(piece.row + piece.rows, tallest),
-        row_parts=ceil_div(mb, tallest),
-        column=piece.column,
-        columns=piece.columns,
-    )
 
 
 def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | None], options: Options) -> Job:
@@ -95,15 +82,15 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
     def element_size(array: Array | None) -> int:
         return 0 if array is None else array.itemsize
 
-    format, tallest = FORMATS[problem.format], tiling.tallest(problem.oc)
-    rows, strip_columns = _block_rows(problem, schedule), _strip_columns(schedule)
+    format, tallest = FORMATS[problem.format], tiling.tile.rows
+    rows, strip_columns = _block_rows(schedule), _strip_columns(schedule)
     column_bytes = tiling.layout.strides(problem.depth, tiling.width).column
     panel = tiling.layout.width if isinstance(tiling.layout, Panels) else schedule.target.panel
     # While a strip is computed the next is prefetched. A lone group uses weights as fast as they come, so it
     # only runs a little ahead in its own panel.
     lone_group = isinstance(tiling.layout, Panels) and rows == tallest
     _, first, second = activations.split(problem.activation)
-    pieces = b"".join(_piece(piece, problem.mb, tallest) for piece in schedule.pieces)
+    pieces = b"".join(Piece.pack(**piece._asdict()) for piece in schedule.pieces)
     parameters = Parameters.pack(
         stacked=problem.stacked,
         k=problem.ic,

@@ -36,15 +36,6 @@ class Tiling:
     pack_weights: PackWeights | None = None
     pace: int = 0  # steps between the prefetches of `tile`, or 0 for none
 
-    @property
-    def rows(self) -> int:
-        """Blocks and shares are multiples of this."""
-        return (self.tail or self.tile).rows
-
-    def tallest(self, oc: int) -> int:
-        """The most rows in a group."""
-        return self.tile.rows if oc >= self.width else self.rows
-
     def kernel(self, height: int, *, tail: bool) -> Tile | Dot:
         shape = self.tail if tail else self.tile
         assert shape
@@ -52,10 +43,13 @@ class Tiling:
         return shape if isinstance(shape, Dot) else Tile(shape, 0 if tail else self.pace)
 
 
-def heights(rows: int, tallest: int) -> set[int]:
-    """Of the groups into which the driver cuts that many rows."""
-    groups = ceil_div(rows, tallest)
-    return {rows // groups, ceil_div(rows, groups)}
+def heights(rows: range, tallest: int) -> set[int]:
+    """Of the groups into which the driver cuts any of those numbers of rows."""
+    found = set()
+    for count in rows[: tallest * tallest]:  # after which the heights repeat
+        groups = ceil_div(count, tallest)
+        found |= {count // groups, ceil_div(count, groups)}
+    return found
 
 
 def panel_vectors(target: Target, format: str) -> int:
@@ -122,19 +116,17 @@ def _tiles(
     width = vectors * tuning.lmul * isa.lanes
     converts = problem.src != operand or "src_zero" in problem.operands or problem.depth != problem.ic
 
-    for rows in sorted({min(mb, tallest), max(heights(mb, tallest))}, reverse=True):
-        tile = TileShape(rows, vectors, tuning.lmul, panel, tuning.unroll, product)
-        tail = edge(tile, isa, problem.oc % width) if problem.oc % width else None
-        pace = int(tuning.prefetch and vectors == panel)
-        in_place = Tiling(layout, operand, tile, tail, width, pack_weights=stage, pace=pace)
-        if converts or (mb > 1 and problem.ic >= target.limits.small_ic):
-            yield replace(in_place, pack_src=PackSrc(problem.src, operand, tuning.unroll))
-        if converts:
-            continue
-        if tail and isa.backend.free_tails:
-            # Rows that are read in place can be grouped otherwise for the tail, whose sums take less room.
-            room = min(MAX_ROWS, mb, isa.tile_rows(tail.vectors, tail.lmul, spare))
-            in_place = replace(in_place, tail=replace(tail, rows=max(rows, room // rows * rows)))
+    tile = TileShape(min(mb, tallest), vectors, tuning.lmul, panel, tuning.unroll, product)
+    tail = edge(tile, isa, problem.oc % width) if problem.oc % width else None
+    pace = int(tuning.prefetch and vectors == panel)
+    if tail and problem.oc < width and isa.backend.free_tails:
+        # With no whole tile, the rows can be grouped for the tail, whose sums take less room.
+        tail = replace(tail, rows=min(MAX_ROWS, mb, isa.tile_rows(tail.vectors, tail.lmul, spare)))
+        tile = replace(tile, rows=tail.rows)
+    in_place = Tiling(layout, operand, tile, tail, width, pack_weights=stage, pace=pace)
+    if converts or (mb > 1 and problem.ic >= target.limits.small_ic):
+        yield replace(in_place, pack_src=PackSrc(problem.src, operand, tuning.unroll))
+    if not converts:
         yield in_place
 
 

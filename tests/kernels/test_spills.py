@@ -79,7 +79,9 @@ def planned_kernels():
             for impl, problem in problems(target, row, way):
                 for tiling in tilings(problem, target, impl, way.operand):
                     for tail in (False, True):
-                        for kernel in kernels_for(problem, tiling, tail=tail).values():
+                        for kernel in kernels_for(
+                            tiling, range(problem.mb, problem.mb + 1), problem.oc, tail=tail
+                        ).values():
                             found.setdefault((kernel, target.isa.in_order), target)
     return [(kernel, target) for (kernel, _), target in found.items()]
 
