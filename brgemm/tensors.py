@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 # NumPy has no bfloat16 and ml_dtypes is optional, so inside the library it is this record of bits.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)
 # One buffer that spans all memory after the first page lets a single call of NumPy view any address.
-_FIRST_ADDRESS = 4096
-_MEMORY = memoryview((ctypes.c_char * 2**57).from_address(_FIRST_ADDRESS))
+FIRST_ADDRESS = 4096
+MEMORY = memoryview((ctypes.c_char * 2**57).from_address(FIRST_ADDRESS))
 
 
 def torch_of(value: object) -> Any:
@@ -35,11 +35,11 @@ def borrow(tensor: Any) -> NDArray[Any]:
 
     Raises TypeError or RuntimeError for any other tensor, and for an empty one that has no memory.
     """
-    offset, dtype = tensor.data_ptr() - _FIRST_ADDRESS, _numpy_type(tensor.dtype)
+    offset, dtype = tensor.data_ptr() - FIRST_ADDRESS, _numpy_type(tensor.dtype)
     if offset < 0 or not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
         raise TypeError("it is not plain memory of this CPU")
     strides = None if tensor.is_contiguous() else [step * dtype.itemsize for step in tensor.stride()]
-    return np.ndarray(tensor.shape, dtype, _MEMORY, offset, strides)
+    return np.ndarray(tensor.shape, dtype, MEMORY, offset, strides)
 
 
 class _Owner:

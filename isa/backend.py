@@ -33,6 +33,7 @@ class Backend:
     prefetches: ClassVar[bool] = False  # by default
     emulated: ClassVar[bool] = False  # other machines run its code under QEMU
     first_slice: ClassVar[int] = 0  # multiply-adds that a thread may do before Python looks for Ctrl-C
+    idle_yields: ClassVar[int] = 300  # before a worker sleeps: enough to span Python between two layers
     futex: ClassVar[int] = 0  # Linux's numbers for the system calls that the pool makes
     sched_yield: ClassVar[int] = 0
     sched_getaffinity: ClassVar[int] = 0

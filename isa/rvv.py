@@ -96,6 +96,7 @@ class Rvv(Backend):
     hand_scheduled = True  # LLVM's own schedule hoists loads until whole register groups spill
     emulated = True
     first_slice = 2**25  # short even under QEMU
+    idle_yields = 1000  # Python is slow on these cores. It is still well under a millisecond
     futex, sched_yield, sched_getaffinity = 98, 124, 123
 
     def running_vlen(self, f: Function, vlen: int) -> Value:

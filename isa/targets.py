@@ -50,6 +50,7 @@ class Costs:
     tlb: float
     thread: float  # the least work for which one more thread pays
     bus: float  # the least time for a line from memory, for all the cores together
+    sure_streams: int  # of misses, that the prefetcher is known to follow at once
 
 
 @dataclass(frozen=True)
@@ -138,8 +139,11 @@ IN_ORDER = Costs(
     tlb=8,
     thread=8000,
     bus=12.4,
+    sure_streams=2,
 )
-OUT_OF_ORDER = replace(IN_ORDER, fma=0.5, load=1, transpose=5, latency=6, reduce=12, tile=10, strip=120)
+OUT_OF_ORDER = replace(
+    IN_ORDER, fma=0.5, load=1, transpose=5, latency=6, reduce=12, tile=10, strip=120, sure_streams=16
+)
 # Fitted loosely on one Zen 3 core, where prefetching hides most of a stream.
 X86 = Costs(
     fma=0.5,
@@ -154,6 +158,7 @@ X86 = Costs(
     tlb=2,
     thread=30_000,
     bus=0.5,
+    sure_streams=16,
 )
 
 

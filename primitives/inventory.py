@@ -6,7 +6,8 @@ from functools import partial
 from brgemm.isa.capabilities import TABLE, Capability
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels.dynamic import QuantizeTensor
+from brgemm.kernels import dynamic
+from brgemm.primitives import rows
 from brgemm.primitives.attention import plan as attention
 from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
@@ -14,7 +15,7 @@ from brgemm.runtime import job
 from brgemm.runtime.guest import Server
 
 
-def rows(target: Target) -> list[Capability]:
+def table_rows(target: Target) -> list[Capability]:
     """The rows of the capability table that have kernels."""
     return [row for row in TABLE.values() if row.on(target).way]
 
@@ -22,11 +23,17 @@ def rows(target: Target) -> list[Capability]:
 def runtime(target: Target) -> set[Routine]:
     """What belongs to no one operation."""
     server = [Server()] if target.isa.backend.emulated else []
-    return {*job.ROUTINES, *job.THREAD_ROUTINES, QuantizeTensor(target.tuning.lmul), *server}
+    return {*job.ROUTINES, *job.THREAD_ROUTINES, *dynamic.routines(target.tuning.lmul), *server}
 
 
-def listings(target: Target) -> list[Callable[[], set[Routine]]]:
-    """Functions that list the routines between them. Each can run in a process of its own."""
-    operations = runtime, attention.routines, convolution.routines
-    products = (partial(gemm.routines, target, row) for row in rows(target))
+def listings(target: Target, poorer: Target | None = None) -> list[Callable[[], set[Routine]]]:
+    """Functions that list the routines between them. Each can run in a process of its own.
+
+    `poorer` is the same target with fewer extensions. What that one needs too may be left out.
+    """
+    changed = {
+        row.weights for row in TABLE.values() if not poorer or row.on(target).way != row.on(poorer).way
+    }
+    products = [partial(gemm.routines, target, row) for row in table_rows(target) if row.weights in changed]
+    operations = runtime, rows.routines, attention.routines, convolution.routines
     return [*(partial(listing, target) for listing in operations), *products]

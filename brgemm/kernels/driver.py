@@ -22,6 +22,7 @@ from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Struct, Word, Words
 from brgemm.isa.targets import MAX_ROWS
 from brgemm.jit.routine import Routine
+from brgemm.kernels.copy import CopyRowsArguments
 from brgemm.kernels.epilogue import FinishArguments, FinishSettings
 from brgemm.kernels.nest import SUM_BYTES
 from brgemm.kernels.packing import ZERO_POINT, PackSrcArguments, PackWeightsArguments
@@ -78,6 +79,9 @@ class Parameters(Struct):
     run: Word  # elements of a packed row that lie together: a power of two
     pack_src: Word
     packed_src: Word  # its offset in the thread's scratch
+    gather_src: Word
+    gather_steps: Word  # packed at a time: whole runs
+    gathered: Word  # their offset in the thread's scratch
 
     column_bytes: Word  # of weights, from one output channel to the next
     panel_bytes: Word
@@ -134,11 +138,12 @@ class _Groups:
     def first_row(self, group: Value) -> Value:
         return self.first + group * self.short_height + self.f.min(group, self.tall)
 
-    def like(self, group: Value, stop: Value) -> tuple[Value, Value]:
-        """The height of a group, and how many groups from there up to `stop` have that height."""
-        is_tall = group < self.tall
-        height = self.short_height + is_tall.cast("zext", "i64")
-        return height, self.f.where(is_tall, self.f.min(self.tall, stop), stop) - group
+    def height(self, group: Value) -> Value:
+        return self.short_height + (group < self.tall).cast("zext", "i64")
+
+    def alike(self, group: Value, stop: Value) -> Value:
+        """How many groups from this one up to `stop` have its height."""
+        return self.f.where(group < self.tall, self.f.min(self.tall, stop), stop) - group
 
 
 @dataclass(frozen=True)
@@ -229,23 +234,37 @@ class _Loops:
         return ((strip.steps + self.job.run - 1) & (0 - self.job.run)) * self.job.operand_size
 
     def _pack_src(self, strip: _Strip, at: Operands[Value]) -> None:
-        f, job = self.f, self.job
-        count = f.variable(0)
-        with f.loop(strip.stop_group, count, f.variable(strip.first_group)) as group:
-            height, alike = self.groups.like(group, strip.stop_group)
-            count.set(alike)
-            row = self.groups.first_row(group)
-            PackSrcArguments.call(
-                job.pack_src,
-                src=at.src + row * job.src_stride + strip.step * job.src_size,
-                stride=job.src_stride,
-                dst=self.share.scratch + job.packed_src + (row - strip.row) * self._packed_row_bytes(strip),
-                rows=alike * height,
-                k=f.min(strip.steps, job.k - strip.step),
-                depth=strip.steps,
-                group=height,
-                zero=at.src_zero,
-            )
+        """Group by group. Packing reads a group's rows side by side, so they may first be brought into L1."""
+        f, job, scratch = self.f, self.job, self.share.scratch
+        gathering = job.gather_src.ne(0)
+        with f.loop(strip.stop_group, counter=f.variable(strip.first_group)) as group:
+            height, row = self.groups.height(group), self.groups.first_row(group)
+            packed = scratch + job.packed_src + (row - strip.row) * self._packed_row_bytes(strip)
+            with f.loop(strip.steps, job.gather_steps) as start:
+                step, depth = strip.step + start, f.min(job.gather_steps, strip.steps - start)
+                src, k = at.src + row * job.src_stride + step * job.src_size, f.min(depth, job.k - step)
+                gathered, pitch = scratch + job.gathered, job.gather_steps * job.src_size
+                with f.when(gathering & (k > 0)):
+                    CopyRowsArguments.call(
+                        job.gather_src,
+                        src=src,
+                        src_stride=job.src_stride,
+                        dst=gathered,
+                        dst_stride=pitch,
+                        rows=height,
+                        count=k,
+                    )
+                PackSrcArguments.call(
+                    job.pack_src,
+                    src=f.where(gathering, gathered, src),
+                    stride=f.where(gathering, pitch, job.src_stride),
+                    dst=packed + start * height * job.operand_size,
+                    rows=height,
+                    k=k,
+                    depth=depth,
+                    group=height,
+                    zero=at.src_zero,
+                )
 
     def _strip(self, strip: _Strip, at: Operands[Value]) -> None:
         f, job = self.f, self.job
@@ -275,7 +294,7 @@ class _Loops:
             b, ldb, ahead = self._weights(strip, at, kernels, step, steps)
             row, count = f.variable(0), f.variable(0)
             with f.loop(strip.stop_group, count, f.variable(strip.first_group)) as group:
-                height, alike = self.groups.like(group, strip.stop_group)
+                height, alike = self.groups.height(group), self.groups.alike(group, strip.stop_group)
                 count.set(f.where(across, 1, f.where(finishing, f.min(alike, job.finish_groups), alike)))
                 interleaved = f.where(packed, height, 1)  # rows that take turns in a
                 tiles = f.variable(count)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -118,6 +119,7 @@ class Job:
             trusted_calls=0,
         )
         self.record = np.frombuffer(bytearray(head + parameters), np.int64)
+        self._record_at = self.record.ctypes.data
 
     def __call__(self, operands: Arrays) -> bool:
         """Run on any machine. False, with nothing written, if the operands or the CPUs do not suit."""
@@ -126,20 +128,17 @@ class Job:
         with machine.mapped([*operands, self.record, space, headers]) as addresses:
             *data, record_at, space_at, headers_at = addresses
             machine.write(headers_at, b"".join(map(header, operands, data)))
-
-            def run_slice(space: int, size: int) -> int:
-                arguments = EnterArguments.ordered(
-                    job=record_at, space=space, operands=headers_at, slice=size
-                )
-                return machine.call(self._enter, *arguments)
-
             if self.native:
-                return self.run(run_slice)
+                return self.run_described(headers_at)
             machine.start_threads(self.work.threads, self._isa)
-            return _run_slices(run_slice, space_at)
+            return _run_slices(partial(self._slice, record_at, space_at, headers_at))
 
-    def run(self, run_slice: Callable[[int, int], int]) -> bool:
-        """Run in this process. `run_slice` takes a workspace's address and a slice, and calls `Enter`."""
+    def _slice(self, record: int, space: int, headers: int, size: int) -> int:
+        arguments = EnterArguments.ordered(job=record, space=space, operands=headers, slice=size)
+        return self._machine.call(self._enter, *arguments)
+
+    def run_described(self, headers: int) -> bool:
+        """Run in this process, on the operands whose headers are at that address."""
         if self.cpus and not self._gather_threads():
             return False
         try:
@@ -148,7 +147,7 @@ class Job:
             space = _Space(self._space_bytes)
         if space.size < self._space_bytes:
             space = _Space(self._space_bytes)
-        done = _run_slices(run_slice, space.address)
+        done = _run_slices(partial(self._slice, self._record_at, space.address, headers))
         if space.size <= KEPT_BYTES:
             _idle_spaces.append(space)
         return done
@@ -168,10 +167,10 @@ class Job:
 _GENERATION, _TRUSTED_CALLS = (JobHeader.offset(name) // WORD for name in ("generation", "trusted_calls"))
 
 
-def _run_slices(run_slice: Callable[[int, int], int], space: int) -> bool:
-    status = run_slice(space, 0)
+def _run_slices(run_slice: Callable[[int], int]) -> bool:
+    status = run_slice(0)
     if status == UNFINISHED:
-        status = _later_slices(run_slice, space)
+        status = _later_slices(run_slice)
     if status == WRONG_CORE:
         raise ExecutionError(
             "this thread has moved to a core with another VLEN than its kernels were made for: "
@@ -180,9 +179,9 @@ def _run_slices(run_slice: Callable[[int, int], int], space: int) -> bool:
     return status != REFUSED
 
 
-def _later_slices(run_slice: Callable[[int, int], int], space: int) -> int:
+def _later_slices(run_slice: Callable[[int], int]) -> int:
     size, start = 1, time.monotonic()
-    while (status := run_slice(space, size)) == UNFINISHED:
+    while (status := run_slice(size)) == UNFINISHED:
         if time.monotonic() - start < SLICE_SECONDS:
             size += 1
         start = time.monotonic()

@@ -1,4 +1,4 @@
-"""The generated side of the shortcuts: it recognises a call's operands, and runs the job that suits them.
+"""The generated side of the shortcuts: a built-in function that recognises operands and runs their job.
 
 On an in-order RISC-V core, reading two arrays' shapes, strides and addresses in Python costs more than a
 small layer's arithmetic. So this code reads the ndarray objects itself. Their layout, and a tuple's, is part
@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Value
+from brgemm.isa.ir import Function, Value, Variable
 from brgemm.isa.records import WORD, Pointer, Signature, Struct, Word, Words
 from brgemm.jit.routine import Routine
 from brgemm.runtime.operands import MOST_AXES, MOST_OPERANDS, ArrayHeader
 from brgemm.runtime.pool import Control, all_awake
-from brgemm.runtime.shares import DONE, REFUSED, EnterArguments, JobHeader
+from brgemm.runtime.shares import DONE, EnterArguments, JobHeader
 
-RAN, UNKNOWN = -1, -2  # what a search gives, if not the index of an entry that needs Python's help
 ONE = MOST_OPERANDS * ArrayHeader.SIZE // WORD  # the index of the word after the headers, which holds 1
 WRITEABLE = 0x400  # NumPy's flag
 TYPE_OFFSET = -WORD  # of an object's type, from the end of its head
 LETTERS_OFFSET = WORD  # of a dtype's kind, character and byte order, from the end of its head
+ONE_INTEGER = ord("L")  # a format for PyObject_CallFunction, with its closing zero
 
 
 class NumpyArray(Struct):
@@ -35,13 +35,25 @@ class NumpyArray(Struct):
     flags: Word
 
 
-class Table(Struct):
-    """The address of each entry follows. A bundle may be made by another Python, so its sizes are data."""
+class Interpreter(Struct):
+    """Addresses of objects and C functions. A bundle may be made by another Python, so these are data."""
 
-    object_head: Word  # bytes
-    tuple_head: Word
-    none: Word  # the address of None
-    ndarray: Word  # the address of that type
+    tuple_head: Word  # bytes
+    none: Word
+    true: Word
+    ndarray: Word
+    incref: Word  # Py_IncRef
+    decref: Word  # Py_DecRef
+    call_function: Word  # PyObject_CallFunction
+    release_gil: Word  # PyEval_SaveThread
+    take_gil: Word  # PyEval_RestoreThread
+    empty: Word  # PyArray_Empty
+
+
+class Table(Struct):
+    """The address of each entry follows."""
+
+    python: Interpreter
     given: Word  # operands in the tuple
     count: Word  # of entries
 
@@ -49,15 +61,24 @@ class Table(Struct):
 class Entry(Struct):
     """The calls that one job suits. Its rules follow, and then the headers of the operands not given."""
 
-    job: Pointer
-    brief: Word  # the job needs no help from Python ...
-    counts_cpus: Word  # ... if the number of CPUs is known not to have changed
     factor_count: Word
     factors: Annotated[Words, MOST_AXES]  # the words whose product is the call's size
     least_size: Word
     most_size: Word
     rule_count: Word
+
+    job: Pointer
+    brief: Word  # the job needs no help from Python ...
+    counts_cpus: Word  # ... if the number of CPUs is known not to have changed
+    keeps_gil: Word  # it is over sooner than another thread could start
+    in_python: Word  # an object that runs the job otherwise, given the headers' address
     itemsizes: Annotated[Words, MOST_OPERANDS]  # NumPy's versions keep these in different places
+
+    # For a call that gives no output. Each size is a constant times one of the headers' words.
+    result_dtype: Word
+    result_ndim: Word
+    result_constants: Annotated[Words, MOST_AXES]
+    result_words: Annotated[Words, MOST_AXES]
 
 
 class Rule(Struct):
@@ -70,70 +91,65 @@ class Rule(Struct):
 
 
 class LookupArguments(Signature, returns="i64"):
-    table: Pointer
+    """Those of a built-in function of one argument."""
+
+    table: Pointer  # an ndarray that holds a Table
     operands: Pointer  # a tuple of ndarrays and Nones
-    resume: Pointer  # null for a search, or a Resume
-
-
-class Resume(Struct):
-    """Asks for one slice of an entry's job. The result is the slice's status."""
-
-    entry: Word
-    space: Pointer
-    slice: Word
 
 
 @dataclass(frozen=True)
 class Lookup(Routine):
-    """A search finds the operands' entry. It runs the job too, if it is brief and has an output."""
+    """Gives the output; or None, with nothing written, if no entry suits or the job refuses."""
+
+    object_head: int = object.__basicsize__
 
     def emit(self, isa: Isa) -> Function:
-        given = LookupArguments()
-        f, table, searching = given.f, Table(given.table), given.resume.eq(0)
-        words = Words(f.stack(f"[{ONE + 1} x i64]", WORD))
-        words[ONE].set(1)
-        _describe(table, Words(given.operands + table.tuple_head), words.address)
-        resume, index, stop = Resume(given.resume), f.variable(0), f.variable(table.count)
-        with f.when(given.resume.ne(0)):
-            index.set(resume.entry)
-            stop.set(index + 1)
+        return _Lookup(self.object_head).emit()
 
-        with f.loop(stop, counter=index):
-            entry = Entry(Words(table.address + Table.SIZE)[index].cast("inttoptr", "ptr"))
-            with f.when(_matches(entry, words)):
-                with f.when(ArrayHeader(words.address).data.eq(0)):
-                    f.leave(index)
-                job = JobHeader(entry.job)
-                _complete(entry, words, table.given, job.operands)
-                with f.when(searching):
-                    f.leave(_run_if_brief(entry, job, words.address, index))
-                f.leave(
-                    EnterArguments.call(
-                        job.enter,
-                        job=job.address,
-                        space=resume.space,
-                        operands=words.address,
-                        slice=resume.slice,
-                    )
-                )
-        f.leave(f.where(searching, UNKNOWN, REFUSED))
+
+class _Lookup:
+    def __init__(self, object_head: int) -> None:
+        given = LookupArguments()
+        self.f, self.object_head = given.f, object_head
+        self.table = Table(NumpyArray(given.table + object_head).data)
+        self.python = self.table.python
+        self.items = Words(given.operands + self.python.tuple_head)
+        self.headers = self.f.stack(f"[{ONE + 1} x i64]", WORD)
+        self.words = Words(self.headers)
+
+    def emit(self) -> Function:
+        f, python = self.f, self.python
+        self.words[ONE].set(1)
+        with f.loop(self.table.given) as position:
+            self._describe(position, self.items[position].get())
+        with f.loop(self.table.count) as index:
+            entry = Entry(Words(self.table.address + Table.SIZE)[index].cast("inttoptr", "ptr"))
+            with f.when(self._matches(entry)):
+                out = self._output(entry)
+                self._complete(entry)
+                with f.when(self._run(entry, out)):
+                    f.leave(out)
+                f.call("void", python.decref, out)
+                self._leave_with_none()
+        self._leave_with_none()
         return f
 
+    def _leave_with_none(self) -> None:
+        self.f.call("void", self.python.incref, self.python.none)
+        self.f.leave(self.python.none)
 
-def _describe(table: Table, items: Words, headers: Value) -> None:
-    """Fill in a header for each item. One that no job may use gets a kind that matches no rule."""
-    f = headers.f
-    with f.loop(table.given) as position:
-        header, item = ArrayHeader.at(headers, position), items[position].get()
-        body = item.cast("inttoptr", "ptr") + table.object_head
+    def _describe(self, position: Value, item: Value) -> None:
+        """Fill in an item's header. One that no job may use gets a kind that matches no rule."""
+        f, header = self.f, ArrayHeader.at(self.headers, position)
+        body = item.cast("inttoptr", "ptr") + self.object_head
         header.data.set(0)
         header.ndim.set(0)
-        header.kind.set(f.where(item.eq(table.none), 0, -1))
-        with f.when((body + TYPE_OFFSET).load().eq(table.ndarray)):
+        header.kind.set(f.where(item.eq(self.python.none), 0, -1))
+        with f.when((body + TYPE_OFFSET).load().eq(self.python.ndarray)):
             array = NumpyArray(body)
             ndim = array.ndim & 0xFFFFFFFF
             with f.when((ndim < MOST_AXES + 1) & ((position > 0) | (array.flags & WRITEABLE).ne(0))):
-                letters = (array.dtype + table.object_head + LETTERS_OFFSET).load() & 0xFFFFFF
+                letters = (array.dtype + self.object_head + LETTERS_OFFSET).load() & 0xFFFFFF
                 record = (letters & 0xFF).eq(ord("V"))
                 header.kind.set(f.where(record, array.dtype.cast("ptrtoint", "i64"), letters))
                 header.data.set(array.data)
@@ -142,46 +158,90 @@ def _describe(table: Table, items: Words, headers: Value) -> None:
                     header.sizes[ndim - 1 - axis].set(Words(array.sizes)[axis])
                     header.strides[ndim - 1 - axis].set(Words(array.strides)[axis])
 
+    def _matches(self, entry: Entry) -> Value:
+        f, words = self.f, self.words
+        size = f.variable(1)
+        with f.loop(entry.factor_count) as factor:
+            size.set(size * words[entry.factors[factor]])
+        holds, checked = f.variable((size >= entry.least_size) & (entry.most_size >= size)), f.variable(0)
+        again = f.variable(holds)
+        with f.repeat(again):
+            rule = Rule.at(entry.address + Entry.SIZE, checked)
+            holds.set(words[rule.index].eq(rule.constant * words[rule.left] * words[rule.right]))
+            checked.set(checked + 1)
+            again.set(holds & (checked < entry.rule_count))
+        return holds
 
-def _matches(entry: Entry, words: Words) -> Value:
-    f = entry.address.f
-    size = f.variable(1)
-    with f.loop(entry.factor_count) as factor:
-        size.set(size * words[entry.factors[factor]])
-    holds, checked = f.variable((size >= entry.least_size) & (entry.most_size >= size)), f.variable(0)
-    again = f.variable(holds)
-    with f.repeat(again):
-        rule = Rule.at(entry.address + Entry.SIZE, checked)
-        holds.set(words[rule.index].eq(rule.constant * words[rule.left] * words[rule.right]))
-        checked.set(checked + 1)
-        again.set(holds & (checked < entry.rule_count))
-    return holds
+    def _output(self, entry: Entry) -> Value:
+        """A new reference to the caller's output, or to a new one. Leaves if there is no memory for that."""
+        f, python = self.f, self.python
+        out = f.variable(self.items[0])
+        given = out.ne(python.none)
+        f.call(
+            "void", python.incref, f.where(given, out, entry.result_dtype)
+        )  # PyArray_Empty takes the latter
+        with f.when(given.eq(0)):
+            shape = Words(f.stack(f"[{MOST_AXES} x i64]", WORD))
+            with f.loop(entry.result_ndim) as axis:
+                shape[axis].set(entry.result_constants[axis] * self.words[entry.result_words[axis]])
+            out.set(f.call("i64", python.empty, entry.result_ndim, shape.address, entry.result_dtype, 0))
+            with f.when(out.eq(0)):
+                f.leave(0)
+            self._describe(f.value(0), out.get())
+        return out.get()
 
+    def _complete(self, entry: Entry) -> None:
+        """Add to the headers what the entry knows."""
+        f, given = self.f, self.table.given.get()
+        with f.loop(given) as position:
+            ArrayHeader.at(self.headers, position).itemsize.set(entry.itemsizes[position])
+        fixed = Rule.at(entry.address + Entry.SIZE, entry.rule_count).address
+        with f.loop(JobHeader(entry.job).operands - given) as index:
+            source, header = ArrayHeader.at(fixed, index), ArrayHeader.at(self.headers, given + index)
+            header.data.set(source.data)
+            header.itemsize.set(source.itemsize)
+            header.ndim.set(source.ndim)
+            with f.loop(source.ndim.get()) as axis:
+                header.sizes[axis].set(source.sizes[axis])
+                header.strides[axis].set(source.strides[axis])
 
-def _complete(entry: Entry, words: Words, given: Value, count: Value) -> None:
-    """Add to the headers what the entry knows."""
-    f = entry.address.f
-    with f.loop(given) as position:
-        ArrayHeader.at(words.address, position).itemsize.set(entry.itemsizes[position])
-    fixed = Words(Rule.at(entry.address + Entry.SIZE, entry.rule_count).address)
-    appended = Words(ArrayHeader.at(words.address, given).address)
-    with f.loop((count - given) * (ArrayHeader.SIZE // WORD)) as word:
-        appended[word].set(fixed[word])
+    def _run(self, entry: Entry, out: Value) -> Value:
+        """Whether the job ran. Leaves if Python raised."""
+        f, python, job = self.f, self.python, JobHeader(entry.job)
+        control, ready = Control(job.pool), f.variable(entry.brief.ne(0))
+        with f.when(ready & entry.counts_cpus.ne(0)):
+            # Python sees every call after a pause, to count the CPUs and keep workers off the caller's.
+            awake = control.team().ne(0) | all_awake(control, job.threads)
+            ready.set(awake & job.generation.eq(control.generation) & (job.trusted_calls > 0))
+            job.trusted_calls.set(job.trusted_calls - 1)
+        with f.when(ready):
+            ready.set(control.spare_busy.atomic("xchg", 1).eq(0))
 
+        done = f.variable(f.value(0, "i1"))
+        with f.when(ready):
+            self._run_in_spare(entry, job, done)
+        with f.when(ready.eq(0)):
+            format = f.stack("i64", WORD)
+            format.store(ONE_INTEGER)
+            function = python.call_function.cast("inttoptr", "ptr").name
+            answer = f.emit(
+                "i64", f"call i64 (i64, ptr, ...) {function}({entry.in_python}, {format}, {self.headers})"
+            )
+            with f.when(answer.eq(0)):
+                f.call("void", python.decref, out)
+                f.leave(0)
+            done.set(answer.eq(python.true))
+            f.call("void", python.decref, answer)
+        return done
 
-def _run_if_brief(entry: Entry, job: JobHeader, headers: Value, index: Value) -> Value:
-    """Run the job in the spare workspace, if that is possible. Gives the search's result."""
-    f, control = index.f, Control(job.pool)
-    ready, result = f.variable(entry.brief.ne(0)), f.variable(index)
-    with f.when(ready & entry.counts_cpus.ne(0)):
-        # Python keeps workers off the caller's CPU when it wakes them, so it sees every call after a pause.
-        awake = control.team().ne(0) | all_awake(control, job.threads)
-        ready.set(awake & job.generation.eq(control.generation) & (job.trusted_calls > 0))
-        job.trusted_calls.set(job.trusted_calls - 1)
-    with f.when(ready), f.when(control.spare_busy.atomic("xchg", 1).eq(0)):
+    def _run_in_spare(self, entry: Entry, job: JobHeader, done: Variable) -> None:
+        f, control, thread = self.f, Control(job.pool), self.f.variable(0)
+        with f.when(entry.keeps_gil.eq(0)):
+            thread.set(f.call("i64", self.python.release_gil))
         status = EnterArguments.call(
-            job.enter, job=job.address, space=control.spare, operands=headers, slice=0
+            job.enter, job=job.address, space=control.spare, operands=self.headers, slice=0
         )
         control.spare_busy.atomic("xchg", 0)
-        result.set(f.where(status.eq(DONE), RAN, UNKNOWN))
-    return result
+        with f.when(thread.ne(0)):
+            f.call("void", self.python.take_gil, thread)
+        done.set(status.eq(DONE))

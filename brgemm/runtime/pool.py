@@ -13,7 +13,6 @@ from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
 
 MAX_THREADS = 256
-SPINS = 300  # yields before a worker sleeps: long enough to span Python between two layers
 FUTEX_WAIT, FUTEX_WAKE = 137, 138  # the _BITSET forms, private to the process
 FUTEX_BITS = 32
 SLOT_BYTES = 128  # so that no two workers poll one cache line
@@ -158,9 +157,9 @@ class Worker(Routine):
             idle.set(idle + 1)
             with f.when(isa.suits_core(f)), f.when(_run_if_posted(control, slot, index)):
                 idle.set(0)
-            with f.when(idle < SPINS):
+            with f.when(idle < isa.backend.idle_yields):
                 control.pause(isa)
-            with f.when(idle >= SPINS):
+            with f.when(idle >= isa.backend.idle_yields):
                 slot.awake.atomic("xchg", 0)
                 control.futex(isa, FUTEX_WAIT, epoch & 0xFFFFFFFF, _futex_bit(index))
                 slot.awake.atomic("xchg", 1)

@@ -1,21 +1,21 @@
 """Repeated calls skip Python's checks: generated code recognises operands like ones that passed them."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.isa.records import WORD
+from brgemm.runtime import interpreter
 from brgemm.runtime.job import Arrays, Job
-from brgemm.runtime.lookup import ONE, RAN, UNKNOWN, Entry, Resume, Rule, Table
-from brgemm.runtime.native import ffi
+from brgemm.runtime.lookup import ONE, Entry, Rule, Table
 from brgemm.runtime.operands import MOST_AXES, MOST_OPERANDS, ArrayHeader, header, kind_of
 
 MOST_ENTRIES = 128  # in one table
+GIL_FREE_WORK = 50_000  # multiply-adds, from which a job lets other threads run
 Axis = tuple[int, int]  # an operand's position, and one of its axes as a negative number
 
 
@@ -26,7 +26,6 @@ class Variation:
     Axes with one label are of one size, which may be any. The product of the labels' sizes must be in
     `sizes`. Strides are the sample's, with two exceptions. Those in `free_strides` may be any. And where an
     operand has several labelled axes, the outer ones follow from the inner, so that they can be read as one.
-    The output's labels must be those of operand 1, on consecutive axes.
     """
 
     labels: Mapping[Axis, int] = field(default_factory=dict)
@@ -46,12 +45,16 @@ def _rule(index: int, constant: int = 1, left: int = ONE, right: int = ONE) -> b
     return Rule.pack(index=index, constant=constant, left=left, right=right)
 
 
+def _padded(words: Collection[int], count: int) -> list[int]:
+    return [*words, *[0] * (count - len(words))]
+
+
 class _Entry:
     """One job, for operands like the `given` ones. The job's other operands are always `fixed`."""
 
     def __init__(self, job: Job, given: Arrays, fixed: Arrays, result: Array, variation: Variation) -> None:
-        self.job, self.dtype = job, result.dtype
-        self._held = fixed, [array.dtype for array in given if array is not None]
+        self._in_python = job.run_described
+        self._held = fixed, [array.dtype for array in (*given, result) if array is not None]
         # Each label's size is read from the first input that has it.
         inputs = sorted((axis for axis in variation.labels if axis[0]), reverse=True)
         sources = {variation.labels[axis]: _word(axis[0], "sizes", axis[1]) for axis in inputs}
@@ -59,29 +62,30 @@ class _Entry:
             rule for position, x in enumerate(given) for rule in self._rules(position, x, variation, sources)
         ]
         self.pattern = variation.sizes, b"".join(rules)
+        result_labels = [variation.labels.get((0, axis)) for axis in range(-result.ndim, 0)]
+        sizes = [
+            size if label is None else 1 for size, label in zip(result.shape, result_labels, strict=True)
+        ]
         head = Entry.pack(
-            job=job.record.ctypes.data,
-            brief=job.brief,
-            counts_cpus=bool(job.cpus),
             factor_count=len(sources),
-            factors=[*sources.values(), *[ONE] * (MOST_AXES - len(sources))],
+            factors=_padded(sources.values(), MOST_AXES),
             least_size=variation.sizes[0],
             most_size=variation.sizes[-1],
             rule_count=len(rules),
-            itemsizes=[0 if x is None else x.itemsize for x in given] + [0] * (MOST_OPERANDS - len(given)),
+            job=job.record.ctypes.data,
+            brief=job.brief,
+            counts_cpus=bool(job.cpus),
+            keeps_gil=job.work.multiply_adds < GIL_FREE_WORK and job.work.threads == 1,
+            in_python=id(self._in_python),
+            itemsizes=_padded([0 if x is None else x.itemsize for x in (result, *given[1:])], MOST_OPERANDS),
+            result_dtype=id(result.dtype),
+            result_ndim=result.ndim,
+            result_constants=_padded(sizes, MOST_AXES),
+            result_words=_padded([ONE if x is None else sources[x] for x in result_labels], MOST_AXES),
         )
         headers = (header(array, 0 if array is None else array.ctypes.data) for array in fixed)
         self._words = np.frombuffer(bytearray(b"".join([head, *rules, *headers])), np.int64)
         self.address = self._words.ctypes.data
-        self._plan_result(result.shape, variation)
-
-    def _plan_result(self, shape: tuple[int, ...], variation: Variation) -> None:
-        """A new result's shape is `before`, then the `varying` part of operand 1's, and then `after`."""
-        own, copied = ([axis for operand, axis in variation.labels if operand == x] for x in (0, 1))
-        self.before, self.varying, self.after = shape, slice(0), shape[:0]
-        if own:
-            self.before, self.after = shape[: min(own)], shape[len(shape) + max(own) + 1 :]
-            self.varying = slice(min(copied), max(copied) + 1 or None)
 
     @staticmethod
     def _rules(
@@ -107,48 +111,30 @@ class _Entry:
             inner = inner if label is None else axis
 
 
+class _Table(np.ndarray[Any, np.dtype[np.int64]]):
+    """The words of a `Table`. It keeps what they point at alive, for as long as any call uses them."""
+
+    entries: Sequence[_Entry]
+
+
 class Shortcuts:
-    """An unchanging table, so a thread that holds one can use it while another thread replaces it."""
+    """An unchanging table, so a thread that holds one can use it while another thread replaces it.
 
-    __slots__ = ("_address", "_entries", "_lookup", "_words")
+    `run` takes a tuple of a job's first operands, in which an output of None asks for a new C-ordered one. It
+    gives the output, or None if the operands need the full checks.
+    """
 
-    def __init__(self, entries: Sequence[_Entry] = (), given: int = 0) -> None:
-        self._entries = entries
-        head = Table.pack(
-            object_head=object.__basicsize__,
-            tuple_head=tuple.__basicsize__,
-            none=id(None),
-            ndarray=id(np.ndarray),
-            given=given,
-            count=len(entries),
-        )
-        self._words = np.array([*np.frombuffer(head, np.int64), *(x.address for x in entries)], np.int64)
-        self._address = self._words.ctypes.data
-        self._lookup: Any = lambda *_: UNKNOWN
+    __slots__ = ("_entries", "run")
+    run: Callable[[tuple[Any, ...]], Array | None]
+
+    def __init__(self, entries: Sequence[_Entry] = (), given: int = 0, lookup: int = 0) -> None:
+        self._entries, self.run = entries, lambda _: None
         if entries:
-            self._lookup = ffi.cast("int64_t (*)(int64_t, int64_t, int64_t)", entries[0].job.lookup)
-
-    def run(self, operands: tuple[Any, ...]) -> Array | None:
-        """The result for a job's first operands, or None if they need the full checks.
-
-        An output of None asks for a new one. For the sake of small calls, a brief job enters no more Python.
-        """
-        index = self._lookup(self._address, id(operands), 0)
-        if index >= 0 and operands[0] is None:
-            entry = self._entries[index]
-            shape = entry.before + operands[1].shape[entry.varying] + entry.after
-            operands = (np.empty(shape, entry.dtype), *operands[1:])
-            index = self._lookup(self._address, id(operands), 0)
-        result: Array = operands[0]
-        if index == RAN:
-            return result
-        if index != UNKNOWN and self._entries[index].job.run(partial(self._run_slice, operands, index)):
-            return result
-        return None
-
-    def _run_slice(self, operands: tuple[Any, ...], index: int, space: int, size: int) -> int:
-        resume = ffi.new("char[]", Resume.pack(entry=index, space=space, slice=size))
-        return int(self._lookup(self._address, id(operands), int(ffi.cast("intptr_t", resume))))
+            head = Table.pack(python=interpreter.ADDRESSES, given=given, count=len(entries))
+            addresses = np.array([entry.address for entry in entries], np.int64)
+            table = np.concatenate([np.frombuffer(head, np.int64), addresses]).view(_Table)
+            table.entries = entries
+            self.run = interpreter.builtin(lookup, table)
 
     def adding(
         self, job: Job, given: Arrays, fixed: Arrays, result: Array, variation: Variation = EXACT
@@ -160,11 +146,9 @@ class Shortcuts:
         arrays = [x for x in (*given, result) if x is not None]
         if any(x.ndim > MOST_AXES or not math.prod(x.shape) for x in arrays):
             return self
-        outputs = [result, None] if given[0] is None else [given[0]]
-        new = [_Entry(job, [out, *given[1:]], fixed, result, variation) for out in outputs]
-        patterns = [entry.pattern for entry in new]
-        old = [entry for entry in self._entries if entry.pattern not in patterns]
-        return Shortcuts([*new, *old][:MOST_ENTRIES], len(given))
+        new = _Entry(job, given, fixed, result, variation)
+        old = [entry for entry in self._entries if entry.pattern != new.pattern]
+        return Shortcuts([new, *old][:MOST_ENTRIES], len(given), job.lookup)
 
 
 NONE = Shortcuts()

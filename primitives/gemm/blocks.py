@@ -13,7 +13,7 @@ from brgemm.primitives.gemm.layout import Columns, Panels
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.tiles import PACES, Tiling
 
-STREAMS = 12  # rows that a hardware prefetcher can follow at once, beside the other operands
+STREAMS = 12  # rows that a good prefetcher follows at once, beside the other operands
 # Rows in a block. At the first of these, fetching the weights again costs a few percent.
 ROW_LIMITS = (256, 128, 64, 32, STREAMS)
 STREAMED_STEPS = 8  # few enough rows of OC-contiguous weights to stream them side by side
@@ -41,7 +41,7 @@ class Blocks:
     across: bool = False  # a kernel call runs along a group of rows, not down a strip
 
 
-def _even(total: int, most: float, unit: int) -> int:
+def even_blocks(total: int, most: float, unit: int) -> int:
     """The multiple of `unit`, at most `most`, that cuts `total` into the fewest and most equal blocks."""
     count = ceil_div(total, max(unit, int(most) // unit * unit))
     return min(total, round_up(ceil_div(total, count), unit))
@@ -71,20 +71,20 @@ class _Candidates:
         shallow = isinstance(self.tiling.tile, Dot) or strip_bytes <= self.tuning.inner_bytes
         if shallow and n > width and not self.stage:
             for room in (self.l1 / 2, self.weights_room):
-                columns = _even(n, room / max(self.column_bytes, SUM_BYTES * height), width)
+                columns = even_blocks(n, room / max(self.column_bytes, SUM_BYTES * height), width)
                 yield Blocks(min(m, height), columns, k, k, across=True)
 
-        for rows in dict.fromkeys(_even(m, limit, height) for limit in ROW_LIMITS):
+        for rows in dict.fromkeys(even_blocks(m, limit, height) for limit in ROW_LIMITS):
             for outer, inner in self._depths(rows):
                 if outer == k:
                     yield Blocks(rows, n, outer, inner)
                 else:  # sums wait between outer K blocks: in L2, or in at most two L2 sizes of scratch
                     for room in (self.l2 / 4, 2 * self.l2):
-                        yield Blocks(rows, _even(n, room / (SUM_BYTES * rows), width), outer, inner)
+                        yield Blocks(rows, even_blocks(n, room / (SUM_BYTES * rows), width), outer, inner)
                 # Or few enough columns that their weights stay in L2 for the next block of rows.
                 sums_fit = outer == k or SUM_BYTES * rows <= self.column_bytes
                 if rows < m and strip_bytes <= self.weights_room and sums_fit:
-                    columns = _even(n, self.weights_room / self.column_bytes, width)
+                    columns = even_blocks(n, self.weights_room / self.column_bytes, width)
                     yield Blocks(rows, columns, outer, inner, keep_staged=bool(self.stage))
 
     def _depths(self, rows: int) -> Iterator[tuple[int, int]]:
@@ -94,13 +94,13 @@ class _Candidates:
             yield k, k
             return
         # Each strip's weights pass through L2 beside src, and push it out.
-        outer = _even(k, self.src_room / ((rows + width // 2) * size), self.unit)
+        outer = even_blocks(k, self.src_room / ((rows + width // 2) * size), self.unit)
         weights_reused = rows > self.tiling.tile.rows or self.stage
-        inner = _even(outer, self.tuning.inner_bytes / (width * self.weight_size), self.unit)
+        inner = even_blocks(outer, self.tuning.inner_bytes / (width * self.weight_size), self.unit)
         yield outer, inner if weights_reused else outer
         if self.stage and self.stage.transposed:
             # Each block starts every row of weights afresh, so a deeper one can be worth its misses.
-            yield outer, _even(outer, self.l1 / 2 / (width * size), self.unit)
+            yield outer, even_blocks(outer, self.l1 / 2 / (width * size), self.unit)
         if isinstance(layout, Panels) and not self.stage and (rows + width) * k * size <= self.l2:
             yield k, k  # for a core that streams from L2 at full speed
         if isinstance(layout, Columns) and k > STREAMED_STEPS and not self.tiling.pack_src:

@@ -23,6 +23,8 @@ FIRST_MISSES, ALL_MISSES = 0.6, 1.3  # bytes since the last use, over the cache'
 DOT_EXPOSED_IN_ORDER, DOT_EXPOSED_OUT_OF_ORDER = 0.6, 0.4
 ROW_ISSUE = 1.7  # multiply-add times for each row and step of a narrow tile: a scalar load goes with each
 PACK_SRC_LOADS = 3  # a vector's load, its store and the loop round them, in load times
+GATHER_LOADS = 2  # the same for a plain copy
+STREAM_DOUBT = 0.3  # the chance that a prefetcher loses more streams than it is known to follow
 CONFLICT_MISSES = 0.02  # for each element of src and row of the tile, when the rows evict each other
 SHORT_RUN = 4 * LINE  # of writes to staged weights
 # Threads miss in bursts, so a call takes longer than either they or the bus would alone. 1 is their sum.
@@ -118,7 +120,8 @@ class _Model:
     def _packing(self) -> float:
         costs, stage, total = self.costs, self.tiling.pack_weights, 0.0
         if self.tiling.pack_src:
-            total += self.column_blocks * self.m * self.k / self.isa.lanes * PACK_SRC_LOADS * costs.load
+            loads = PACK_SRC_LOADS + (GATHER_LOADS if self.tiling.gather_src else 0)
+            total += self.column_blocks * self.m * self.k / self.isa.lanes * loads * costs.load
         if stage:
             each = (costs.transpose if stage.transposed else 2 * costs.load) + self.decode
             passes = 1 if self.blocks.keep_staged else self.row_blocks
@@ -194,12 +197,20 @@ class _Model:
             + self._fetch(later_groups * as_read, run=block_run, since=between_groups)
         )
 
+    def _run_in_place(self) -> float:
+        """The mean run of src when a kernel reads its rows side by side, and maybe a stream of weights."""
+        run = self.blocks.inner_steps * self.src_size
+        weights_stay = self.n * self.k * self.b_size <= self.caches.l1 * FIRST_MISSES
+        if self.tiling.tile.rows + (not weights_stay) <= self.costs.sure_streams or run <= LINE:
+            return run
+        return 1 / (STREAM_DOUBT / LINE + (1 - STREAM_DOUBT) / run)
+
     def _src_misses(self) -> float:
         outer, inner, width = self.blocks.outer_steps, self.blocks.inner_steps, self.tiling.width
         elements, packed = self.m * self.k, self.tiling.pack_src
         first_reads = self._fetch(
             self.column_blocks * elements * self.src_size,
-            run=(outer if packed else inner) * self.src_size,
+            run=outer * self.src_size if packed else self._run_in_place(),
             since=self.between_calls,
             readers=self.part.same_src,
         )
@@ -207,7 +218,7 @@ class _Model:
             a=self.block_rows * outer * self.a_size, own=self.block_rows * width * SUM_BYTES
         )
         between_strips = between_strips._replace(weights=outer * width * self.wei_size)
-        run = inner * self.a_size * (self.tiling.tile.rows if packed else 1)
+        run = inner * self.a_size * self.tiling.tile.rows if packed else self._run_in_place()
         # Packed src is also written once for each block of columns. In place, the first read serves a strip.
         passes = self.strips + self.column_blocks if packed else self.strips - self.column_blocks
         readers = 1 if packed else self.part.same_src

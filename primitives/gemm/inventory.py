@@ -31,7 +31,7 @@ def routines(target: Target, row: Capability) -> set[Routine]:
             if (key := (tiling, problem.oc < tiling.width)) not in seen:
                 seen.add(key)
                 rows = range(1, problem.mb + 1)  # that a thread may be given
-                found |= {tiling.pack_src, tiling.pack_weights}
+                found |= {tiling.pack_src, tiling.gather_src, tiling.pack_weights}
                 found.update(kernels_for(tiling, rows, problem.oc, tail=True).values())
                 for pace in PACES if tiling.pace else [0]:
                     found.update(

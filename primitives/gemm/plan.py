@@ -43,7 +43,7 @@ class Schedule:
     @property
     def routines(self) -> list[Routine]:
         """All that the job loads."""
-        optional = self.tiling.pack_src, self.tiling.pack_weights, self.finish
+        optional = self.tiling.pack_src, self.tiling.gather_src, self.tiling.pack_weights, self.finish
         threaded = job.THREAD_ROUTINES if len(self.shares) > 1 else ()
         kernels = *self.kernels.values(), *self.tail_kernels.values()
         return [*kernels, *filter(None, optional), Driver(), *job.ROUTINES, *threaded]

@@ -1,6 +1,7 @@
 """From a plan to a job: the driver's parameters, and the scratch that it needs."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from brgemm.arrays import Array
 from brgemm.integers import ceil_div, round_up
@@ -12,6 +13,7 @@ from brgemm.kernels import activations
 from brgemm.kernels.driver import RATE_BITS, Driver, Operands, Parameters, Piece, StripKernels
 from brgemm.kernels.epilogue import FinishSettings
 from brgemm.kernels.nest import SUM_BYTES
+from brgemm.primitives.gemm.blocks import even_blocks
 from brgemm.primitives.gemm.layout import Panels
 from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.gemm.plan import Schedule
@@ -28,6 +30,7 @@ SCRATCH_ALIGNMENT = 128
 class Scratch:
     """The offset of each part of a thread's scratch, and its size. Packed src comes first."""
 
+    gathered: int
     staged: int
     sums: int
     size: int
@@ -37,17 +40,27 @@ def scratch_for(problem: Problem, schedule: Schedule) -> Scratch:
     tiling, blocks, depth = schedule.tiling, schedule.blocks, problem.depth
     rows, columns = _block_rows(schedule), round_up(blocks.columns, tiling.width)
     operand_size = ELEMENTS[tiling.operand].size
-    packed_src = staged = sums = 0
+    packed_src = gathered = staged = sums = 0
     if tiling.pack_src:
         packed_src = rows * round_up(blocks.outer_steps, tiling.pack_src.run) * operand_size
+    if tiling.gather_src:
+        gathered = tiling.tile.rows * _gather_steps(problem, schedule) * ELEMENTS[problem.src].size
     if tiling.pack_weights:
         staged = (columns * depth if blocks.keep_staged else tiling.width * blocks.inner_steps) * operand_size
     if blocks.outer_steps < depth:
         sums = rows * columns * SUM_BYTES
     elif blocks.inner_steps < depth or schedule.finish:
         sums = rows * _strip_columns(schedule) * SUM_BYTES
-    packed_src, staged, sums = (round_up(size, SCRATCH_ALIGNMENT) for size in (packed_src, staged, sums))
-    return Scratch(staged=packed_src, sums=packed_src + staged, size=packed_src + staged + sums)
+    return Scratch(
+        *accumulate(round_up(size, SCRATCH_ALIGNMENT) for size in (packed_src, gathered, staged, sums))
+    )
+
+
+def _gather_steps(problem: Problem, schedule: Schedule) -> int:
+    """As many as L1 has room for, in whole runs."""
+    tiling, tuning, steps = schedule.tiling, schedule.target.tuning, schedule.blocks.outer_steps
+    room = tuning.inner_bytes // (tiling.tile.rows * ELEMENTS[problem.src].size)
+    return round_up(even_blocks(steps, room, tuning.unroll) if tiling.gather_src else steps, tuning.unroll)
 
 
 def _block_rows(schedule: Schedule) -> int:
@@ -110,6 +123,9 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         run=schedule.target.tuning.unroll,
         pack_src=address(tiling.pack_src),
         packed_src=0,
+        gather_src=address(tiling.gather_src),
+        gather_steps=_gather_steps(problem, schedule),
+        gathered=scratch.gathered,
         column_bytes=column_bytes,
         panel_bytes=panel * column_bytes,
         format_steps=format.steps,

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from brgemm.integers import ceil_div
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import MAX_ROWS, Target
+from brgemm.kernels.copy import CopyRows
 from brgemm.kernels.dot import Dot
 from brgemm.kernels.nest import TileShape, edge
 from brgemm.kernels.packing import PackSrc, PackWeights
@@ -33,6 +34,7 @@ class Tiling:
     tail: Shape | None  # for the last columns
     width: int  # of `tile`
     pack_src: PackSrc | None = None
+    gather_src: CopyRows | None = None  # brings src into L1 for `pack_src`
     pack_weights: PackWeights | None = None
     pace: int = 0  # steps between the prefetches of `tile`, or 0 for none
 
@@ -125,7 +127,9 @@ def _tiles(
         tile = replace(tile, rows=tail.rows)
     in_place = Tiling(layout, operand, tile, tail, width, pack_weights=stage, pace=pace)
     if converts or (mb > 1 and problem.ic >= target.limits.small_ic):
-        yield replace(in_place, pack_src=PackSrc(problem.src, operand, tuning.unroll))
+        # Packing reads a stream for each row, and writes one.
+        gather = CopyRows(problem.src) if tile.rows >= target.costs.sure_streams else None
+        yield replace(in_place, pack_src=PackSrc(problem.src, operand, tuning.unroll), gather_src=gather)
     if not converts:
         yield in_place
 

@@ -90,7 +90,7 @@ def test_no_random_call_needs_a_routine_that_is_not_listed(target, monkeypatch):
     monkeypatch.setattr(selection, "resolve", lambda _: target)
     monkeypatch.setattr(selection, "check_runnable", lambda _: None)
     monkeypatch.setattr(selection, "machine", lambda *_: machine)
-    for row in inventory.rows(target):
+    for row in inventory.table_rows(target):
         if row.src in BYTES and (row.src, row.weights) != ("uint8", "int8"):
             continue  # these rows are alike, and are slow to list
         listed = routines(target, row) | inventory.runtime(target)
@@ -103,10 +103,10 @@ def test_no_random_call_needs_a_routine_that_is_not_listed(target, monkeypatch):
 @pytest.fixture
 def precompile(monkeypatch, capsys):
     """Runs the command for the first `rows` of the capability table only. ci/test makes a whole bundle."""
-    all_rows = inventory.rows
+    all_rows = inventory.table_rows
 
     def run(folder, *options, rows=0, status=0):
-        monkeypatch.setattr(inventory, "rows", lambda target: all_rows(target)[:rows])
+        monkeypatch.setattr(inventory, "table_rows", lambda target: all_rows(target)[:rows])
         assert main(["precompile", "-o", str(folder), *map(str, options)]) == status
         return "".join(capsys.readouterr())
 

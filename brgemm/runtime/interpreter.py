@@ -1,0 +1,69 @@
+"""Makes generated code callable as a built-in function, through the C interfaces of CPython and NumPy."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from brgemm.runtime.lookup import Interpreter
+
+METH_O = 0x0008  # a function of one argument
+PYARRAY_EMPTY = 184  # its place in NumPy's table of functions, in versions 1 and 2
+_MULTIARRAY = "numpy.core._multiarray_umath" if np.__version__ < "2" else "numpy._core._multiarray_umath"
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def _c_function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _address(name: str) -> int | None:
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
+
+
+def _numpy_function(index: int) -> int | None:
+    get_pointer = _c_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    table = get_pointer(importlib.import_module(_MULTIARRAY)._ARRAY_API, None)
+    return ctypes.c_void_p.from_address(table + index * ctypes.sizeof(ctypes.c_void_p)).value
+
+
+ADDRESSES = Interpreter.pack(
+    tuple_head=tuple.__basicsize__,
+    none=id(None),
+    true=id(True),
+    ndarray=id(np.ndarray),
+    incref=_address("Py_IncRef"),
+    decref=_address("Py_DecRef"),
+    call_function=_address("PyObject_CallFunction"),
+    release_gil=_address("PyEval_SaveThread"),
+    take_gil=_address("PyEval_RestoreThread"),
+    empty=_numpy_function(PYARRAY_EMPTY),
+)
+_new_function = _c_function(
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
+)
+
+
+@functools.cache
+def _definition(address: int) -> _MethodDef:
+    """Functions point at their definition, so it is never freed, even at interpreter exit."""
+    definition = _MethodDef(b"shortcut", address, METH_O, None)
+    _c_function("Py_IncRef", None, ctypes.py_object)(definition)
+    return definition
+
+
+def builtin(address: int, bound: object) -> Callable[[Any], Any]:
+    """The C function at `address`, which gets `bound` and then the one argument of a call."""
+    function: Callable[[Any], Any] = _new_function(_definition(address), bound, None)
+    return function
