@@ -9,17 +9,19 @@
                 for each inner K block                  weights are staged here if need be, and stay in L1
                   micro-kernel, and after the last K block the epilogue
 
-A strip is one tile wide, and the kernel runs down it. For a shallow problem it is one group high and many
-tiles wide, and the kernel runs across. The number of rows is read from the output, so one job serves many.
+A strip is one tile wide, and the kernel runs down it. For a shallow problem it is many tiles wide, and
+the kernel runs across. The number of rows is read from the output, so one job serves many.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Generic, NamedTuple, TypeVar
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import Function, Int, Value
-from brgemm.isa.records import Struct, Word, Words
+from brgemm.isa.records import WORD, Pointer, Struct, Word, Words
 from brgemm.isa.targets import MAX_ROWS
 from brgemm.jit.routine import Routine
 from brgemm.kernels.copy import CopyRowsArguments
@@ -69,6 +71,7 @@ class Parameters(Struct):
     inner_steps: Word
     tile_columns: Word
     strip_columns: Word
+    across: Word  # the kernel runs across a strip, for one group at a time
 
     whole: StripKernels
     tail: StripKernels
@@ -85,7 +88,7 @@ class Parameters(Struct):
 
     column_bytes: Word  # of weights, from one output channel to the next
     panel_bytes: Word
-    format_steps: Word  # in a block of the weights' format
+    format_shift: Word  # log2 of the steps in a block of the weights' format
     pack_weights: Word
     staged: Word  # their offset in the thread's scratch
     keep_staged: Word  # staged weights serve every block of rows
@@ -98,7 +101,7 @@ class Parameters(Struct):
     out_stride: Word
     out_size: Word
     finish: Word
-    finish_groups: Word  # finished at a time
+    chunk_groups: Word  # in a kernel call that the epilogue follows, or that runs across
     late_bias: Word  # the epilogue adds the bias, after the scale
     mul_stride: Word
     mul_size: Word
@@ -147,16 +150,41 @@ class _Groups:
 
 
 @dataclass(frozen=True)
-class _Strip:
+class _Block:
+    """A block of rows, over one outer K block."""
+
     first_group: Value
     stop_group: Value
     row: Value
+    rows: Value
+    step: Value
+    steps: Value
+    a: Value  # its src as the kernels read it, packed or in place
+    a_row_bytes: Value  # what each row adds to that address, from one group to the next
+    lda: Value
+
+
+@dataclass(frozen=True)
+class _Strip:
     column: Value
     columns: Value
+    tiles: Value  # side by side
     block_column: Value  # counted from the start of the block of columns
-    step: Value  # where the outer K block starts
-    steps: Value
-    first_rows: Value  # whether this is the piece's first block of rows
+    kernels: StripKernels
+    weights: Value
+
+
+class _Band(Struct):
+    """Groups of one height, which one call of a micro-kernel computes. A block has two bands at most."""
+
+    groups: Word
+    height: Word
+    row: Word  # counted from the start of the block
+    a: Pointer
+    a_step: Word  # bytes for each step along IC
+    a_run: Word
+    a_move: Word
+    ahead_step: Word
 
 
 class _Loops:
@@ -203,45 +231,85 @@ class _Loops:
         f, job, share = self.f, self.job, self.share
         groups = self.groups.count
         row_blocks = f.ceil_div(groups, job.block_groups)
-        strip_columns = f.variable(0)
         with (
             share.blocks(piece.columns, job.block_columns) as (first_column, block_columns),
             share.blocks(groups, f.ceil_div(groups, row_blocks)) as (group, block_groups),
             share.blocks(job.depth, job.outer_steps) as (step, steps),
-            share.blocks(block_columns, strip_columns) as (block_column, _),
         ):
-            share.checkpoint()
-            # A strip has whole tiles only, or else is the tail.
-            strip_columns.set(f.min(job.strip_columns, block_columns - block_column))
-            with f.when(strip_columns > job.tile_columns):
-                strip_columns.set(strip_columns / job.tile_columns * job.tile_columns)
-            strip = _Strip(
-                first_group=group,
-                stop_group=group + block_groups,
-                row=self.groups.first_row(group),
-                column=piece.column + first_column + block_column,
-                columns=strip_columns.get(),
-                block_column=block_column,
-                step=step,
-                steps=steps,
-                first_rows=group.eq(0),
-            )
-            with f.when(job.pack_src.ne(0) & block_column.eq(0)):
-                self._pack_src(strip, at)
-            self._strip(strip, at)
+            block = self._block(at, group, group + block_groups, step, steps)
+            bands, columns = self._bands(block), f.variable(0)
+            with share.blocks(block_columns, columns) as (block_column, _):
+                share.checkpoint()
+                with f.when(job.pack_src.ne(0) & block_column.eq(0)):
+                    self._pack_src(block, at)
+                strip = self._strip_at(at, piece.column + first_column, block_column, block_columns)
+                columns.set(strip.columns)
+                self._compute(block, bands, strip, at)
 
-    def _packed_row_bytes(self, strip: _Strip) -> Value:
-        return ((strip.steps + self.job.run - 1) & (0 - self.job.run)) * self.job.operand_size
+    def _strip_at(self, at: Operands[Value], first_column: Value, block_column: Value, stop: Value) -> _Strip:
+        """A strip has whole tiles only, or else is the tail."""
+        f, job, column = self.f, self.job, first_column + block_column
+        columns, tiles = f.variable(f.min(job.strip_columns, stop - block_column)), f.variable(1)
+        with f.when(columns > job.tile_columns):
+            tiles.set(columns / job.tile_columns)
+            columns.set(tiles * job.tile_columns)
+        return _Strip(
+            column=column,
+            columns=columns.get(),
+            tiles=tiles.get(),
+            block_column=block_column,
+            kernels=StripKernels(f.where(columns >= job.tile_columns, job.whole.address, job.tail.address)),
+            weights=at.wei + column * job.column_bytes,
+        )
 
-    def _pack_src(self, strip: _Strip, at: Operands[Value]) -> None:
+    def _block(
+        self, at: Operands[Value], group: Value, stop_group: Value, step: Value, steps: Value
+    ) -> _Block:
+        f, job, row = self.f, self.job, self.groups.first_row(group)
+        packed, src = job.pack_src.ne(0), at.src + row * job.src_stride + step * job.src_size
+        whole_runs = (steps + job.run - 1) & (0 - job.run)
+        return _Block(
+            first_group=group,
+            stop_group=stop_group,
+            row=row,
+            rows=self.groups.first_row(stop_group) - row,
+            step=step,
+            steps=steps,
+            a=f.where(packed, self.share.scratch + job.packed_src, src),
+            a_row_bytes=f.where(packed, whole_runs * job.operand_size, job.src_stride),
+            lda=f.where(packed, job.run * job.operand_size, job.src_stride),
+        )
+
+    def _bands(self, block: _Block) -> tuple[Value, Value]:
+        """The first band, and the end of the last. All that they hold is the same for every strip."""
+        f, job = self.f, self.job
+        first = f.stack(f"[{2 * _Band.SIZE} x i8]", WORD)
+        end, count = f.variable(first), f.variable(0)
+        with f.loop(block.stop_group, count, f.variable(block.first_group)) as group:
+            band, height = _Band(end), self.groups.height(group)
+            row = self.groups.first_row(group) - block.row
+            a_step = job.operand_size * f.where(job.pack_src.ne(0), height, 1)  # packed rows take turns
+            count.set(self.groups.alike(group, block.stop_group))
+            band.groups.set(count)
+            band.height.set(height)
+            band.row.set(row)
+            band.a.set(block.a + row * block.a_row_bytes)
+            band.a_step.set(a_step)
+            band.a_run.set(a_step * job.run)
+            band.a_move.set(height * block.a_row_bytes)
+            band.ahead_step.set(height * job.prefetch_rate + (2**RATE_BITS - 1) >> RATE_BITS)
+            end.set(end + _Band.SIZE)
+        return first, end.get()
+
+    def _pack_src(self, block: _Block, at: Operands[Value]) -> None:
         """Group by group. Packing reads a group's rows side by side, so they may first be brought into L1."""
         f, job, scratch = self.f, self.job, self.share.scratch
         gathering = job.gather_src.ne(0)
-        with f.loop(strip.stop_group, counter=f.variable(strip.first_group)) as group:
+        with f.loop(block.stop_group, counter=f.variable(block.first_group)) as group:
             height, row = self.groups.height(group), self.groups.first_row(group)
-            packed = scratch + job.packed_src + (row - strip.row) * self._packed_row_bytes(strip)
-            with f.loop(strip.steps, job.gather_steps) as start:
-                step, depth = strip.step + start, f.min(job.gather_steps, strip.steps - start)
+            packed = block.a + (row - block.row) * block.a_row_bytes
+            with f.loop(block.steps, job.gather_steps) as start:
+                step, depth = block.step + start, f.min(job.gather_steps, block.steps - start)
                 src, k = at.src + row * job.src_stride + step * job.src_size, f.min(depth, job.k - step)
                 gathered, pitch = scratch + job.gathered, job.gather_steps * job.src_size
                 with f.when(gathering & (k > 0)):
@@ -266,88 +334,108 @@ class _Loops:
                     zero=at.src_zero,
                 )
 
-    def _strip(self, strip: _Strip, at: Operands[Value]) -> None:
+    def _compute(self, block: _Block, bands: tuple[Value, Value], strip: _Strip, at: Operands[Value]) -> None:
         f, job = self.f, self.job
-        kernels = StripKernels(
-            f.where(strip.columns >= job.tile_columns, job.whole.address, job.tail.address)
-        )
-        across, packed = strip.columns > job.tile_columns, job.pack_src.ne(0)
-        src = at.src + strip.row * job.src_stride + strip.step * job.src_size
-        a = f.where(packed, self.share.scratch + job.packed_src, src)
-        a_row_bytes, run_bytes = (
-            f.where(packed, self._packed_row_bytes(strip), job.src_stride),
-            job.run * job.operand_size,
-        )
         # Sums wait in scratch between K blocks, so out is written once and never read.
         sums = self.share.scratch + job.sums + strip.block_column * job.block_sums_bytes
         ld_sums = job.strip_columns * SUM_BYTES
-        early_bias = at.bias.ne(0) & job.late_bias.eq(0)
-        bias = f.where(early_bias, at.bias + strip.column * SUM_BYTES, job.address + job.zeros)
-        out = at.out + strip.row * job.out_stride + strip.column * job.out_size
+        init, ld_init = f.variable(sums), f.variable(ld_sums)
+        with f.when(block.step.eq(0)):
+            early_bias = at.bias.ne(0) & job.late_bias.eq(0)
+            init.set(f.where(early_bias, at.bias + strip.column * SUM_BYTES, job.address + job.zeros))
+            ld_init.set(0)
 
-        with f.loop(strip.steps, job.inner_steps) as inner_step:
-            step, steps = strip.step + inner_step, f.min(job.inner_steps, strip.steps - inner_step)
-            first, last = step.eq(0), (step + steps).eq(job.depth)
-            finishing, final = last & job.finish.ne(0), last & job.finish.eq(0)
-            init, ld_init = f.where(first, bias, sums), f.where(first, 0, ld_sums)
-            c, ldc = f.where(final, out, sums), f.where(final, job.out_stride, ld_sums)
-            b, ldb, ahead = self._weights(strip, at, kernels, step, steps)
-            row, count = f.variable(0), f.variable(0)
-            with f.loop(strip.stop_group, count, f.variable(strip.first_group)) as group:
-                height, alike = self.groups.height(group), self.groups.alike(group, strip.stop_group)
-                count.set(f.where(across, 1, f.where(finishing, f.min(alike, job.finish_groups), alike)))
-                interleaved = f.where(packed, height, 1)  # rows that take turns in a
-                tiles = f.variable(count)
-                with f.when(across):
-                    tiles.set(strip.columns / job.tile_columns)
+        with f.loop(block.steps, job.inner_steps) as inner_step:
+            step, steps = block.step + inner_step, f.min(job.inner_steps, block.steps - inner_step)
+            last, c, ldc = (step + steps).eq(job.depth), f.variable(sums), f.variable(ld_sums)
+            with f.when(last), f.when(job.finish.eq(0)):
+                c.set(at.out + block.row * job.out_stride + strip.column * job.out_size)
+                ldc.set(job.out_stride)
+            b, ldb = self._weights(block, strip, at, step, steps)
+            finishing = last & job.finish.ne(0)
+
+            with _each_band(*bands) as band, self._chunks(band, finishing) as (a, row, groups):
+                height = band.height.get()
+                tiles, a_move, b_move = f.variable(groups), f.variable(band.a_move), f.variable(0)
+                c_row = f.variable(row)
+                init_move, c_move = f.variable(ld_init * height), f.variable(ldc * height)
+                with f.when(job.across.ne(0)):
+                    c_row.set(f.where(finishing, 0, row))  # there is one K block, so no sums need keeping
+                    tiles.set(strip.tiles)
+                    a_move.set(0)
+                    b_move.set(job.tile_columns * job.column_bytes)
+                    init_move.set(job.tile_columns * SUM_BYTES)
+                    c_move.set(init_move)
+                ahead = f.variable(strip.weights)
+                with f.when(band.ahead_step.ne(0)):
+                    done = f.where(job.across.ne(0), 0, step * block.rows + row * steps)
+                    ahead.set(ahead + job.prefetch_distance + (done * job.prefetch_rate >> RATE_BITS))
                 TileArguments.call(
-                    kernels.by_height[height],
-                    a=a + row * a_row_bytes + inner_step * job.operand_size * interleaved,
+                    strip.kernels.by_height[height],
+                    a=a + inner_step * band.a_step,
                     b=b,
                     init=init + row * ld_init,
-                    c=c + row * ldc,
+                    c=c + c_row * ldc,
                     k=steps,
                     n=strip.columns,
                     tiles=tiles,
-                    lda=f.where(packed, run_bytes, job.src_stride),
+                    lda=block.lda,
                     ldb=ldb,
                     ld_init=ld_init,
                     ldc=ldc,
-                    a_run=run_bytes * interleaved,
+                    a_run=band.a_run,
                     b_panel=job.panel_bytes,
-                    a_move=f.where(across, 0, a_row_bytes * height),
-                    b_move=f.where(across, job.tile_columns * job.column_bytes, 0),
-                    init_move=f.where(across, job.tile_columns * SUM_BYTES, ld_init * height),
-                    c_move=f.where(across, job.tile_columns * SUM_BYTES, ldc * height),
-                    ahead=ahead + (row * steps * job.prefetch_rate >> RATE_BITS),
-                    ahead_step=height * job.prefetch_rate + (2**RATE_BITS - 1) >> RATE_BITS,
+                    a_move=a_move,
+                    b_move=b_move,
+                    init_move=init_move,
+                    c_move=c_move,
+                    ahead=ahead,
+                    ahead_step=band.ahead_step,
                 )
                 with f.when(finishing):
-                    self._finish(strip, at, sums + row * ld_sums, strip.row + row, count * height)
-                row.set(row + count * height)
+                    self._finish(strip, at, sums + c_row * ld_sums, block.row + row, groups * height)
+            init.set(sums)
+            ld_init.set(ld_sums)
+
+    @contextmanager
+    def _chunks(self, band: _Band, finishing: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """The whole band; or few groups at a time, if the kernel runs across or their sums must stay in L1.
+
+        Gives their src, their first row, and how many groups they are.
+        """
+        f = self.f
+        a, row, left = f.variable(band.a), f.variable(band.row), f.variable(band.groups)
+        again = f.variable(f.value(1, "i1"))
+        with f.repeat(again):
+            groups = f.variable(left)
+            with f.when(finishing | self.job.across.ne(0)):
+                groups.set(f.min(left, self.job.chunk_groups))
+            yield a, row, groups
+            left.set(left - groups)
+            again.set(left > 0)
+            with f.when(again):
+                a.set(a + groups * band.a_move)
+                row.set(row + groups * band.height)
 
     def _weights(
-        self, strip: _Strip, at: Operands[Value], kernels: StripKernels, step: Value, steps: Value
-    ) -> tuple[Value, Value, Value]:
-        """One inner block of weights: its address, its row stride, and what to prefetch meanwhile."""
+        self, block: _Block, strip: _Strip, at: Operands[Value], step: Value, steps: Value
+    ) -> tuple[Value, Value]:
+        """One inner block of weights, and its row stride."""
         f, job = self.f, self.job
-        start = at.wei + strip.column * job.column_bytes
-        b, ldb = f.variable(start), f.variable(kernels.ldb)
-        with f.when(step > 0):
-            b.set(start + step / job.format_steps * kernels.format_block_bytes)
+        b = f.variable(strip.weights + (step >> job.format_shift) * strip.kernels.format_block_bytes)
+        ldb = f.variable(strip.kernels.ldb)
         with f.when(job.pack_weights.ne(0)):
             pitch = job.tile_columns * job.operand_size
             kept_at = strip.block_column * job.depth * job.operand_size + step * pitch
             staged = self.share.scratch + job.staged + job.keep_staged * kept_at
-            with f.when(strip.first_rows | job.keep_staged.eq(0)):
+            with f.when(block.first_group.eq(0) | job.keep_staged.eq(0)):
                 zero = _moved(at.wei_zero, strip.column * ELEMENTS[ZERO_POINT].size)
                 PackWeightsArguments.call(
                     job.pack_weights, src=b, stride=ldb, dst=staged, k=steps, n=strip.columns, zero=zero
                 )
             b.set(staged)
             ldb.set(pitch)
-        rows = self.groups.first_row(strip.stop_group) - strip.row
-        return b, ldb, start + job.prefetch_distance + (step * rows * job.prefetch_rate >> RATE_BITS)
+        return b, ldb
 
     def _finish(self, strip: _Strip, at: Operands[Value], sums: Value, row: Value, rows: Value) -> None:
         job, column = self.job, strip.column
@@ -369,6 +457,16 @@ class _Loops:
             add_size=job.add_size,
             settings=job.settings.address,
         )
+
+
+@contextmanager
+def _each_band(first: Value, end: Value) -> Iterator[_Band]:
+    f = first.f
+    address, again = f.variable(first), f.variable(f.value(1, "i1"))
+    with f.repeat(again):
+        yield _Band(address)
+        address.set(address + _Band.SIZE)
+        again.set(address.ne(end))
 
 
 def _varies_along(header: ArrayHeader, axis: Value) -> Value:

@@ -70,7 +70,7 @@ class _Candidates:
         strip_bytes = width * self.column_bytes
         shallow = isinstance(self.tiling.tile, Dot) or strip_bytes <= self.tuning.inner_bytes
         if shallow and n > width and not self.stage:
-            for room in (self.l1 / 2, self.weights_room):
+            for room in (self.l1 / 4, self.l1 / 2, self.weights_room):
                 columns = even_blocks(n, room / max(self.column_bytes, SUM_BYTES * height), width)
                 yield Blocks(min(m, height), columns, k, k, across=True)
 

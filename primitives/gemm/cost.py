@@ -25,6 +25,7 @@ ROW_ISSUE = 1.7  # multiply-add times for each row and step of a narrow tile: a 
 PACK_SRC_LOADS = 3  # a vector's load, its store and the loop round them, in load times
 GATHER_LOADS = 2  # the same for a plain copy
 STREAM_DOUBT = 0.3  # the chance that a prefetcher loses more streams than it is known to follow
+ACROSS_CALL = 0.5  # of the work for a strip, since several groups share one
 CONFLICT_MISSES = 0.02  # for each element of src and row of the tile, when the rows evict each other
 SHORT_RUN = 4 * LINE  # of writes to staged weights
 # Threads miss in bursts, so a call takes longer than either they or the bus would alone. 1 is their sum.
@@ -90,7 +91,9 @@ class _Model:
         return Cost(pipeline + misses, self.memory_lines)
 
     def _driver(self) -> float:
-        strips = self.column_blocks + bool(self.tiling.tail) if self.blocks.across else self.strips
+        strips = (
+            (self.column_blocks + bool(self.tiling.tail)) * ACROSS_CALL if self.blocks.across else self.strips
+        )
         return self.row_blocks * strips * self.outer_blocks * self.inner_blocks * self.costs.strip
 
     def _kernels(self) -> float:

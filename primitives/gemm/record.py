@@ -23,6 +23,7 @@ from brgemm.runtime.job import Job, Work
 
 PREFETCH_BYTES = 8192  # about a busy DRAM's latency times one core's bandwidth
 FINISH_ROWS = 24  # few enough that their sums are still in L1
+ACROSS_GROUPS = 16
 SCRATCH_ALIGNMENT = 128
 
 
@@ -50,7 +51,7 @@ def scratch_for(problem: Problem, schedule: Schedule) -> Scratch:
     if blocks.outer_steps < depth:
         sums = rows * columns * SUM_BYTES
     elif blocks.inner_steps < depth or schedule.finish:
-        sums = rows * _strip_columns(schedule) * SUM_BYTES
+        sums = (tiling.tile.rows if blocks.across else rows) * _strip_columns(schedule) * SUM_BYTES
     return Scratch(
         *accumulate(round_up(size, SCRATCH_ALIGNMENT) for size in (packed_src, gathered, staged, sums))
     )
@@ -64,7 +65,13 @@ def _gather_steps(problem: Problem, schedule: Schedule) -> int:
 
 
 def _block_rows(schedule: Schedule) -> int:
-    return round_up(schedule.blocks.rows, schedule.tiling.tile.rows)
+    """Running across, each group makes its own pass over the weights, so several can share a block."""
+    blocks, height = schedule.blocks, schedule.tiling.tile.rows
+    return (
+        ACROSS_GROUPS * height
+        if blocks.across and not schedule.tiling.pack_src
+        else round_up(blocks.rows, height)
+    )
 
 
 def _strip_columns(schedule: Schedule) -> int:
@@ -101,7 +108,7 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
     panel = tiling.layout.width if isinstance(tiling.layout, Panels) else schedule.target.panel
     # While a strip is computed the next is prefetched. A lone group uses weights as fast as they come, so it
     # only runs a little ahead in its own panel.
-    lone_group = isinstance(tiling.layout, Panels) and rows == tallest
+    lone_group = isinstance(tiling.layout, Panels) and blocks.rows <= tallest
     _, first, second = activations.split(problem.activation)
     pieces = b"".join(Piece.pack(**piece._asdict()) for piece in schedule.pieces)
     parameters = Parameters.pack(
@@ -115,6 +122,7 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         inner_steps=blocks.inner_steps,
         tile_columns=tiling.width,
         strip_columns=strip_columns,
+        across=blocks.across,
         whole=strip_kernels(tail=False),
         tail=strip_kernels(tail=True),
         src_stride=problem.src_stride,
@@ -128,19 +136,19 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         gathered=scratch.gathered,
         column_bytes=column_bytes,
         panel_bytes=panel * column_bytes,
-        format_steps=format.steps,
+        format_shift=format.steps.bit_length() - 1,
         pack_weights=address(tiling.pack_weights),
         staged=scratch.staged,
         keep_staged=blocks.keep_staged,
         prefetch_distance=PREFETCH_BYTES if lone_group else tiling.width * column_bytes,
-        prefetch_rate=int(2**RATE_BITS * tiling.width * format.size / blocks.rows),
+        prefetch_rate=int(2**RATE_BITS * tiling.width * format.size / blocks.rows) if tiling.pace else 0,
         sums=scratch.sums,
         block_sums_bytes=rows * SUM_BYTES if blocks.outer_steps < problem.depth else 0,
         zeros=Parameters.SIZE + len(pieces),
         out_stride=row_stride(operands.out),
         out_size=element_size(operands.out),
         finish=address(schedule.finish),
-        finish_groups=ceil_div(FINISH_ROWS, tallest),
+        chunk_groups=1 if blocks.across else ceil_div(FINISH_ROWS, tallest),
         late_bias=operands.scale is not None and ELEMENTS[problem.src].is_float,
         mul_stride=row_stride(operands.mul),
         mul_size=element_size(operands.mul),

@@ -9,9 +9,13 @@ from support import BOTH, IMPLS, assert_exact, needs_avx2, operands, product, ru
 
 import brgemm
 from brgemm import UnsupportedError
+from brgemm.integers import ceil_div
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache
-from brgemm.primitives.gemm.partition import partition
+from brgemm.primitives.gemm.partition import Grid, Output, grids, pieces, shares, widest
+from brgemm.primitives.gemm.plan import make_plan
+from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.gemm.tiles import panels_for
 from brgemm.runtime import selection
 
 
@@ -111,13 +115,15 @@ def test_the_implementation_is_chosen_before_the_threads(shape):
         assert len({plan(*shape, order, threads=threads).impl for threads in (1, 2, 8, 64)}) == 1
 
 
-def owners(shares, sizes):
-    count = np.zeros(sizes, np.uint8)
-    for batch, batches, row, rows, column, columns in shares:
-        assert min(batches, rows, columns) > 0
-        part = count[batch : batch + batches, row : row + rows, column : column + columns]
-        assert part.shape == (batches, rows, columns)
-        part += 1
+def owners(rectangles, sizes):
+    count, mb = np.zeros(sizes, np.uint8), sizes[1]
+    for first, products, part, parts, column, columns in rectangles:
+        cells = count[first : first + products, mb * part // parts : mb * (part + 1) // parts, column:][
+            ..., :columns
+        ]
+        assert cells.size
+        assert cells.shape[::2] == (products, columns)
+        cells += 1
     return count
 
 
@@ -127,27 +133,60 @@ def owners(shares, sizes):
     [(1, 1, 1), (1, 1, 32000), (1, 5000, 10), (1, 128, 768), (1, 997, 1031), (12, 256, 256), (200, 7, 9)],
 )
 def test_every_tile_has_one_owner_and_the_load_is_even(sizes, threads):
-    def tiles(rows, columns):
-        return -(-rows // 6) * -(-columns // 32)
+    def heaviest(grid):
+        return (
+            ceil_div(sizes[0], grid.products)
+            * ceil_div(sizes[1], grid.rows)
+            * ceil_div(widest(output, grid), 32)
+        )
 
-    shares = partition(sizes, (6, 32), threads, tiles)
-    assert len(shares) <= threads
-    assert (owners(shares, sizes) == 1).all()
-    assert all(share.row % 6 == share.column % 32 == 0 for share in shares)
-    heaviest = max(share.products * tiles(share.rows, share.columns) for share in shares)
-    assert heaviest <= 1.2 * sizes[0] * tiles(*sizes[1:]) / threads + 1
+    output = Output(*sizes, 32)
+    found = list(grids(output, threads, cluster=4))
+    for grid in found:
+        assert len(shares(output, grid)) == grid.threads <= threads
+        assert (owners(pieces(output, grid, Grid(2, 1, 2)), sizes) == 1).all()
+        assert all(share.column % 32 == 0 for share in shares(output, grid))
+    assert min(map(heaviest, found)) <= 1.2 * heaviest(Grid()) / threads + 1
 
 
 @pytest.mark.parametrize("threads", [8, 64])
 @pytest.mark.parametrize("shape", [(1, 4096, 32000), (512, 768, 3072), (1001, 1024, 1003), (8192, 512, 10)])
 @pytest.mark.parametrize("target", ["spacemit-x60", "xuantie-c920v2"])
-def test_real_plans_load_many_threads_evenly(target, shape, threads):
+def test_real_plans_load_their_threads_evenly(target, shape, threads):
     mb, _, oc = shape
-    schedule = plan(*shape, "C", target=target, threads=threads).schedule
-    shares = schedule.shares
-    assert (owners(shares, (1, mb, oc)) == 1).all()
-    assert (owners(schedule.pieces, (1, mb, oc)) == 1).all()
-    assert max(share.rows * share.columns for share in shares) <= 1.25 * mb * oc / threads
+    made = plan(*shape, "C", target=target, threads=threads)
+    assert (owners(made.schedule.shares, (1, mb, oc)) == 1).all()
+    assert (owners(made.schedule.pieces, (1, mb, oc)) == 1).all()
+    assert max(share.columns / share.row_parts for share in made.schedule.shares) <= 1.25 * oc / made.threads
+
+
+def layer_plan(mb, ic, oc, target="spacemit-x60", threads=8, **changes):
+    core = replace(TARGETS[target], **changes)
+    problem = Problem(mb, ic, oc, layouts=(panels_for(core, "float32"),), src_stride=4 * ic)
+    return make_plan(problem, core, None, threads)
+
+
+def test_a_layer_that_waits_for_the_bus_takes_fewer_threads():
+    assert 1 < layer_plan(1, 4096, 4096).threads < 8
+    assert layer_plan(1, 4096, 4096, costs=replace(TARGETS["spacemit-x60"].costs, bus=0)).threads == 8
+
+
+def test_the_blocks_of_a_cluster_fit_its_l2_together():
+    caches = TARGETS["spacemit-x60"].caches
+    schedule = layer_plan(1024, 2048, 1024).schedule
+    copies = caches.l2_cores if schedule.tiling.pack_src else 1
+    assert copies * schedule.blocks.rows * schedule.blocks.outer_steps * 4 <= caches.l2 / 2
+
+
+def test_the_memory_model_chooses_blocks_that_the_pipeline_alone_would_not():
+    """Every K block costs instructions, so only misses can be a reason to have them."""
+    blocks = layer_plan(64, 768, 768, threads=1).schedule.blocks
+    assert blocks.inner_steps < blocks.outer_steps
+
+
+def test_src_is_packed_where_its_rows_would_be_too_many_streams():
+    assert layer_plan(2, 1024, 1024, threads=1).schedule.tiling.gather_src
+    assert not layer_plan(32, 1024, 1024, "sifive-p670", threads=1).schedule.tiling.gather_src
 
 
 def test_target_names():
