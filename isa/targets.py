@@ -125,7 +125,8 @@ def _tuning(isa: Isa, caches: Caches) -> Tuning:
 
 
 # Vector costs are rvv-bench's X60 figures and LLVM's P670 model; the memory costs are the K1's:
-# hardware counters for streams, half its latencies for scattered misses, and 8.2 GB/s for the bus.
+# hardware counters for streams, and half its latencies for scattered misses. A bus that is not known is
+# taken to be wide, so that it keeps no core idle.
 IN_ORDER = Costs(
     fma=1,
     load=2,
@@ -138,7 +139,7 @@ IN_ORDER = Costs(
     memory=Miss(9.5, 180),
     tlb=8,
     thread=8000,
-    bus=12.4,
+    bus=1,
     sure_streams=2,
 )
 OUT_OF_ORDER = replace(
@@ -186,12 +187,12 @@ def _rvv(
     return _core(name, isa, replace(IN_ORDER if in_order else OUT_OF_ORDER, **costs), caches)
 
 
-K3_BUS = 5  # about 28 GB/s
+K1_BUS, K3_BUS = 12.4, 5  # 8.2 GB/s and about 28
 TARGETS = {
     target.name: target
     for target in (
         *(_rvv(f"rvv{vlen}", vlen) for vlen in (128, 256, 512, 1024)),
-        _rvv("spacemit-x60", 256, "zvfh", Caches(l2=512 * KIB, l2_cores=4)),
+        _rvv("spacemit-x60", 256, "zvfh", Caches(l2=512 * KIB, l2_cores=4), bus=K1_BUS),
         _rvv(
             "spacemit-x100",
             256,
@@ -214,10 +215,7 @@ TARGETS = {
             bus=K3_BUS,
         ),
         _rvv("xuantie-c908", 128, "zvfh", Caches(l2=256 * KIB)),
-        # No figure is known for the SG2044's bus. With 64 cores to feed, it is taken to be wide.
-        _rvv(
-            "xuantie-c920v2", 128, "zvfh", Caches(64 * KIB, 2, 2048 * KIB, l2_cores=4), in_order=False, bus=1
-        ),
+        _rvv("xuantie-c920v2", 128, "zvfh", Caches(64 * KIB, 2, 2048 * KIB, l2_cores=4), in_order=False),
         _rvv("sifive-x280", 512, "zvfh", Caches(l2=128 * KIB)),
         _rvv("sifive-p670", 128, in_order=False),
         _core("avx2", Isa(Avx2(), 256, frozenset(["avx2", "fma", "f16c"])), X86, Caches(ways=8, tlb=64)),

@@ -11,7 +11,7 @@ from support import BOTH, assert_exact, finish, needs_avx2, operands, product, r
 import brgemm
 from brgemm.files import system_text
 from brgemm.isa.targets import TARGETS
-from brgemm.primitives.gemm import partition
+from brgemm.primitives.gemm import search
 from brgemm.runtime import selection
 
 
@@ -164,7 +164,8 @@ def test_a_qemu_that_will_not_start_is_quoted(variant, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("target", BOTH)
 def test_pieces_are_taken_and_resumed_across_slices(target, short_slices, monkeypatch):
-    monkeypatch.setattr(partition, "PIECES_OVERHEAD", 2)
+    monkeypatch.setattr(search, "NEARLY_FREE", 1.4)
+    monkeypatch.setattr(search, "LEAST_PIECE", 1)
     rng = np.random.default_rng(0)
     src, wei = (rng.integers(-4, 5, (rows, 701)).astype(np.float32) for rows in (101, 403))
     layer = brgemm.InnerProduct(wei, target=target, threads=3, impl="jit")
