@@ -1,10 +1,16 @@
-"""Fully connected layers on batch-reduce GEMM kernels, generated at run time for RISC-V Vector and AVX2."""
+"""Layers on batch-reduce GEMM kernels, generated at run time for RISC-V Vector and x86-64.
 
-import importlib
+Beside the names below, these take over whole models. Each imports its framework when it is first used.
+
+    offload(model)          a PyTorch model
+    OnnxSession(path)       an ONNX model, in place of onnxruntime.InferenceSession
+"""
+
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from brgemm import moved
-from brgemm.errors import BrgemmError, ExecutionError, InvalidArgumentError, UnsupportedError
+from brgemm import moved, once
+from brgemm.errors import BrgemmError, ExecutionError, FallbackWarning, InvalidArgumentError, UnsupportedError
 from brgemm.kernels.activations import Clamp, LeakyRelu
 from brgemm.kernels.descriptor import Descriptor
 from brgemm.primitives.attention.function import attention, explain_attention
@@ -27,6 +33,7 @@ __all__ = [
     "Convolution",
     "Descriptor",
     "ExecutionError",
+    "FallbackWarning",
     "InnerProduct",
     "InvalidArgumentError",
     "Kernel",
@@ -43,22 +50,24 @@ __all__ = [
     "matmul",
     "targets",
 ]
-# These import a framework, so they load on first use, and `import *` leaves them out.
-_EXTRAS = {"offload": "torch", "OnnxSession": "onnx"}
+# These import a framework, so they load on first use, and `import *` leaves them out. Each one's front end
+# has the name of its extra, and needs the packages that follow.
+_FRONT_ENDS = {"offload": ("torch", "torch"), "OnnxSession": ("onnx", "onnx", "onnxruntime")}
 
 moved.install()
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_EXTRAS})
+    """Tools read every name that is listed, so one whose framework is missing is left out."""
+    usable = [name for name, (_, *packages) in _FRONT_ENDS.items() if all(map(find_spec, packages))]
+    return sorted({*globals(), *usable})
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _EXTRAS:
+    if name not in _FRONT_ENDS:
         raise AttributeError(f"module 'brgemm' has no attribute {name!r}")
+    extra = _FRONT_ENDS[name][0]
     try:
-        return getattr(importlib.import_module(f"brgemm.frontends.{_EXTRAS[name]}"), name)
+        return getattr(once.module(f"brgemm.frontends.{extra}"), name)
     except ModuleNotFoundError as error:
-        raise UnsupportedError(
-            f"brgemm.{name} needs {error.name}: install the `{_EXTRAS[name]}` extra"
-        ) from error
+        raise UnsupportedError(f"brgemm.{name} needs {error.name}: install the `{extra}` extra") from error

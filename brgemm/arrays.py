@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from brgemm import tensors
+from brgemm import once, tensors
 from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
 from brgemm.isa.elements import ELEMENTS, element
 from brgemm.tensors import BFLOAT16 as BFLOAT16
@@ -126,7 +126,7 @@ def _like(src: object, result: Array) -> Any:
         return tensors.copy_of(torch, result)
     if result.dtype == BFLOAT16 and getattr(src, "dtype", None) != BFLOAT16:
         try:
-            import ml_dtypes
+            ml_dtypes = once.module("ml_dtypes")
         except ImportError as error:
             raise UnsupportedError("a bfloat16 result needs ml_dtypes, or a PyTorch src") from error
         return result.view(ml_dtypes.bfloat16)

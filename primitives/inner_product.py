@@ -1,7 +1,6 @@
 """`inner_product` and `explain`: a fully connected layer on weights that are used as they come."""
 
 from collections.abc import Hashable
-from os import environ
 from typing import Any, TypedDict, Unpack, overload
 
 from numpy import ndarray
@@ -15,11 +14,10 @@ from brgemm.primitives.gemm.checks import Call, check_call
 from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.gemm.weights import Weights
+from brgemm.runtime.interpreter import ENVIRONMENT
 from brgemm.runtime.shortcuts import NONE, Shortcuts
 from brgemm.tables import remember
 
-# What os.environ keeps its bytes in. Its own `get` takes a tenth of a small call.
-_environment: dict[bytes, bytes] = vars(environ)["_data"]
 _shortcuts: dict[Hashable, Shortcuts] = {}
 
 
@@ -91,7 +89,7 @@ def inner_product(
     key: Any = None
     known, result = NONE, None
     if scale is src_zero_point is wei_zero_point is out_zero_point is None and type(wei) is ndarray:
-        where = _environment.get(b"BRGEMM_TARGET") if target is None else target
+        where = ENVIRONMENT.get(b"BRGEMM_TARGET") if target is None else target
         key = wei.shape, threads, type(threads), where, impl, activation, out_dtype
         try:
             known = _shortcuts.get(key, known)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ from brgemm.runtime.lookup import Interpreter
 
 METH_O = 0x0008  # a function of one argument
 PYARRAY_EMPTY = 184  # its place in NumPy's table of functions, in versions 1 and 2
+# What os.environ keeps its bytes in. Its own `get` would take a tenth of a small call.
+ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
+_THREADS_KEY = b"BRGEMM_NUM_THREADS"
 _MULTIARRAY = "numpy.core._multiarray_umath" if np.__version__ < "2" else "numpy._core._multiarray_umath"
 
 
@@ -49,6 +53,11 @@ ADDRESSES = Interpreter.pack(
     release_gil=_address("PyEval_SaveThread"),
     take_gil=_address("PyEval_RestoreThread"),
     empty=_numpy_function(PYARRAY_EMPTY),
+    dict_item=_address("PyDict_GetItem"),
+    hash=_address("PyObject_Hash"),
+    environment=id(ENVIRONMENT),
+    threads_key=id(_THREADS_KEY),
+    current_cpu=_address("sched_getcpu"),
 )
 _new_function = _c_function(
     "PyCFunction_NewEx", ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p

@@ -36,7 +36,6 @@ from brgemm.runtime.shares import (
 # Python sees Ctrl-C only between slices. They double in length until they take this long.
 SLICE_SECONDS = 0.05
 UNLIMITED = 2**62  # checkpoints
-TRUSTED_CALLS = 100  # back-to-back ones, before the CPU affinity and BRGEMM_NUM_THREADS are read again
 KEPT_BYTES = 64 << 20  # the largest workspace that waits for another call
 ROUTINES: tuple[Routine, ...] = (Enter(), Lookup())  # that every job needs
 THREAD_ROUTINES: tuple[Routine, ...] = (Worker(), Dismiss(), Member())
@@ -115,8 +114,7 @@ class Job:
             budget=UNLIMITED if one_slice else ceil_div(isa.backend.first_slice, work.between_checkpoints),
             shared_bytes=shared_bytes,
             thread_bytes=thread_bytes,
-            generation=0,
-            trusted_calls=0,
+            circumstances=0,
         )
         self.record = np.frombuffer(bytearray(head + parameters), np.int64)
         self._record_at = self.record.ctypes.data
@@ -153,18 +151,13 @@ class Job:
         return done
 
     def _gather_threads(self) -> bool:
-        """Whether the number of CPUs is still the planned one. If so, shortcuts may trust that a while."""
+        """Whether the number of CPUs is still the planned one. If so, the workers are made ready."""
         assert self.native
-        generation = self.native.generation
         if self.cpus != cpus.available(self._limit):
             return False
         if not self.native.team:
             self.native.start_threads(self.work.threads, self._isa)
-        self.record[_GENERATION], self.record[_TRUSTED_CALLS] = generation, TRUSTED_CALLS
         return True
-
-
-_GENERATION, _TRUSTED_CALLS = (JobHeader.offset(name) // WORD for name in ("generation", "trusted_calls"))
 
 
 def _run_slices(run_slice: Callable[[int], int]) -> bool:

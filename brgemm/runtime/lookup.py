@@ -13,13 +13,15 @@ from brgemm.isa.ir import Function, Value, Variable
 from brgemm.isa.records import WORD, Pointer, Signature, Struct, Word, Words
 from brgemm.jit.routine import Routine
 from brgemm.runtime.operands import MOST_AXES, MOST_OPERANDS, ArrayHeader
-from brgemm.runtime.pool import Control, all_awake
+from brgemm.runtime.pool import Control
 from brgemm.runtime.shares import DONE, EnterArguments, JobHeader
 
 ONE = MOST_OPERANDS * ArrayHeader.SIZE // WORD  # the index of the word after the headers, which holds 1
 WRITEABLE = 0x400  # NumPy's flag
 TYPE_OFFSET = -WORD  # of an object's type, from the end of its head
 LETTERS_OFFSET = WORD  # of a dtype's kind, character and byte order, from the end of its head
+HASH_PRIME = 0x100000001B3
+MASK_BYTES = 1024  # of CPU affinity: as many CPUs as Linux supports
 ONE_INTEGER = ord("L")  # a format for PyObject_CallFunction, with its closing zero
 
 
@@ -48,6 +50,11 @@ class Interpreter(Struct):
     release_gil: Word  # PyEval_SaveThread
     take_gil: Word  # PyEval_RestoreThread
     empty: Word  # PyArray_Empty
+    dict_item: Word  # PyDict_GetItem
+    hash: Word  # PyObject_Hash
+    environment: Word  # the dict behind os.environ ...
+    threads_key: Word  # ... and BRGEMM_NUM_THREADS as its key
+    current_cpu: Word  # sched_getcpu
 
 
 class Table(Struct):
@@ -104,13 +111,13 @@ class Lookup(Routine):
     object_head: int = object.__basicsize__
 
     def emit(self, isa: Isa) -> Function:
-        return _Lookup(self.object_head).emit()
+        return _Lookup(isa, self.object_head).emit()
 
 
 class _Lookup:
-    def __init__(self, object_head: int) -> None:
+    def __init__(self, isa: Isa, object_head: int) -> None:
         given = LookupArguments()
-        self.f, self.object_head = given.f, object_head
+        self.f, self.isa, self.object_head = given.f, isa, object_head
         self.table = Table(NumpyArray(given.table + object_head).data)
         self.python = self.table.python
         self.items = Words(given.operands + self.python.tuple_head)
@@ -209,11 +216,13 @@ class _Lookup:
         """Whether the job ran. Leaves if Python raised."""
         f, python, job = self.f, self.python, JobHeader(entry.job)
         control, ready = Control(job.pool), f.variable(entry.brief.ne(0))
-        with f.when(ready & entry.counts_cpus.ne(0)):
-            # Python sees every call after a pause, to count the CPUs and keep workers off the caller's.
-            awake = control.team().ne(0) | all_awake(control, job.threads)
-            ready.set(awake & job.generation.eq(control.generation) & (job.trusted_calls > 0))
-            job.trusted_calls.set(job.trusted_calls - 1)
+        # Python counts the CPUs, and starts and places the workers. It need not, while nothing has changed.
+        circumstances, cpu = f.variable(job.circumstances), f.variable(control.placed_for)
+        with f.when(entry.counts_cpus.ne(0)):
+            circumstances.set(self._circumstances(control))
+            with f.when((job.threads > 1) & control.team().eq(0)):
+                cpu.set(f.call("i32", python.current_cpu).cast("sext", "i64"))
+            ready.set(ready & circumstances.eq(job.circumstances) & cpu.eq(control.placed_for))
         with f.when(ready):
             ready.set(control.spare_busy.atomic("xchg", 1).eq(0))
 
@@ -231,8 +240,24 @@ class _Lookup:
                 f.call("void", python.decref, out)
                 f.leave(0)
             done.set(answer.eq(python.true))
+            with f.when(done):
+                job.circumstances.set(circumstances)
+                control.placed_for.set(cpu)
             f.call("void", python.decref, answer)
         return done
+
+    def _circumstances(self, control: Control) -> Value:
+        """A hash of all that decides how many threads a call may use, and which."""
+        f, python = self.f, self.python
+        digest = f.variable(control.generation * HASH_PRIME ^ control.team())
+        setting = f.call("i64", python.dict_item, python.environment, python.threads_key)
+        with f.when(setting.ne(0)):
+            digest.set(digest * HASH_PRIME ^ f.call("i64", python.hash, setting))
+        mask = f.stack(f"[{MASK_BYTES} x i8]", WORD)
+        filled = f.call("i64", control.syscall, self.isa.backend.sched_getaffinity, 0, MASK_BYTES, mask)
+        with f.loop(filled, WORD) as offset:
+            digest.set(digest * HASH_PRIME ^ (mask + offset).load())
+        return digest.get()
 
     def _run_in_spare(self, entry: Entry, job: JobHeader, done: Variable) -> None:
         f, control, thread = self.f, Control(job.pool), self.f.variable(0)

@@ -87,10 +87,6 @@ class Native(Machine):
         return ctypes.c_int64.from_address(self.pool_address + pool.Control.offset(name))
 
     @property
-    def generation(self) -> int:
-        return self._generation.value
-
-    @property
     def team(self) -> int:
         return getattr(self._teams, "address", 0)
 
@@ -163,6 +159,7 @@ class Native(Machine):
             while self._threads:
                 _join(self._threads.pop().value, clocks.pop())
             self._word("quit").value, self._seats = 0, []
+            self.doubt_cpus()
 
     def forget_other_threads(self) -> None:
         """In a forked child. Another thread may have been half-way through a job, and is gone."""

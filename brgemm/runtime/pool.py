@@ -29,6 +29,7 @@ class Control(Struct):
     argument: Pointer
     unfinished: Word  # posted shares
     generation: Word  # goes up when the number of threads that calls may use is in doubt
+    placed_for: Word  # the caller's CPU, when Python last placed the workers
     spare: Pointer  # a workspace for calls that do not return to Python for one
     spare_busy: Word
     get_specific: Word  # the address of pthread_getspecific, or 0 ...
@@ -76,15 +77,6 @@ class ShareArguments(Signature):
 
 def _futex_bit(index: Value) -> Value:
     return index.like(1) << (index & FUTEX_BITS - 1)
-
-
-def all_awake(control: Control, threads: Value) -> Value:
-    """Whether the workers for that many threads are all running."""
-    f = threads.f
-    awake = f.variable(1)
-    with f.loop(threads, counter=f.variable(1)) as index:
-        awake.set(awake & control.slot(index).awake.atomic_get())
-    return awake.ne(0)
 
 
 def parallel_for(isa: Isa, control: Control, function: Value, space: Value, count: Value) -> None:

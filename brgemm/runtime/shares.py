@@ -36,9 +36,7 @@ class JobHeader(Struct):
     budget: Word  # checkpoints that a thread passes in the first slice
     shared_bytes: Word
     thread_bytes: Word
-    # Python sets the last two when it has checked the number of threads, and the shortcuts read them.
-    generation: Word
-    trusted_calls: Word
+    circumstances: Word  # in which Python last found the number of threads right. Shortcuts keep this
 
 
 class CallState(Struct):

@@ -219,7 +219,7 @@ class Schedule:
         self.tiles = TileChoice.of(
             target,
             [problem.out_channels],
-            lambda most: set().union(*(heights(width, most) for width in widths)),
+            lambda most: heights(list(widths), most),
         )
         self.band = (
             0 if problem.channels_last else round_up(BAND_BYTES // (blocks.columns * FLOAT), target.panel)

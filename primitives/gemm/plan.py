@@ -164,7 +164,8 @@ def kernels_for(tiling: Tiling, rows: range, oc: int, *, tail: bool) -> dict[int
     """The micro-kernels for whole tiles, or for the tail, by height: the tallest first."""
     if not (tiling.tail if tail else oc >= tiling.width):
         return {}
-    needed = sorted(heights(rows, tiling.tile.rows), reverse=True)
+    tallest = tiling.tile.rows
+    needed = sorted(heights(rows[: tallest * tallest], tallest), reverse=True)  # more rows add no new height
     return {height: tiling.kernel(height, tail=tail) for height in needed}
 
 

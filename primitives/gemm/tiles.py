@@ -1,6 +1,6 @@
 """Which register tiles suit a problem. The bundle is built from the same rules, so it has them all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -45,10 +45,10 @@ class Tiling:
         return shape if isinstance(shape, Dot) else Tile(shape, 0 if tail else self.pace)
 
 
-def heights(rows: range, tallest: int) -> set[int]:
+def heights(rows: Sequence[int], tallest: int) -> set[int]:
     """Of the groups into which the driver cuts any of those numbers of rows."""
     found = set()
-    for count in rows[: tallest * tallest]:  # after which the heights repeat
+    for count in rows:
         groups = ceil_div(count, tallest)
         found |= {count // groups, ceil_div(count, groups)}
     return found
