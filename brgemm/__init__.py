@@ -4,6 +4,7 @@ Beside the names below, these take over whole models. Each imports its framework
 
     offload(model)          a PyTorch model
     OnnxSession(path)       an ONNX model, in place of onnxruntime.InferenceSession
+    offload_relax(module)   a module of TVM's Relax
 """
 
 from importlib.util import find_spec
@@ -24,6 +25,7 @@ from brgemm.runtime.selection import capabilities, host, targets
 
 if TYPE_CHECKING:
     from brgemm.frontends.onnx import OnnxSession as OnnxSession
+    from brgemm.frontends.relax import offload_relax as offload_relax
     from brgemm.frontends.torch import offload as offload
 
 __version__ = "0.1.0"
@@ -50,9 +52,13 @@ __all__ = [
     "matmul",
     "targets",
 ]
-# These import a framework, so they load on first use, and `import *` leaves them out. Each one's front end
-# has the name of its extra, and needs the packages that follow.
-_FRONT_ENDS = {"offload": ("torch", "torch"), "OnnxSession": ("onnx", "onnx", "onnxruntime")}
+# These import a framework, so they load on first use, and `import *` leaves them out. Each has its front end,
+# and then the packages that it needs, of which the first has the name of the extra.
+_FRONT_ENDS = {
+    "offload": ("torch", "torch"),
+    "OnnxSession": ("onnx", "onnx", "onnxruntime"),
+    "offload_relax": ("relax", "tvm"),
+}
 
 moved.install()
 
@@ -66,8 +72,8 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name not in _FRONT_ENDS:
         raise AttributeError(f"module 'brgemm' has no attribute {name!r}")
-    extra = _FRONT_ENDS[name][0]
+    front_end, extra, *_ = _FRONT_ENDS[name]
     try:
-        return getattr(once.module(f"brgemm.frontends.{extra}"), name)
+        return getattr(once.module(f"brgemm.frontends.{front_end}"), name)
     except ModuleNotFoundError as error:
         raise UnsupportedError(f"brgemm.{name} needs {error.name}: install the `{extra}` extra") from error

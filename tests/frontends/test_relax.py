@@ -9,7 +9,7 @@ from brgemm import InvalidArgumentError
 tvm = pytest.importorskip("tvm")
 from tvm import relax  # noqa: E402
 
-from brgemm.frontends.relax import offload_relax  # noqa: E402
+from brgemm import offload_relax  # noqa: E402
 
 pytestmark = needs_kernels
 op, nn = relax.op, relax.op.nn

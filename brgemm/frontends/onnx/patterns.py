@@ -93,7 +93,9 @@ def find(graph: Graph, settings: Settings) -> Findings:
         for pattern in ENDS:
             findings.attempt(pattern, node)
     for node in nodes:
-        if node.op in STARTS:
+        if node.op in STARTS and graph.dtype(node.output(0)) is None:  # so it may not even be valid
+            findings.reasons[node] = "its result is not known to be of one of NumPy's types"
+        elif node.op in STARTS:
             findings.attempt(STARTS[node.op], node)
     for node in spellings:
         findings.attempt(lambda context, last: rows.lone_activation(context, spellings[last]), node)

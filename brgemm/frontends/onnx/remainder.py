@@ -1,11 +1,9 @@
 """Runs the cuts in ONNX Runtime, on one pool of threads and one arena however many there are.
 
-A session always has its own, so a light cut gets a session with neither. The heavy ones share a session:
-they are the branches of a tree of If nodes, and each run picks one.
+A session always has its own, so a light cut gets a session with neither, and the heavy ones share a session.
 """
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,22 +13,23 @@ import numpy as np
 import onnx
 import onnxruntime
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from brgemm import log
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx import options
+from brgemm.frontends.onnx import branches, options
+from brgemm.frontends.onnx.branches import Ports
 from brgemm.frontends.onnx.counting import PRODUCTS
 from brgemm.frontends.onnx.graph import Graph, ancestors
 from brgemm.frontends.onnx.model import NUMERIC, Model
 from brgemm.frontends.onnx.node import INTERNAL, Node
 from brgemm.frontends.onnx.partition import Cut
 from brgemm.frontends.onnx.steps import Step
+from brgemm.runtime import cpus
 
-RUN_OPTIONS, CHOICE = f"{INTERNAL}run_options", f"{INTERNAL}choice"
-UNLIKE_BRANCHES_FROM = 11  # the opset. Before it, the branches of an If may not differ in known shapes
+RUN_OPTIONS = f"{INTERNAL}run_options"  # the value that a cut reads first
 # Parts of the names of the operators that do much work for each element.
 HEAVY = (*PRODUCTS, "Pool", "Resize", "Sample", "Norm", "FT", "LRN", "RoiAlign", "TopK", "Tree", "SVM")
 
@@ -38,13 +37,13 @@ HEAVY = (*PRODUCTS, "Pool", "Resize", "Sample", "Norm", "FT", "LRN", "RoiAlign",
 class Remainder:
     """Opens a graph's sessions. `given` is the caller's SessionOptions, or None."""
 
-    def __init__(self, graph: Graph, given: Any, threads: int) -> None:
-        self._graph, self._threads = graph, threads
+    def __init__(self, graph: Graph, given: Any, threads: int | None) -> None:
+        self._graph, self._threads = graph, cpus.available(threads)
         self._options = given and options.copy(given, threads=1)
 
     def steps(self, cuts: Sequence[Cut]) -> dict[Cut, Step]:
         heavy = [cut for cut in cuts if self._threads > 1 and any(map(self._is_heavy, cut.nodes))]
-        sharing = [cut for cut in heavy if self._can_share(cut)]
+        sharing = [cut for cut in heavy if branches.can_join(self._graph, cut)]
         if len(sharing) > 1:
             steps = self._shared(sharing)
         else:
@@ -60,10 +59,6 @@ class Remainder:
     def _is_heavy(self, node: Node) -> bool:
         return bool(self._graph.bodies(node)) or any(part in node.proto.op_type for part in HEAVY)
 
-    def _can_share(self, cut: Cut) -> bool:
-        types = map(self._graph.dtype, cut.reads + cut.writes)
-        return self._graph.opset >= UNLIKE_BRANCHES_FROM and all(dtype is not None for dtype in types)
-
     def _alone(self, cut: Cut, threads: int) -> Step:
         graph, model = self._graph, self._graph.model.emptied()
         large = self._fill(model.graph, cut)
@@ -73,37 +68,15 @@ class Remainder:
             )
         for name in cut.writes:
             model.graph.output.add(name=name)
-        run = partial(_run, self._open(model, large, threads), {}, cut.reads, cut.writes)
-        return Step(cut.nodes, (RUN_OPTIONS, *cut.reads), cut.writes, run)
+        return _step(cut, self._open(model, large, threads), Ports(cut.reads, cut.writes))
 
     def _shared(self, cuts: Sequence[Cut]) -> dict[Cut, Step]:
-        """A run must feed every input, so the cuts' values take turns in a few slots."""
-        inputs = _Slots(self._graph, "in", [cut.reads for cut in cuts])
-        outputs = _Slots(self._graph, "out", [cut.writes for cut in cuts])
-        model, large, branches = self._graph.model.emptied(), set(), []
-        for index, cut in enumerate(cuts):
-            branches.append(branch := onnx.GraphProto(name=f"cut {index}"))
-            for slot, name in zip(inputs.of(cut.reads), cut.reads, strict=True):
-                branch.node.append(helper.make_node("Identity", [slot], [name]))
-            large |= self._fill(branch, cut)
-            filled = dict(zip(outputs.of(cut.writes), cut.writes, strict=True))
-            for slot, nothing in outputs.empty.items():
-                name = filled.get(slot, f"{slot}/unused")
-                if slot not in filled:
-                    branch.node.append(_constant(name, nothing))
-                branch.output.append(_declare(name, nothing))
-        model.graph.MergeFrom(_choice_among(branches, 0, outputs.empty))
-        model.graph.input.append(helper.make_tensor_value_info(CHOICE, TensorProto.FLOAT, []))
-        model.graph.input.extend(_declare(slot, nothing) for slot, nothing in inputs.empty.items())
-        result_of = {slot: value.name for slot, value in zip(outputs.empty, model.graph.output, strict=True)}
-
-        session, steps = self._open(model, large, self._threads), {}
-        for index, cut in enumerate(cuts):
-            fixed = {**inputs.empty, CHOICE: np.array(index, np.float32)}
-            results = [result_of[slot] for slot in outputs.of(cut.writes)]
-            run = partial(_run, session, fixed, inputs.of(cut.reads), results)
-            steps[cut] = Step(cut.nodes, (RUN_OPTIONS, *cut.reads), cut.writes, run)
-        return steps
+        bodies = {cut: onnx.GraphProto(name=cut.nodes[0].name) for cut in cuts}
+        large = {name for cut, body in bodies.items() for name in self._fill(body, cut)}
+        model, (tree, ports) = self._graph.model.emptied(), branches.join(self._graph, bodies)
+        model.graph.MergeFrom(tree)
+        session = self._open(model, large, self._threads)
+        return {cut: _step(cut, session, ports[cut]) for cut in cuts}
 
     def _fill(self, body: onnx.GraphProto, cut: Cut) -> set[str]:
         """Add a cut's nodes and small constants. Gives the names of the large ones."""
@@ -147,54 +120,8 @@ class Remainder:
         return _session(model, settings)
 
 
-class _Slots:
-    """Enough named places of each type for any one of these groups of values."""
-
-    def __init__(self, graph: Graph, side: str, groups: Iterable[Sequence[str]]) -> None:
-        self._graph, self._side = graph, side
-        self.empty: dict[str, Array] = {  # what a slot holds while it is not used
-            slot: np.empty(0, graph.dtype(name))
-            for names in groups
-            for slot, name in zip(self.of(names), names, strict=True)
-        }
-
-    def of(self, names: Sequence[str]) -> list[str]:
-        used, slots = Counter[Any](), []
-        for dtype in map(self._graph.dtype, names):
-            slots.append(f"{INTERNAL}{self._side}/{dtype}/{used[dtype]}")
-            used[dtype] += 1
-        return slots
-
-
-def _choice_among(
-    branches: Sequence[onnx.GraphProto], first: int, slots: Mapping[str, Array]
-) -> onnx.GraphProto:
-    """A graph that runs the branch whose number is CHOICE. They are numbered from `first`."""
-    if len(branches) == 1:
-        return branches[0]
-    half = len(branches) // 2
-    middle, is_lower = (f"{INTERNAL}{word}/{first + half}" for word in ("middle", "is_lower"))
-    results = [_declare(f"{slot}/{first + half}", nothing) for slot, nothing in slots.items()]
-    nodes = [
-        _constant(middle, np.array(first + half, np.float32)),
-        helper.make_node("Less", [CHOICE, middle], [is_lower]),
-        helper.make_node(
-            "If",
-            [is_lower],
-            [result.name for result in results],
-            then_branch=_choice_among(branches[:half], first, slots),
-            else_branch=_choice_among(branches[half:], first + half, slots),
-        ),
-    ]
-    return helper.make_graph(nodes, middle, [], results)
-
-
-def _declare(name: str, like: Array) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), None)
-
-
-def _constant(name: str, value: Array) -> onnx.NodeProto:
-    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
+def _step(cut: Cut, session: Any, ports: Ports) -> Step:
+    return Step(cut.nodes, (RUN_OPTIONS, *cut.reads), cut.writes, partial(_run, session, ports))
 
 
 def on_demand(
@@ -220,7 +147,7 @@ def on_demand(
 
     def run(*operands: Array) -> Any:
         feeds = dict(zip(reads, operands, strict=True))
-        return _run(session(), {}, given, writes, None, *(feeds[name] for name in given))
+        return _run(session(), Ports(given, writes), None, *(feeds[name] for name in given))
 
     return run
 
@@ -231,13 +158,11 @@ def _light(settings: Any) -> Any:
     return settings
 
 
-def whole(model: Model, given: Any, threads: int) -> Callable[..., list[Any]]:
+def whole(model: Model, given: Any, threads: int | None) -> Callable[..., list[Any]]:
     """The `run` of a stock session."""
-    lacks_folder = (
-        model.has_external_data and not model.path and not options.entry(given, options.DATA_FOLDER)
-    )
-    if given is None or lacks_folder or given.intra_op_num_threads not in (0, threads):
-        given = options.copy(given, threads)  # only if need be: a copy loses the custom operators
+    lacks_folder = model.has_external_data and not (model.path or options.entry(given, options.DATA_FOLDER))
+    if given is None or lacks_folder or threads not in (None, given.intra_op_num_threads):
+        given = options.copy(given, cpus.available(threads))  # only if need be: a copy loses custom operators
     if lacks_folder:
         given.add_session_config_entry(options.DATA_FOLDER, str(model.folder))
     return partial(_run_whole, _session(model.path or model.proto, given))
@@ -262,14 +187,7 @@ def _run_whole(session: Any, outputs: Sequence[str], feeds: Mapping[str, Any], r
         raise ExecutionError(str(error)) from error
 
 
-def _run(
-    session: Any,
-    fixed: Mapping[str, Array],
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    run_options: Any,
-    *feeds: Any,
-) -> Any:
-    """A cut, as a step. `fixed` are the feeds that are the same in every run."""
-    results = _run_whole(session, outputs, {**fixed, **dict(zip(inputs, feeds, strict=True))}, run_options)
-    return results if len(outputs) > 1 else results[0]
+def _run(session: Any, ports: Ports, run_options: Any, *values: Any) -> Any:
+    feeds = {**ports.fixed, **dict(zip(ports.inputs, values, strict=True))}
+    results = _run_whole(session, ports.outputs, feeds, run_options)
+    return results if len(results) > 1 else results[0]

@@ -18,7 +18,6 @@ from brgemm.frontends.onnx.steps import Settings
 from brgemm.frontends.report import Report
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.primitives.gemm.options import Options
-from brgemm.runtime import cpus
 
 
 class _Prepared(NamedTuple):
@@ -90,7 +89,7 @@ class OnnxSession:
 
     def _prepare(self, graph: Graph) -> _Prepared:
         """Cut the graph round what we can run. Failing that, ONNX Runtime gets all of it."""
-        given, threads = self._sess_options, cpus.available(self._settings.threads)
+        given, threads = self._sess_options, self._settings.threads
         reasons, obstacle = {}, patterns.obstacle(graph)
         if replaced := options.replaced_initializer(given, graph.dense):
             obstacle = f"sess_options replaces the initializer {replaced!r}"
