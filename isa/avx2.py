@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from brgemm.isa.backend import Backend, Relocation
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import BYTES, Int, Value, element_of
-from brgemm.isa.vector import Lanes
+from brgemm.isa.vector import ByteDot, Lanes
 
 PC32 = 2  # a relocation
 
@@ -14,8 +14,57 @@ def _indices(indices: Iterable[int]) -> str:
     return f"<{', '.join(f'i32 {i}' for i in indices)}>"
 
 
+class Avx2Dot(ByteDot):
+    """pmaddubsw adds two products of an unsigned byte and a signed one. Here they can never saturate."""
+
+    DEPTH = 4
+    BYTES, PAIRS, SUMS = "<32 x i8>", "<16 x i16>", "<8 x i32>"
+
+    def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
+        super().__init__(lanes, bits, start, alongside)
+        self._pairs: Value | None = None
+        self._sums: Value | None = None
+        self._terms = 0
+
+    @staticmethod
+    def most_rows(bits: int, lmul: int) -> int:
+        return 5 if bits in (4, 8) else 4
+
+    @classmethod
+    def load(cls, lanes: Lanes, address: Value) -> Value:
+        return address.load(cls.BYTES)
+
+    def add(self, src: Value, levels: Value) -> None:
+        f = src.f
+        src = f.emit(self.BYTES, f"bitcast {f.value(src, self.SUMS)} to {self.BYTES}")
+        if self.bits == 8:  # the level's sign moves to src, which is never -128
+            src = f.call(self.BYTES, "@llvm.x86.avx2.psign.b", src, levels)
+            levels = f.call(self.BYTES, "@llvm.abs", levels, "i1 false")
+        pairs = f.call(self.PAIRS, "@llvm.x86.avx2.pmadd.ub.sw", levels, src)
+        # Nothing saturates. But LLVM would regroup plain sums, until they spill.
+        self._pairs = (
+            pairs if self._pairs is None else f.call(self.PAIRS, "@llvm.sadd.sat", self._pairs, pairs)
+        )
+        self._terms += 2
+
+    def settle(self) -> None:
+        if self._terms + 2 > self.int16_terms:
+            self._widen()
+
+    def _widen(self) -> None:
+        if (pairs := self._pairs) is not None:
+            sums = pairs.f.call(self.SUMS, "@llvm.x86.avx2.pmadd.wd", pairs, pairs.like(1))
+            self._sums, self._pairs, self._terms = sums if self._sums is None else self._sums + sums, None, 0
+
+    def result(self) -> Value:
+        self._widen()
+        assert self._sums is not None
+        return (self._sums if self.start is None else self._sums + self.start).cast("sitofp", "float")
+
+
 class Avx2Lanes(Lanes):
     COLUMNS = 8
+    DOT = Avx2Dot
 
     @property
     def _mask(self) -> Value:
@@ -81,6 +130,9 @@ class Avx2Lanes(Lanes):
         for half in (4, 2, 1):
             x = x + self._shuffle(x, x, (lane ^ half for lane in range(8)))
         return self.f.emit(element_of(x.type), f"extractelement {x}, i64 0")
+
+    def largest(self, x: Value) -> Value:
+        return self.f.call("i32", "@llvm.vector.reduce.smax", x)
 
     def round(self, x: Value) -> Value:
         return self.f.call(x.type, "@llvm.roundeven", x).cast("fptosi", "i32")

@@ -11,14 +11,16 @@ from brgemm.isa.targets import Target
 
 FLOATS = ("float32", "float16", "bfloat16")
 BYTES = ("int8", "uint8")
+# Weights in a block format, whose levels take a byte, or a nibble and perhaps a bit or two more.
 QUANTIZED = {"int8": "quantized-int8", "int4": "quantized-int4"}
+COMPUTES = ("int8",)  # what src can be rounded to
 
 
 @dataclass(frozen=True)
 class Way:
     name: str
     operand: str  # the type that is multiplied
-    packed: str  # the format in which a layer keeps its weights
+    packed: str  # the format in which a layer keeps its weights, unless they come in their own
     all_of: tuple[str, ...] = ()  # extensions that it needs
     any_of: tuple[str, ...] = ("v", "avx2")
 
@@ -106,11 +108,12 @@ _ROWS = [
     *(
         Capability(
             src,
-            QUANTIZED[kind],
+            weights,
             tuple(dict.fromkeys([src, "float32"])),
-            (_half(packed) if src == "float16" else Way(name, "float32", packed),),
+            # Scales may be float16, which shifts can widen too.
+            (_half(""),) if src == "float16" else (_half(""), Way("shifts", "float32", "")),
         )
-        for kind, name, packed in (("int8", "conversion", "int8"), ("int4", "shifts", "int4x64"))
+        for weights in QUANTIZED.values()
         for src in FLOATS
     ),
 ]
@@ -122,8 +125,8 @@ def has_integer_sums(weights: str) -> bool:
     return any(row.weights == weights and element(row.src).is_integer for row in TABLE.values())
 
 
-def way_for(target: Target, src: str, weights: str) -> Way:
-    """The best way in which `target` multiplies these types."""
+def way_for(target: Target, src: str, weights: str, compute: str | None = None) -> Way:
+    """The best way in which `target` multiplies these types, after rounding src to any `compute`."""
     if not target.isa.arch:
         raise UnsupportedError(target.note or "the target is numpy")
     if (src, weights) not in TABLE:
@@ -133,4 +136,4 @@ def way_for(target: Target, src: str, weights: str) -> Way:
         raise UnsupportedError(
             f"{src} src with {weights} weights needs {row.missing}, which {target.name} lacks"
         )
-    return row.way
+    return replace(row.way, name="block sums in 8 bits", operand=compute) if compute else row.way

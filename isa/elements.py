@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from brgemm.isa.ir import Value
+from brgemm.isa.ir import BYTES, Value, element_of
 
 INT32_MAX = 2**31 - 1
 QUIET_NAN = 0x7FC0  # in bfloat16
@@ -85,6 +85,18 @@ def widen(x: Value, source: str, to: str) -> Value:
     if wider.is_float:
         return x.cast("uitofp" if narrower.is_unsigned else "sitofp", wider.ir)
     return x.cast("zext" if narrower.is_unsigned else "sext", wider.ir)
+
+
+def widen_small_float(x: Value, exponent_bits: int) -> Value:
+    """The bits of a finite 8-bit or 16-bit float, to float32. No operation meets a subnormal number."""
+    f, bits = x.f, 8 * BYTES[element_of(x.type)]
+    bias, mantissa_bits = 2 ** (exponent_bits - 1) - 1, bits - 1 - exponent_bits
+    magnitude = (x & 2 ** (bits - 1) - 1).cast("zext", "i32")
+    normal = ((magnitude << 23 - mantissa_bits) + (127 - bias << 23)).cast("bitcast", "float")
+    # With an exponent of 0 there is no leading one. This is the value then, and is the larger otherwise.
+    subnormal = normal + normal - 2.0 ** (1 - bias)
+    size = f.call(normal.type, "@llvm.minnum", normal, subnormal)
+    return f.call(size.type, "@llvm.copysign", size, x.cast("sext", "i32").cast("bitcast", "float"))
 
 
 def narrow(x: Value, to: str) -> Value:

@@ -1,42 +1,26 @@
-"""How weights are stored, and how a kernel turns stored rows back into operands.
+"""How weights are stored. A column is one output channel, and a step is one position along IC.
 
-A plain format is an element type. A word format puts several steps along IC into each 32-bit word of a
-column, so that integer operations build the floats: conversion instructions are slow on RVV cores.
+A plain format is an element type. The others hold a block of steps in a few stored rows.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache, partial
-from itertools import chain, pairwise
+from dataclasses import dataclass, replace
+from itertools import product
 
+from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.ir import Value
 
-Rows = Callable[[int], Value]  # loads the stored row with that index
-EXPONENT = 0x7F800000
-
-
-@dataclass(frozen=True)
-class Step:
-    """A step whose integer work is done. The rest is kept apart so that the two units can overlap."""
-
-    bits: Value
-    offset: float = 0
-    scale: Value | None = None
-
-    def finish(self) -> Value:
-        x = self.bits.cast("bitcast", "float")
-        x = x - self.offset if self.offset else x
-        return x if self.scale is None else x * self.scale.cast("bitcast", "float")
+LEVEL_BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "float8_e4m3fn": 8, "float8_e5m2": 8}
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+LONGEST_PART = 32  # steps
+QUAD = 4  # bytes
 
 
 @dataclass(frozen=True)
 class Format:
+    name: str
     stored: str  # the element type in memory
-    steps: int = 1  # a block holds this many steps along IC ...
+    steps: int = 1  # a block holds this many steps ...
     rows: int = 1  # ... in this many stored rows
-    block: Callable[[Rows], Iterator[Step]] | None = None  # decodes one block of a word format
-    temporaries: int = 0  # vectors that decoding keeps alive
     operations: float = 0  # decoding one step, in multiply-adds' worth
 
     @property
@@ -44,56 +28,132 @@ class Format:
         """Bytes a weight."""
         return ELEMENTS[self.stored].size * self.rows / self.steps
 
-    def decode(self, row: Rows, count: int) -> Iterator[Value]:
-        """`count` steps as float32, with loads and integer work running one step ahead."""
-        assert self.block
-        rows = count // self.steps * self.rows
-        loaded = cache(row)
-
-        def fetch(first: int, index: int) -> Value:
-            word = loaded(first + index)
-            loaded(min(first + index + 1, rows - 1))  # so that it has arrived when it is needed
-            return word
-
-        steps = (step for first in range(0, rows, self.rows) for step in self.block(partial(fetch, first)))
-        for step, _ in pairwise(chain(steps, [None])):
-            assert step
-            yield step.finish()
+    def rows_for(self, ic: int) -> int:
+        """The stored rows that hold that many steps."""
+        return ceil_div(ic, self.steps) * self.rows
 
 
-def _half(word: Value, half: int) -> Value:
-    return word & -0x10000 if half else word << 16
+@dataclass(frozen=True)
+class Field:
+    """`count` elements in one column's block, from the byte at `offset` on."""
+
+    type: str
+    count: int
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return self.count * ELEMENTS[self.type].size
 
 
-def _nibbles(word: Value, scale: Value) -> Iterator[Step]:
-    """Each nibble of a word, low to high, less 8.
+@dataclass(frozen=True, kw_only=True)
+class BlockFormat(Format):
+    """Quantised weights. A block is cut into parts, each of which has one scale and one offset:
 
-    With all exponent bits set, one AND both isolates a nibble and picks the exponent at which it counts
-    in units. Subtracting the implied leading one and the offset is then exact.
+        weight = (level - zero) * scale * part_scale, or else
+        weight = (level + centre) * scale * part_scale + minimum * part_minimum
+
+    A format has only some of those fields, and a part's own are int8. Levels are signed. Those of fewer than
+    8 bits are stored plus `centre`, in planes: a part's low nibbles, then any bits above them. Byte j of a
+    plane of n bytes holds steps j, j + n and so on, from its low bits up.
+
+    In a panel, each element of a field is followed by the same one of the next column. Bytes of levels go
+    `together` at a time, to suit the back end's dot product.
     """
-    for half in (0, 1):
-        word = word >> 16 if half else word
-        marked = word | EXPONENT
-        for shift in range(0, 16, 4):
-            mask = 15 << shift | (150 - shift) << 23
-            yield Step(marked & mask, 2 ** (23 - shift) + 8, scale)
+
+    levels: str  # a name in LEVEL_BITS
+    part: int  # steps
+    fields: dict[str, Field]
+    together: int = 1
+
+    @property
+    def bits(self) -> int:
+        return LEVEL_BITS[self.levels]
+
+    @property
+    def has_integers(self) -> bool:
+        return self.levels not in FLOAT8
+
+    @property
+    def centre(self) -> int:
+        return 2 ** (self.bits - 1) if self.bits < 8 else 0
+
+    @property
+    def parts(self) -> int:
+        return self.steps // self.part
+
+    @property
+    def part_bytes(self) -> int:
+        """Of levels."""
+        return self.part * self.bits // 8
+
+    @property
+    def planes(self) -> list[int]:
+        """The bits of a level that each plane holds."""
+        return [self.bits] if self.bits in (4, 8) else [4, self.bits - 4]
+
+    def laid(self, together: int) -> "BlockFormat":
+        """The same blocks, in panels that keep that many bytes of a column together."""
+        name = self.name.partition("/")[0]
+        return replace(self, name=name if together == 1 else f"{name}/{together}", together=together)
 
 
-def _bfloat16_pairs(row: Rows) -> Iterator[Step]:
-    word = row(0)
-    return (Step(_half(word, half)) for half in (0, 1))
+def _blocks(name: str, levels: str, steps: int, part: int = LONGEST_PART, **types: str) -> BlockFormat:
+    """`types` has the type of each field that comes before the levels."""
+    part, bits = min(part, steps), LEVEL_BITS[levels]
+    fields, size = {}, 0
+    for field, type in types.items():
+        fields[field] = Field(type, steps // part if field.startswith("part_") else 1, size)
+        size += fields[field].size
+    fields["levels"] = Field("uint8", steps * bits // 8, size)
+    operations = 3 + ("scale" in types) + ("zero" in types) + 2 * (bits in (5, 6) or levels in FLOAT8)
+    rows = size + fields["levels"].count
+    return BlockFormat(name, "uint8", steps, rows, operations, levels=levels, part=part, fields=fields)
 
 
-def _int4_groups(row: Rows) -> Iterator[Step]:
-    """Row 0 holds the bfloat16 scales of two groups of 32, and four rows of nibbles follow for each."""
-    for group in (0, 1):
-        scale = _half(row(0), group)
-        for index in range(4):
-            yield from _nibbles(row(1 + 4 * group + index), scale)
+def _grouped(levels: str, steps: int, scale: str, zero: str = "") -> BlockFormat:
+    types = {field: type for field, type in (("scale", scale), ("zero", zero)) if type}
+    return _blocks("-".join([levels, f"g{steps}", *types.values()]), levels, steps, LONGEST_PART, **types)
 
 
-FORMATS = {
-    **{name: Format(name, operations=0 if name in ("float32", "int16") else 1) for name in ELEMENTS},
-    "bfloat16x2": Format("int32", 2, 1, _bfloat16_pairs, 4, 1.5),
-    "int4x64": Format("int32", 64, 9, _int4_groups, 7, 3.5),
+_TWO_TIERS = {"scale": "float16", "minimum": "float16", "part_scale": "int8", "part_minimum": "int8"}
+
+# A scale and perhaps a zero point for each block. A longer group repeats them, and a narrower type is
+# widened, so these are enough to keep any weights within 1.15 times their packed size.
+# One with no scale leaves a whole channel's to the epilogue.
+GROUPED = [
+    *(_grouped("int4", 32, scale) for scale in ("float16", "bfloat16")),
+    *(_grouped("int4", 16, scale, "int8") for scale in ("float16", "bfloat16")),
+    *(
+        _grouped("int4", steps, "float32", zero)
+        for steps, zero in product((16, 32, 64, 128), ("int8", "float32"))
+    ),
+    _grouped("int8", 32, "float16"),
+    *(
+        _grouped("int8", steps, "float32", zero)
+        for steps, zero in product((16, 32, 128), ("int8", "float32"))
+    ),
+    *(
+        _grouped(levels, steps, scale)
+        for levels in ("int8", *FLOAT8)
+        for steps, scale in ((32, ""), (16, "float32"), (32, "float32"))
+    ),
+]
+# For the rest of GGUF's types. Half of a K type's block is as much as fits L1 when it is decoded.
+_OTHERS = [
+    _blocks("q4_1", "int4", 32, scale="float16", minimum="float16"),
+    _blocks("q5_0", "int5", 32, scale="float16"),
+    _blocks("q4_k", "int4", 128, 32, **_TWO_TIERS),
+    _blocks("q5_k", "int5", 128, 32, **_TWO_TIERS),
+    _blocks("q6_k", "int6", 128, 16, scale="float16", part_scale="int8"),
+]
+BLOCK_FORMATS = {
+    format.laid(together).name: format.laid(together)
+    for format, together in product([*GROUPED, *_OTHERS], (1, QUAD))
+}
+FORMATS: dict[str, Format] = {
+    **{name: Format(name, name, operations=0 if name in ("float32", "int16") else 1) for name in ELEMENTS},
+    # Two steps in each word, so that integer operations build the floats: converting is slow on RVV cores.
+    "bfloat16x2": Format("bfloat16x2", "int32", steps=2, operations=1.5),
+    **BLOCK_FORMATS,
 }

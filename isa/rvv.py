@@ -1,12 +1,14 @@
 """The back end for RISC-V with RVV 1.0."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Self
 
 from brgemm.isa.backend import Backend, Relocation
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, widen_small_float
 from brgemm.isa.ir import Function, Int, Value, element_of, retyped
-from brgemm.isa.vector import Lanes
+from brgemm.isa.vector import ByteDot, Lanes
 
 NEAREST_EVEN, DYNAMIC = 0, 7  # rounding modes
 UNDISTURBED, AGNOSTIC = 2, 3  # tail policies
@@ -15,8 +17,108 @@ PCREL_HI20, PCREL_LO12_I = 23, 24  # relocations
 MULTIPLY_ADD = {"float32": "vfmacc", "float16": "vfwmacc", "bfloat16": "vfwmaccbf16", "int16": "vwmacc"}
 
 
+def _whole(name: str, returns: str, *arguments: "Int | str") -> Value:
+    """An operation on all lanes. Its last argument is a value."""
+    last = arguments[-1]
+    assert isinstance(last, Value)
+    accumulates = name.startswith(("vwmacc", "vnmsac"))
+    operands = [*arguments, VLMAX, AGNOSTIC] if accumulates else [f"{returns} poison", *arguments, VLMAX]
+    return last.f.call(returns, f"@llvm.riscv.{name}", *operands)
+
+
+class RvvDot(ByteDot):
+    """Multiply-adds from 8 bits into 16, which run at twice the rate of any into 32.
+
+    With 4 bits the centred sum of 32 steps fits int16. So it may wrap on the way, and is never widened.
+    """
+
+    DEPTH = 1
+    CHAINS = 4  # sums that take turns, so that none waits for its last multiply-add
+
+    def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
+        super().__init__(lanes, bits, start, alongside)
+        self._wraps = bits == 4
+        chains = max(1, (self.CHAINS if bits == 8 else self.CHAINS // 2) // alongside)
+        self._chains: list[Value | None] = [None] * chains
+        self._steps = 0  # since the chains were widened
+        self._sums: Value | None = None
+        if start is not None and self._wraps:
+            self._chains[0] = start.f.value(start.cast("trunc", "i16"), lanes.type("int16"))
+        elif start is not None:
+            self._sums = start.f.value(start, lanes.type("int32"))
+
+    @staticmethod
+    def most_rows(bits: int, lmul: int) -> int:
+        return 4 if bits == 4 or lmul < 4 else 2
+
+    @classmethod
+    def load(cls, lanes: Lanes, address: Value) -> Value:
+        return lanes.load(address, "uint8")
+
+    @classmethod
+    def nibbles(cls, lanes: Lanes, rows: Iterator[Value], alongside: int) -> Iterator[Value]:
+        """By multiplying, which SpacemiT's cores do at twice the rate of a shift or a mask.
+
+        Its latency is long, so several rows go together, and each stage works on the batch after the next's.
+        """
+        type, sixteen, size = (
+            lanes.type("uint8"),
+            lanes.f.value(16, "i8"),
+            4 if alongside <= 2 else 2 if alongside == 3 else 1,
+        )
+        batch = list(islice(rows, size))
+        highs = [_whole("vmulhu", type, row, sixteen) for row in batch]
+        following = list(islice(rows, size))
+        while batch:
+            lows = [
+                _whole("vnmsac", type, row, sixteen, high) for row, high in zip(batch, highs, strict=True)
+            ]
+            ready = zip(highs, lows, strict=True)
+            batch, following = following, []
+            highs = [_whole("vmulhu", type, row, sixteen) for row in batch]
+            for high, low in ready:
+                yield high
+                following += islice(rows, 1)
+                yield low
+
+    def add(self, src: Value, levels: Value) -> None:
+        turn, type = self._steps % len(self._chains), self.lanes.type("int16")
+        chain = self._chains[turn]
+        self._chains[turn] = (
+            _whole("vwmul", type, levels, src)
+            if chain is None
+            else _whole("vwmacc", type, chain, src, levels)
+        )
+        self._steps += 1
+
+    def settle(self) -> None:
+        if not self._wraps and self._steps == self.int16_terms * len(self._chains):
+            self._widen()
+
+    def _widen(self) -> None:
+        type, chains = self.lanes.type("int32"), [chain for chain in self._chains if chain is not None]
+        if self._sums is None:
+            first = chains.pop()
+            second = chains.pop() if chains else first.f.value(0, "i16")
+            self._sums = _whole("vwadd", type, first, second)
+        for chain in chains:
+            self._sums = _whole("vwadd.w", type, self._sums, chain)
+        self._chains, self._steps = [None] * len(self._chains), 0
+
+    def result(self) -> Value:
+        if self._wraps:
+            first, *others = (chain for chain in self._chains if chain is not None)
+            self._sums = sum(others, first)
+        else:
+            self._widen()
+        assert self._sums is not None
+        return self._sums.cast("sitofp", "float")
+
+
 class RvvLanes(Lanes):
     COLUMNS = 1
+    DOT = RvvDot
+    CODED_ORIGIN, CODED_UNIT = 1.75, 2**-9
 
     @property
     def vl(self) -> Int:
@@ -64,6 +166,29 @@ class RvvLanes(Lanes):
             return self._op("vfwmul", type, f"{type} poison", x, one, DYNAMIC, self.vl)
         return super().widen(x, source, to)
 
+    def widen_finite_half(self, x: Value) -> Value:
+        if self.extensions & {"zvfh", "zvfhmin"}:
+            return super().widen_finite_half(x)
+        return widen_small_float(x, exponent_bits=5)
+
+    def half_times_byte(self, half: Value, byte: Value) -> Value:
+        if "zvfh" not in self.extensions or self.lmul == 1:
+            return super().half_times_byte(half, byte)
+        type, factors = self.type("float32"), (half.cast("bitcast", "half"), byte.cast("sitofp", "half"))
+        return self._op("vfwmul", type, f"{type} poison", *factors, DYNAMIC, self.vl)
+
+    def load_levels(self, address: Value, element: str) -> Value:
+        return self.load(address, element)
+
+    def coding_stages(self) -> list[Callable[[Value], Value]]:
+        # Two widenings, in a third of the time of extending and converting. Less 128, a level's high byte is
+        # all ones, and the multiplication moves those into the exponent.
+        f = self.f
+        return [
+            lambda x: _whole("vwadd", self.type("int16"), x, f.value(-128, "i8")),
+            lambda x: _whole("vwmulu", self.type("int32"), x, f.value(2**14, "i16")).cast("bitcast", "float"),
+        ]
+
     def fma(self, total: Value, a: Value, b: Value, operand: str, *, keep_tail: bool = False) -> Value:
         if self.lmul == 1 and ELEMENTS[operand].is_float and ELEMENTS[operand].size == 2:
             total, a, b = map(self._doubled, (total, a, b))
@@ -78,8 +203,13 @@ class RvvLanes(Lanes):
         element = "float32" if x.is_float else "int32"
         zero = replace(self, lmul=1).zero(element)
         name, rounding = ("vfredusum", [DYNAMIC]) if x.is_float else ("vredsum", [])
-        total = self._op(name, zero.type, f"{zero.type} poison", x, zero, *rounding, self.first(None).vl)
+        total = self._op(name, zero.type, f"{zero.type} poison", x, zero, *rounding, self.vl)
         return self.f.emit(ELEMENTS[element].ir, f"extractelement {total}, i64 0")
+
+    def largest(self, x: Value) -> Value:
+        least = self.f.value(-(2**31), replace(self, lmul=1).type("int32"))
+        found = self._op("vredmax", least.type, f"{least.type} poison", x, least, self.vl)
+        return self.f.emit("i32", f"extractelement {found}, i64 0")
 
     def round(self, x: Value) -> Value:
         type = retyped(x.type, "i32")

@@ -1,12 +1,14 @@
 """The vector operations that an instruction set must supply. Lane-wise arithmetic is plain IR."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from brgemm.isa import elements
 from brgemm.isa.ir import Function, Int, Value
+
+SRC_PEAK = 127  # the largest size of a level of rounded src
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,9 @@ class Lanes(ABC):
     """
 
     COLUMNS: ClassVar[int]  # how many vectors `store_columns` takes
+    DOT: ClassVar[type["ByteDot"]]
+    CODED_ORIGIN: ClassVar[float] = 0
+    CODED_UNIT: ClassVar[float] = 1
 
     f: Function
     register_lanes: int
@@ -36,6 +41,22 @@ class Lanes(ABC):
 
     def widen(self, x: Value, source: str, to: str) -> Value:
         return elements.widen(x, source, to)
+
+    def widen_finite_half(self, x: Value) -> Value:
+        """float16, given as its bits, to float32. It needs no extension."""
+        return self.widen(x.cast("bitcast", "half"), "float16", "float32")
+
+    def half_times_byte(self, half: Value, byte: Value) -> Value:
+        """The exact product of a finite float16, given as its bits, and an int8."""
+        return self.widen_finite_half(half) * byte.cast("sitofp", "float")
+
+    def load_levels(self, address: Value, element: str) -> Value:
+        """An int8 or a uint8 for each lane, in the type in which bit operations cost least."""
+        return self.widen(self.load(address, element), element, "int32")
+
+    def coding_stages(self) -> list[Callable[[Value], Value]]:
+        """From what `load_levels` gave to the float32 `CODED_ORIGIN + level * CODED_UNIT`."""
+        return [lambda x: x.cast("sitofp", "float")]
 
     def sweep(self, count: Value) -> Iterator[tuple[Value, Self]]:
         """Emit the caller's loop body for whole vectors, then for the rest: (first index, lanes)."""
@@ -64,7 +85,11 @@ class Lanes(ABC):
 
     @abstractmethod
     def sum(self, x: Value) -> Value:
-        """The sum of all lanes, in an order that depends on the width alone."""
+        """In an order that depends on the width alone. Only vectors of 32 lanes or more may have a length."""
+
+    @abstractmethod
+    def largest(self, x: Value) -> Value:
+        """Of int32 lanes. As for `sum`, only a long vector may have a length."""
 
     @abstractmethod
     def round(self, x: Value) -> Value:
@@ -72,3 +97,57 @@ class Lanes(ABC):
 
     def prefetch(self, address: Value) -> None:
         self.f.call("void", "@llvm.prefetch", address, "i32 0", "i32 2", "i32 1")
+
+
+def plain_nibbles(rows: Iterator[Value]) -> Iterator[Value]:
+    """The high nibbles of each vector of bytes, and then the low ones."""
+    for row in rows:
+        yield row >> 4
+        yield row & 15
+
+
+class ByteDot(ABC):
+    """One vector of exact sums of int8 src times levels of `bits` bits. The class holds a back end's way.
+
+    Levels come as a block format stores them: signed if they have 8 bits, and otherwise unsigned. The sums
+    begin at `start`, an int32 that takes the centre off unsigned ones. At most 32 steps are summed.
+    `alongside` is the number of such vectors, this one included, that take each step in turn.
+    """
+
+    DEPTH: ClassVar[int]  # steps in each `add`, and so bytes of a column in each lane
+
+    def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
+        self.lanes, self.bits, self.start, self.alongside = lanes, bits, start, alongside
+
+    @staticmethod
+    @abstractmethod
+    def most_rows(bits: int, lmul: int) -> int:
+        """Of a tile that is one vector wide."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, lanes: Lanes, address: Value) -> Value:
+        """A vector of DEPTH bytes for each lane."""
+
+    @classmethod
+    def nibbles(cls, lanes: Lanes, rows: Iterator[Value], alongside: int) -> Iterator[Value]:
+        """What `plain_nibbles` gives, by the quickest means."""
+        return plain_nibbles(rows)
+
+    @property
+    def int16_terms(self) -> int:
+        """How many products always fit int16."""
+        largest_level = 128 if self.bits == 8 else (1 << self.bits) - 1
+        return elements.limits("int16")[1] // (SRC_PEAK * largest_level)
+
+    @abstractmethod
+    def add(self, src: Value, levels: Value) -> None:
+        """`src` is a scalar of DEPTH bytes."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Called when all rows have taken a step. It widens what might overflow with another."""
+
+    @abstractmethod
+    def result(self) -> Value:
+        """As float32."""

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from brgemm import arrays
 from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike, Tensor
-from brgemm.errors import BrgemmError, choice, invalid
+from brgemm.errors import BrgemmError, choice
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.isa.elements import element, longest_exact_sum
 from brgemm.kernels.activations import Activation
@@ -18,8 +18,9 @@ from brgemm.primitives.gemm.arrange import arrange, typical_src
 from brgemm.primitives.gemm.checks import check_call
 from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.gemm.plan import Plan
-from brgemm.primitives.gemm.quantize import quantize as quantize_rows
+from brgemm.primitives.gemm.quantize import quantized
 from brgemm.primitives.gemm.weights import Weights, zero_operand
+from brgemm.primitives.quantized_weights import QuantizedWeights
 from brgemm.runtime import shortcuts
 from brgemm.runtime.native import native
 from brgemm.tensors import borrow, torch_of
@@ -44,15 +45,18 @@ class InnerProduct:
 
     Args:
         wei: (OC, IC). With 3 to 5 dimensions, both it and src are flattened after axis 0.
+            Or `QuantizedWeights`, whose values are used exactly.
         bias: (OC,).
         quantize: "int8" or "int4" keeps float weights in that many bits.
+        compute: "int8" rounds src to 8 bits in each call, 16 or 32 values at a time, which is faster and
+            adds an error of about 0.5%. It needs `quantize`, or `QuantizedWeights` with integer levels.
         threads, target, impl, activation, out_dtype: As for `inner_product`.
         scale, src_zero_point, wei_zero_point, out_zero_point: For 8-bit operands, as for `inner_product`.
     """
 
     def __init__(
         self,
-        wei: ArrayLike,
+        wei: ArrayLike | QuantizedWeights,
         bias: ArrayLike | None = None,
         *,
         threads: int | None = None,
@@ -60,6 +64,7 @@ class InnerProduct:
         impl: str | None = None,
         activation: Activation = None,
         quantize: str | None = None,
+        compute: str | None = None,
         out_dtype: DTypeLike | None = None,
         scale: ArrayLike | None = None,
         src_zero_point: ArrayLike | None = None,
@@ -73,20 +78,20 @@ class InnerProduct:
             activation=activation,
             out_dtype=out_dtype,
             out_zero_point=out_zero_point,
+            compute=compute,
         )
-        weights = Weights.check(
-            wei,
-            bias,
-            scale=scale,
-            zero_point=wei_zero_point,
-            src_zero_point=src_zero_point,
-            list_type=arrays.float_type(wei, bias),
-        )
+        kind = None if quantize is None else choice("quantize", quantize, QUANTIZED)
+        integers = {"scale": scale, "zero_point": wei_zero_point, "src_zero_point": src_zero_point}
+        if isinstance(wei, QuantizedWeights):
+            weights = wei.stored().with_bias(bias, np.dtype(np.float32)).requantized(**integers)
+        else:
+            weights = Weights.check(wei, bias, **integers, list_type=arrays.float_type(wei, bias))
         if weights.bias is not None:
             weights = replace(weights, bias=weights.bias.copy())
-        if quantize is not None:
-            weights = _quantized(weights, choice("quantize", quantize, QUANTIZED))
-        self._adopt(weights, options, owned=quantize is not None)
+        if kind:
+            weights = quantized(weights, kind, options)
+        weights.check_compute(options.compute)
+        self._adopt(weights, options, owned=weights.type in QUANTIZED.values())
 
     def _adopt(self, weights: Weights, options: Options, *, owned: bool) -> None:
         self._options = options
@@ -180,13 +185,7 @@ class InnerProduct:
 
     def dequantize(self) -> Array:
         """The weights that the layer multiplies by, as float32 and in the shape that `wei` had."""
-        weights = self._weights
-        matrix = np.array(arrays.cast(weights.matrix(), np.dtype(np.float32)))
-        if weights.zero_point is not None:
-            matrix -= weights.zero_point[:, None]
-        if weights.scale is not None:
-            matrix *= weights.scale[:, None]
-        return matrix.reshape(weights.shape)
+        return self._weights.dequantize()
 
     def _on_tensor(self, src: Any, mul: Any, add: Any) -> Tensor:
         """An offloaded model comes here for every layer, so a repeated call is kept short."""
@@ -226,10 +225,7 @@ class InnerProduct:
     @property
     def nbytes(self) -> int:
         """The memory that the layer holds: weights, bias, scales and zero points."""
-        weights = self._weights
-        return sum(
-            x.nbytes for x in (weights.data, weights.bias, weights.scale, weights.zero_point) if x is not None
-        )
+        return self._weights.nbytes
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the packed layer to one file at `path`. If that fails, any old file stays whole."""
@@ -271,6 +267,8 @@ class InnerProduct:
         weights, options = self._weights, self._options
         parts = [
             f"ic={weights.ic}, oc={weights.oc}, {weights.type}",
+            *([f"format={weights.format!r}"] if weights.type in QUANTIZED.values() else []),
+            *([f"compute={options.compute!r}"] if options.compute else []),
             f"bias={weights.bias is not None}",
             f"activation={options.activation!r}",
             f"target={options.target.name!r}",
@@ -288,14 +286,3 @@ class InnerProduct:
         except BrgemmError as error:
             return f"no kernels: {error}"
         return f"{plan.impl} kernels" if plan.schedule else f"no kernels, so NumPy: {plan.declined['packed']}"
-
-
-def _quantized(weights: Weights, kind: str) -> Weights:
-    if not element(weights.type).is_float and weights.type != "float64":
-        raise invalid("quantize", kind, f"needs float weights, and wei is {weights.type}")
-    rows, scale = quantize_rows(weights.data, kind)
-    bias = weights.bias
-    if bias is not None and weights.type == "float64" == bias.dtype.name:
-        bias = bias.astype(np.float32)  # asking to quantise is asking to narrow
-    format = "int8" if kind == "int8" else "int4x64"
-    return replace(weights, data=rows, type=QUANTIZED[kind], format=format, scale=scale, bias=bias)

@@ -31,11 +31,14 @@ class Case:
     settings: dict[str, Any]  # those that `inner_product` and `InnerProduct` share
     quantize: str | None
     layer: bool
+    compute: str | None = None
 
     def prepare(self) -> tuple[Callable[[], Array], Plan]:
         """The call, ready to make, and its plan."""
         if self.layer:
-            layer = brgemm.InnerProduct(self.wei, self.bias, quantize=self.quantize, **self.settings)
+            layer = brgemm.InnerProduct(
+                self.wei, self.bias, quantize=self.quantize, compute=self.compute, **self.settings
+            )
             return partial(layer, self.src), layer.explain(self.src)
         operands = self.src, self.wei, self.bias
         plan = brgemm.explain(*operands, **self.settings)
@@ -59,7 +62,9 @@ def from_arrays(args: Namespace, src: Array, wei: Array, bias: Array | None) -> 
         # Such a result needs a scale. This one spreads random sums over the range of a byte.
         settings["scale"] = 1 / (128 * max(1, wei[:1].size) ** 0.5)
     wei = np.asfortranarray(wei) if args.transposed else wei
-    return Case(src, wei, bias, settings, args.quantize, args.layer or args.quantize is not None)
+    compute = getattr(args, "compute", None)
+    layer = args.layer or args.quantize is not None or compute is not None
+    return Case(src, wei, bias, settings, args.quantize, layer, compute)
 
 
 def from_shape(args: Namespace, shape: Shape) -> Case:

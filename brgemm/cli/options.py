@@ -30,6 +30,7 @@ def types(parser: ArgumentParser) -> None:
     parser.add_argument("--wei-dtype", metavar="TYPE", help="of the weights (default: as src)")
     parser.add_argument("--out-dtype", metavar="TYPE", help="of the result")
     parser.add_argument("--quantize", metavar="KIND", help=f"{' or '.join(QUANTIZED)} weights, in a layer")
+    parser.add_argument("--compute", metavar="TYPE", help="int8 also rounds src, beside --quantize")
 
 
 def activation(parser: ArgumentParser) -> None:

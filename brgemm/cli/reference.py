@@ -7,9 +7,11 @@ from brgemm.arrays import Array
 from brgemm.cli.case import Case
 from brgemm.errors import ExecutionError
 from brgemm.isa.elements import element
+from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.kernels import activations
-from brgemm.primitives.gemm import quantize
+from brgemm.primitives.gemm import fallback
 from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.layer import InnerProduct
 
 # A type's rounding error: relative, and absolute near zero.
 ROUNDING = {
@@ -49,13 +51,20 @@ def _weights(case: Case, problem: Problem) -> Array:
     wei = case.wei.reshape(problem.oc, problem.ic)
     if case.quantize is None:
         return _wide(wei)
-    rows, scale = quantize.quantize(wei, case.quantize.strip().lower())
-    held = _wide(quantize.decode(rows, "int8" if scale is not None else "int4x64", problem.ic))
-    return held if scale is None else held * scale[:, None]
+    return _wide(InnerProduct(wei, quantize=case.quantize, target="numpy").dequantize())
+
+
+def _src(case: Case, problem: Problem) -> Array:
+    """Likewise, after any rounding that was asked for."""
+    src = case.src.reshape(problem.mb, problem.ic)
+    if problem.compute:
+        src = src if src.itemsize > 4 else arrays.cast(src, np.dtype(np.float32))
+        src = fallback.rounded_src(src, BLOCK_FORMATS[problem.format].part)
+    return _wide(src)
 
 
 def _expected(case: Case, problem: Problem) -> tuple[Array, Array]:
-    src, wei = _wide(case.src).reshape(problem.mb, problem.ic), _weights(case, problem)
+    src, wei = _src(case, problem), _weights(case, problem)
     bias = 0.0 if case.bias is None else _wide(case.bias)
     scale = float(np.float32(case.settings.get("scale", 1)))
     y = (src @ wei.T + bias) * scale

@@ -14,7 +14,6 @@ from brgemm.primitives.gemm.layout import dense
 from brgemm.primitives.gemm.options import GENERATED, Options
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import panels_for
 from brgemm.runtime import selection
 
 
@@ -57,7 +56,7 @@ def _plan(args: Namespace) -> Plan:
     checked = replace(checked, target=selection.resolve(args.target), named=selection.requested(args.target))
     impl = _layer_impl(problem, checked) if sample.layer else None
     if impl == "packed":
-        panels = panels_for(checked.target, arrange.packing_way(checked.target, problem.weights).packed)
+        panels = arrange.layer_panels(checked.target, problem.weights, problem.format, problem.compute)
         problem = replace(problem, layouts=(panels,))
     elif problem.weights in ELEMENTS:
         transposed = {"direct": True, "dot": False}.get(impl or checked.impl or "", args.transposed)

@@ -78,6 +78,11 @@ class Parameters(Struct):
 
     src_stride: Word
     src_size: Word  # of an element
+    # Unless they are packed, kernels read src's own rows, or those that were rounded into the shared scratch.
+    rounded: Word
+    a_stride: Word
+    a_bits: Word  # for each step of a row that a kernel reads, packed or not
+    centre: Word  # of the weights' levels, which rounding needs
     operand_size: Word
     run: Word  # elements of a packed row that lie together: a power of two
     pack_src: Word
@@ -181,7 +186,7 @@ class _Band(Struct):
     height: Word
     row: Word  # counted from the start of the block
     a: Pointer
-    a_step: Word  # bytes for each step along IC
+    a_bits: Word  # for each step along IC
     a_run: Word
     a_move: Word
     ahead_step: Word
@@ -192,12 +197,7 @@ class _Loops:
         self.f, self.share, self.job = share.f, share, Parameters(share.parameters)
         self.headers = Operands(*share.operands(len(Operands._fields)))
         self.data = Operands(*(header.data.get() for header in self.headers))
-        out, rows = self.headers.out, self.f.variable(1)
-        with self.f.loop(
-            self.f.where(self.job.stacked.ne(0), 2, out.ndim), counter=self.f.variable(1)
-        ) as axis:
-            rows.set(rows * out.sizes[axis])
-        self.rows = rows.get()
+        self.rows = output_rows(self.headers.out, self.job)
 
     def emit(self) -> None:
         share = self.share
@@ -266,7 +266,8 @@ class _Loops:
         self, at: Operands[Value], group: Value, stop_group: Value, step: Value, steps: Value
     ) -> _Block:
         f, job, row = self.f, self.job, self.groups.first_row(group)
-        packed, src = job.pack_src.ne(0), at.src + row * job.src_stride + step * job.src_size
+        packed, src = job.pack_src.ne(0), f.where(job.rounded.ne(0), self.share.shared_scratch, at.src)
+        src = src + row * job.a_stride + (step * job.a_bits >> 3)
         whole_runs = (steps + job.run - 1) & (0 - job.run)
         return _Block(
             first_group=group,
@@ -276,8 +277,8 @@ class _Loops:
             step=step,
             steps=steps,
             a=f.where(packed, self.share.scratch + job.packed_src, src),
-            a_row_bytes=f.where(packed, whole_runs * job.operand_size, job.src_stride),
-            lda=f.where(packed, job.run * job.operand_size, job.src_stride),
+            a_row_bytes=f.where(packed, whole_runs * job.operand_size, job.a_stride),
+            lda=f.where(packed, job.run * job.operand_size, job.a_stride),
         )
 
     def _bands(self, block: _Block) -> tuple[Value, Value]:
@@ -288,14 +289,14 @@ class _Loops:
         with f.loop(block.stop_group, count, f.variable(block.first_group)) as group:
             band, height = _Band(end), self.groups.height(group)
             row = self.groups.first_row(group) - block.row
-            a_step = job.operand_size * f.where(job.pack_src.ne(0), height, 1)  # packed rows take turns
+            a_bits = job.a_bits * f.where(job.pack_src.ne(0), height, 1)  # packed rows take turns
             count.set(self.groups.alike(group, block.stop_group))
             band.groups.set(count)
             band.height.set(height)
             band.row.set(row)
             band.a.set(block.a + row * block.a_row_bytes)
-            band.a_step.set(a_step)
-            band.a_run.set(a_step * job.run)
+            band.a_bits.set(a_bits)
+            band.a_run.set(a_bits * job.run >> 3)
             band.a_move.set(height * block.a_row_bytes)
             band.ahead_step.set(height * job.prefetch_rate + (2**RATE_BITS - 1) >> RATE_BITS)
             end.set(end + _Band.SIZE)
@@ -372,7 +373,7 @@ class _Loops:
                     ahead.set(ahead + job.prefetch_distance + (done * job.prefetch_rate >> RATE_BITS))
                 TileArguments.call(
                     strip.kernels.by_height[height],
-                    a=a + inner_step * band.a_step,
+                    a=a + (inner_step * band.a_bits >> 3),
                     b=b,
                     init=init + row * ld_init,
                     c=c + c_row * ldc,
@@ -467,6 +468,15 @@ def _each_band(first: Value, end: Value) -> Iterator[_Band]:
         yield _Band(address)
         address.set(address + _Band.SIZE)
         again.set(address.ne(end))
+
+
+def output_rows(out: ArrayHeader, job: Parameters) -> Value:
+    """Of one product."""
+    f = out.address.f
+    rows = f.variable(1)
+    with f.loop(f.where(job.stacked.ne(0), 2, out.ndim), counter=f.variable(1)) as axis:
+        rows.set(rows * out.sizes[axis])
+    return rows.get()
 
 
 def _varies_along(header: ArrayHeader, axis: Value) -> Value:

@@ -11,10 +11,11 @@ Each sum takes its terms in order, so the tile's shape and the schedule cannot c
 from dataclasses import dataclass, replace
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.ir import Function, Int, Value, Variable
 from brgemm.isa.vector import Lanes
-from brgemm.kernels.product import Product
-from brgemm.kernels.schedules import AsNeeded, Factors, Prefetcher, Registers, StepAhead
+from brgemm.kernels.block_products import PartProduct
+from brgemm.kernels.product import Product, StepProduct
+from brgemm.kernels.schedules import AsNeeded, ByParts, Factors, Prefetcher, Registers, StepAhead
 
 SUM_BYTES = 4
 SHORT_RUN = 4  # steps in the loop that follows the unrolled one
@@ -70,16 +71,8 @@ class Nest:
     def multiply(self, factors: Factors, k: Int, prefetcher: Prefetcher | None = None) -> None:
         """Add one product over k >= 1 steps. k must be a multiple of the block of b's format."""
         f, shape = self.f, self.shape
-        registers = Registers(self.sums, self.lanes, shape.product, shape.panel, shape.unroll)
         left = f.variable(k)
-        schedule: AsNeeded | StepAhead
-        if self.isa.in_order:
-            room_for_b = (shape.rows + 2) * shape.vectors * shape.lmul <= self.isa.registers
-            early_b = room_for_b and shape.product.row_a_step
-            schedule = StepAhead(registers, factors, left, prefetcher, early_b=early_b)
-        else:
-            schedule = AsNeeded(registers, factors, left, prefetcher)
-
+        schedule = self._schedule(factors, left, prefetcher)
         block = shape.product.format.steps
         for count in sorted({max(count, block) for count in (shape.unroll, SHORT_RUN, 1)}, reverse=True):
             if isinstance(k, int):  # a loop that a known k never enters is left out
@@ -90,3 +83,18 @@ class Nest:
             with f.repeat(again):
                 schedule.iteration(count)
                 again.set(left >= count)
+
+    def _schedule(
+        self, factors: Factors, left: Variable, prefetcher: Prefetcher | None
+    ) -> AsNeeded | StepAhead | ByParts:
+        shape, product = self.shape, self.shape.product
+        registers = Registers(self.sums, self.lanes, shape.panel, shape.unroll)
+        if isinstance(product, PartProduct):
+            return ByParts(product, registers, factors, left, prefetcher, self.isa)
+        assert isinstance(product, StepProduct)
+        if not self.isa.in_order:
+            return AsNeeded(product, registers, factors, left, prefetcher)
+        room_for_b = (shape.rows + 2) * shape.vectors * shape.lmul <= self.isa.registers
+        return StepAhead(
+            product, registers, factors, left, prefetcher, early_b=room_for_b and product.row_a_step
+        )

@@ -1,15 +1,19 @@
 """The routines that rearrange src and weights. They convert to the operand type and remove zero points."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.formats import FORMATS
+from brgemm.isa.formats import FORMATS, BlockFormat
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Pointer, Signature, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
+from brgemm.kernels.parts import ADDRESS_BATCH, StoredPart, in_batches
+from brgemm.kernels.product import half_words
 
 TRANSPOSE_BLOCK = 128  # steps of a panel that stay in L1 while they are filled column by column
 ZERO_POINT = "int16"  # the type of zero points, and so of any operand that they are removed from
@@ -109,9 +113,9 @@ class PackWeights(Routine):
             if self.source == self.operand:  # as when a layer packs its weights
                 isa.accept_longer_vectors(f)
             self._transpose(given, isa.vector(f, isa.lmuls[-1]))
-        elif FORMATS[self.source].block:
+        elif FORMATS[self.source].steps > 1:
             f.keep_order = isa.backend.hand_scheduled
-            self._decode(given, row)
+            self._decode(given, row, isa)
         else:
             with f.when(given.n.eq(self.width)):
                 self._copy(given, row, row)
@@ -142,20 +146,33 @@ class PackWeights(Routine):
                 x = self._load(lanes, src, first)
                 whole.store(dst + first * self._size, self._shifted(x, zero))
 
-    def _decode(self, given: PackWeightsArguments, row: Vectors) -> None:
-        """Only a layer has word formats, and its panels are padded to their full width."""
-        format, src, dst = FORMATS[self.source], given.src, given.dst
-        word = ELEMENTS[format.stored].size
+    def _decode(self, given: PackWeightsArguments, row: Vectors, isa: Isa) -> None:
+        """Only a layer has blocks of several steps, and its panels are padded to their full width."""
+        f, format, src, dst = given.f, FORMATS[self.source], given.src, given.dst
 
-        def load(first: int, lanes: Lanes, index: int) -> Value:
-            return lanes.load(src + (index * given.stride + word * first), format.stored)
+        def load_words(first: int, lanes: Lanes, index: int) -> Value:
+            return lanes.load(src + (index * given.stride + 4 * first), format.stored)
 
-        with given.f.loop(given.k, format.steps):
-            for first, lanes in row:
-                for step, x in enumerate(format.decode(partial(load, first, lanes), format.steps)):
-                    lanes.store(dst + self._size * (step * self.width + first), x)
+        def store(steps: Iterator[Value], first: int, lanes: Lanes) -> None:
+            start, offsets = dst.get(), count(self._size * first, self._size * self.width)
+            addresses = in_batches(
+                (start + offset for offset in offsets), ADDRESS_BATCH if isa.in_order else 1
+            )
+            for x in steps:
+                lanes.store(next(addresses), x)
+
+        with f.loop(given.k, format.steps):
+            if isinstance(format, BlockFormat):
+                with f.loop(format.parts) as index:
+                    for first, lanes in row:
+                        part = StoredPart(format, lanes, src.get(), self.width, first, index, isa.in_order)
+                        store(part.weights(batch=4, spread=True), first, lanes)
+                    dst.set(dst + self._size * format.part * self.width)
+            else:
+                for first, lanes in row:
+                    store(half_words(partial(load_words, first, lanes), format.steps), first, lanes)
+                dst.set(dst + self._size * format.steps * self.width)
             src.set(src + format.rows * given.stride)
-            dst.set(dst + self._size * format.steps * self.width)
 
     def _transpose(self, given: PackWeightsArguments, whole: Lanes) -> None:
         """Loads follow each row for a whole block, and only the stores, into L1, are scattered."""

@@ -4,19 +4,23 @@ The nest and its schedules decide when each of these happens. A new way to multi
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, accumulator, widen
-from brgemm.isa.formats import FORMATS, Format, Rows
+from brgemm.isa.formats import FORMATS, Format
 from brgemm.isa.ir import Value
 from brgemm.isa.vector import Lanes
+from brgemm.kernels.parts import ahead
+
+Rows = Callable[[int], Value]  # loads the stored row with that index
 
 
 @dataclass(frozen=True)
 class Product(ABC):
-    """A scalar of a times a vector of b."""
+    """A scalar of a times a vector of b. For weights in a block format, see block_products.py."""
 
     a: str  # an element type
     b: str  # a name in FORMATS
@@ -29,6 +33,15 @@ class Product(ABC):
     @property
     def sums(self) -> str:
         return accumulator(self.operand)
+
+    @abstractmethod
+    def most_rows(self, isa: Isa, vectors: int, lmul: int) -> int:
+        """Of a tile that is `vectors` groups of `lmul` registers wide."""
+
+
+@dataclass(frozen=True)
+class StepProduct(Product):
+    """Every step is like every other, and goes straight into the sums."""
 
     @property
     def depth(self) -> int:
@@ -43,6 +56,9 @@ class Product(ABC):
     @abstractmethod
     def temporaries(self, isa: Isa) -> int:
         """The register groups that each vector of b takes on its way to a multiply-add."""
+
+    def most_rows(self, isa: Isa, vectors: int, lmul: int) -> int:
+        return isa.tile_rows(vectors, lmul, self.temporaries(isa))
 
     def load_a(self, address: Value) -> Value:
         return widen(address.load(ELEMENTS[self.a].ir), self.a, self.operand)
@@ -60,7 +76,7 @@ class Product(ABC):
 
 
 @dataclass(frozen=True)
-class Elementwise(Product):
+class Elementwise(StepProduct):
     """b holds one weight an element. Both factors are widened to the operand type, less a zero point."""
 
     a_zero_point: int = 0
@@ -82,15 +98,29 @@ class Elementwise(Product):
 
 
 @dataclass(frozen=True)
-class Decoded(Product):
-    """b holds several steps in each word, and its format turns them into float32 in registers."""
+class HalfWords(StepProduct):
+    """b holds two steps of bfloat16 in each word."""
 
     def temporaries(self, isa: Isa) -> int:
-        return self.format.temporaries
+        return 4
 
     def decode_b(self, lanes: Lanes, row: Rows, count: int) -> Iterator[Value]:
-        return self.format.decode(row, count)
+        return half_words(row, count)
 
 
-def product_for(a: str, b: str, operand: str) -> Product:
-    return (Decoded if FORMATS[b].block else Elementwise)(a, b, operand)
+def half_words(row: Rows, count: int) -> Iterator[Value]:
+    """`count` steps of `bfloat16x2` as float32, with loads and integer work running one step ahead."""
+    loaded = cache(row)
+
+    def halves() -> Iterator[Value]:
+        for index in range(count // 2):
+            word = loaded(index)
+            loaded(min(index + 1, count // 2 - 1))  # so that it has arrived when it is needed
+            yield word << 16
+            yield word & -0x10000
+
+    return (bits.cast("bitcast", "float") for bits in ahead(halves(), 1))
+
+
+def product_for(a: str, b: str, operand: str) -> StepProduct:
+    return (HalfWords if b == "bfloat16x2" else Elementwise)(a, b, operand)

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import Deferred, Int, Value, Variable
 from brgemm.isa.targets import LINE
 from brgemm.isa.vector import Lanes
-from brgemm.kernels.product import Product
+from brgemm.kernels.block_products import PartProduct
+from brgemm.kernels.parts import StoredPart
+from brgemm.kernels.product import StepProduct
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,6 @@ class Registers:
 
     sums: list[list[Variable]]
     lanes: list[Lanes]  # of each vector in a row
-    product: Product
     panel: int
     unroll: int
 
@@ -56,10 +58,15 @@ class _Schedule:
     """The loop's state: a pointer into each row of a, two into b, and the steps that are `left`."""
 
     def __init__(
-        self, registers: Registers, factors: Factors, left: Variable, prefetcher: Prefetcher | None
+        self,
+        product: StepProduct,
+        registers: Registers,
+        factors: Factors,
+        left: Variable,
+        prefetcher: Prefetcher | None,
     ) -> None:
         self.f, self.factors, self.left, self.prefetcher = left.f, factors, left, prefetcher
-        self.sums, self.lanes, self.product = registers.sums, registers.lanes, registers.product
+        self.sums, self.lanes, self.product = registers.sums, registers.lanes, product
         self.unroll = registers.unroll
         self.a_pointers = row_pointers(factors.a, factors.lda, len(self.sums))
         self.b_pointers = row_pointers(factors.b, factors.ldb, 2)
@@ -133,6 +140,7 @@ class StepAhead(_Schedule):
 
     def __init__(
         self,
+        product: StepProduct,
         registers: Registers,
         factors: Factors,
         left: Variable,
@@ -140,7 +148,7 @@ class StepAhead(_Schedule):
         *,
         early_b: bool,
     ) -> None:
-        super().__init__(registers, factors, left, prefetcher)
+        super().__init__(product, registers, factors, left, prefetcher)
         self.a = [self.f.variable(self.product.load_a(pointer)) for pointer in self.a_pointers]
         vectors = range(len(self.lanes)) if early_b else ()
         self.b = [self.f.variable(self.load_b(j, factors.b)) for j in vectors]
@@ -214,3 +222,73 @@ class StepAhead(_Schedule):
             self.a_pointers + self.b_pointers, next_a_rows + b_rows[-2:], strict=True
         ):
             pointer.set(address)
+
+
+class ByParts:
+    """For a block format. The loop goes from part to part, and the product orders the work within one."""
+
+    def __init__(
+        self,
+        product: PartProduct,
+        registers: Registers,
+        factors: Factors,
+        left: Variable,
+        prefetcher: Prefetcher | None,
+        isa: Isa,
+    ) -> None:
+        self.f, self.product, self.factors, self.left = left.f, product, factors, left
+        self.registers, self.prefetcher, self.isa = registers, prefetcher, isa
+        self.lanes = registers.lanes[0].first(None)
+        self.panel = registers.panel * self.lanes.width  # columns
+        self.a_pointers = row_pointers(factors.a, factors.lda, len(registers.sums))
+        self.b_pointer = self.f.variable(factors.b)
+
+    def iteration(self, count: int) -> None:
+        format = self.product.format
+        stretch = min(count, max(format.part, self.registers.unroll))  # whole parts, and whole runs of a
+        b = self.b_pointer.get()
+        if count == stretch:
+            self._stretch(b, 0, stretch)
+        else:  # a long block
+            with self.f.loop(format.parts, stretch // format.part) as first_part:
+                self._stretch(b, first_part, stretch)
+        self.b_pointer.set(b + count // format.steps * format.rows * self.panel)
+        self.left.set(self.left - count)
+
+    def _stretch(self, b: Value, first_part: Int, steps: int) -> None:
+        product, format, run = self.product, self.product.format, self.registers.unroll
+        a_rows = [pointer.get() for pointer in self.a_pointers]
+        for start in range(0, steps, format.part):
+            blocks, part = divmod(start // format.part, format.parts)
+            runs = [
+                product.a_offset(step, run, self.factors.a_run)
+                for step in range(start, start + format.part, run)
+            ]
+            block = b + blocks * format.rows * self.panel
+            parts = [self._part(block, first_part + part, j) for j in range(len(self.registers.lanes))]
+            self._prefetch(len(parts))
+            product.multiply(
+                self.registers.sums, [[row + at for at in runs] for row in a_rows], parts, self.isa
+            )
+        for pointer, row in zip(self.a_pointers, a_rows, strict=True):
+            pointer.set(row + product.a_offset(steps, run, self.factors.a_run))
+
+    def _part(self, block: Value, index: Int, vector: int) -> StoredPart:
+        panel, within = divmod(vector, self.registers.panel)
+        block = block + panel * self.factors.b_panel if panel else block
+        return StoredPart(
+            self.product.format,
+            self.lanes,
+            block,
+            self.panel,
+            within * self.lanes.width,
+            index,
+            self.isa.in_order,
+        )
+
+    def _prefetch(self, vectors: int) -> None:
+        if ahead := self.prefetcher:
+            format = self.product.format
+            for line in range(math.ceil(format.part * format.size * vectors * self.lanes.width / LINE)):
+                self.lanes.prefetch(ahead.address + line * LINE)
+            ahead.address.set(ahead.address + ahead.stride * format.part)

@@ -10,15 +10,15 @@ from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
 from brgemm.isa.capabilities import QUANTIZED, TABLE, Way, way_for
 from brgemm.isa.elements import ELEMENTS, element
-from brgemm.isa.formats import FORMATS
+from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.isa.targets import Target
 from brgemm.kernels.packing import PackWeights, PackWeightsArguments
-from brgemm.primitives.gemm import dispatch, quantize
-from brgemm.primitives.gemm.layout import dense
+from brgemm.primitives.gemm import codec, dispatch
+from brgemm.primitives.gemm.layout import Panels, dense
 from brgemm.primitives.gemm.options import GENERATED, Options
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.search import alone
-from brgemm.primitives.gemm.tiles import panels_for
+from brgemm.primitives.gemm.tiles import block_panels, panels_for
 from brgemm.primitives.gemm.weights import Weights
 from brgemm.runtime import selection
 
@@ -49,7 +49,7 @@ def arrange(weights: Weights, options: Options, *, owned: bool) -> tuple[Weights
             if impl not in GENERATED:
                 impl = choose_impl(weights.type, weights.oc, weights.ic, target)
             if impl == "packed":
-                return _packed(weights, target, way), impl
+                return _packed(weights, options, way), impl
             if weights.type in QUANTIZED.values():
                 raise UnsupportedError(f"impl {impl}: quantised weights are kept in panels")
     except UnsupportedError as error:
@@ -66,8 +66,10 @@ def arrange(weights: Weights, options: Options, *, owned: bool) -> tuple[Weights
 def choose_impl(type: str, oc: int, ic: int, target: Target) -> str:
     """For a layer with weights of that type and shape."""
     way = packing_way(target, type)
+    if not element(type).is_float:
+        return "packed"
     panels = panels_for(target, way.packed)
-    if not element(type).is_float or oc >= max(panels.width, target.limits.small_oc):
+    if oc >= max(panels.width, target.limits.small_oc):
         return "packed"
     problem = Problem(
         TYPICAL_MB, ic, oc, src=type, weights=type, out=type, src_stride=ic * ELEMENTS[type].size
@@ -82,18 +84,31 @@ def panel_packer(target: Target, format: str) -> PackWeights:
     return PackWeights(stored, stored, panels_for(target, format).width, transposed=True)
 
 
-def _packed(weights: Weights, target: Target, way: Way) -> Weights:
-    layout = panels_for(target, way.packed)
+def layer_panels(target: Target, type: str, format: str, compute: str | None) -> Panels:
+    """In which a layer keeps weights of that type, that are now in that format."""
+    if format in BLOCK_FORMATS:
+        return block_panels(target, BLOCK_FORMATS[format], compute)
+    return panels_for(target, packing_way(target, type).packed)
+
+
+def _packed(weights: Weights, options: Options, way: Way) -> Weights:
+    target = options.target
+    layout = layer_panels(target, weights.type, weights.format, options.compute)
     if weights.layouts == (layout,):
         return weights
+    dtype, shape = arrays.dtype_of(FORMATS[layout.format].stored), layout.shape(weights.oc, weights.ic)
+    panels = arrays.aligned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+    if layout.format in BLOCK_FORMATS:
+        for index, panel in enumerate(panels):
+            layout.fill(panel, weights.rows(slice(index * layout.width, (index + 1) * layout.width)))
+        return replace(weights, data=panels, format=layout.format)
+
     machine, packer = selection.machine(target, way), panel_packer(target, way.packed)
     address = machine.address(packer, target.isa)
     rows = weights.rows() if weights.format == way.packed else weights.matrix()
-    dtype, shape = arrays.dtype_of(packer.source), layout.shape(weights.oc, weights.ic)
-    panels = arrays.aligned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     for index, panel in enumerate(panels):
         part: Array = rows[index * layout.width : (index + 1) * layout.width]
-        part = arrays.with_rows(part) if part.dtype == dtype else quantize.pair_up(part)
+        part = arrays.with_rows(part) if part.dtype == dtype else codec.pair_up(part)
         with machine.mapped([panel, part]) as (dst, src):
             arguments = PackWeightsArguments.ordered(
                 src=src, stride=part.strides[0], dst=dst, k=len(panel), n=len(part), zero=0

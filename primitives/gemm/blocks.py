@@ -56,6 +56,7 @@ class _Candidates:
         self.tiling, self.part, self.tuning, self.l1 = tiling, part, target.tuning, target.caches.l1
         self.k, self.width, self.stage = problem.depth, tiling.width, tiling.pack_weights
         format, self.operand_size = FORMATS[problem.format], ELEMENTS[tiling.operand].size
+        self.a_size = tiling.a_size(problem.src) if tiling.round_src else self.operand_size
         self.unit = max(self.tuning.unroll, format.steps)
         self.weight_size = self.operand_size if self.stage else format.size
         self.column_bytes = self.k * self.weight_size
@@ -89,7 +90,7 @@ class _Candidates:
 
     def _depths(self, rows: int) -> Iterator[tuple[int, int]]:
         """Steps in an outer K block, and in an inner one."""
-        k, width, size, layout = self.k, self.width, self.operand_size, self.tiling.layout
+        k, width, size, layout = self.k, self.width, self.a_size, self.tiling.layout
         if isinstance(self.tiling.tile, Dot):
             yield k, k
             return

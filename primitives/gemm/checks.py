@@ -98,6 +98,7 @@ def check_call(
         out_zero_point=options.out_zero_point,
         operands=frozenset(name for name, array in operands._asdict().items() if array is not None),
         obstacle=obstacle,
+        compute=options.compute,
     )
     return Call(problem, shape, matrix, weights, operands.mul, operands.add, given)
 

@@ -10,6 +10,7 @@ from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import LINE, PAGE, Miss, Target
+from brgemm.kernels.block_products import BlockSums
 from brgemm.kernels.dot import Dot
 from brgemm.kernels.nest import SUM_BYTES
 from brgemm.primitives.gemm.blocks import STREAMS, Blocks, Part
@@ -72,9 +73,11 @@ class _Model:
 
         # Bytes an element: where the caller keeps them, and then where the kernel reads them.
         format, operand_size = FORMATS[problem.format], ELEMENTS[tiling.operand].size
-        self.src_size, self.wei_size = ELEMENTS[problem.src].size, format.size
+        self.src_size, self.wei_size = float(ELEMENTS[problem.src].size), format.size
         self.out_size = ELEMENTS[problem.out].size
-        self.a_size = operand_size if tiling.pack_src else self.src_size
+        self.a_size = tiling.a_size(problem.src)
+        if tiling.round_src:  # that is done before, and once
+            self.src_size = self.a_size
         self.b_size = operand_size if tiling.pack_weights else self.wei_size
         self.decode = 0 if problem.format == tiling.operand else format.operations * self.costs.fma
 
@@ -117,6 +120,8 @@ class _Model:
         registers = shape.vectors * shape.lmul
         arithmetic = registers * (rows * costs.fma + (0 if self.tiling.pack_weights else self.decode))
         step = max(arithmetic, registers * costs.load, costs.latency, rows * costs.fma * ROW_ISSUE)
+        if isinstance(shape.product, BlockSums):
+            step = registers * costs.fma * shape.product.step_cost(self.isa, rows)
         load_and_store_sums = 2 * rows * registers * costs.load + costs.tile
         return self.k * step + self.outer_blocks * self.inner_blocks * load_and_store_sums
 
@@ -231,7 +236,7 @@ class _Model:
 
     def _conflict_misses(self) -> float:
         """Rows of src that share their L1 sets with each other and the weights are evicted in mid-line."""
-        if self.tiling.pack_src:
+        if self.tiling.pack_src or self.tiling.round_src:
             return 0
         total, alignment = 0.0, gcd(self.problem.src_stride, PAGE)
         for shape, strips in ((self.tiling.tile, self.n // self.tiling.width), (self.tiling.tail, 1)):

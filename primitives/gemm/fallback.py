@@ -1,31 +1,60 @@
 """The NumPy implementation, for machines and types that have no kernel."""
 
+from typing import Any
+
 import numpy as np
 
 from brgemm.arrays import Array, cast, rounded
+from brgemm.integers import round_up
 from brgemm.isa.capabilities import TABLE, has_integer_sums
 from brgemm.isa.elements import element
+from brgemm.isa.formats import BLOCK_FORMATS
+from brgemm.isa.vector import SRC_PEAK
 from brgemm.kernels import activations
+from brgemm.kernels.rounding import BOOST, TINY
+from brgemm.primitives.gemm import codec
 from brgemm.primitives.gemm.checks import Call
+
+
+def rounded_src(src: Array, steps: int) -> Array:
+    """The values that `compute="int8"` multiplies, for floats that are rounded `steps` at a time."""
+    parts = codec.padded(src, steps).reshape(-1, steps)
+    number = parts.real.dtype.type
+    with np.errstate(all="ignore"):
+        peak = abs(parts).max(axis=1, keepdims=True)
+        boost = np.where(peak < TINY, number(BOOST), number(1))
+        levels = np.rint(parts * boost * (SRC_PEAK / np.where(peak == 0, number(1), peak * boost)))
+        values: Array = levels * (peak * number(1 / SRC_PEAK) + (peak - peak))
+    return values.reshape(len(src), round_up(src.shape[1], steps))[:, : src.shape[1]]
+
+
+def _sums(call: Call, working: np.dtype[Any]) -> Array:
+    """src times the weights. Any that need unpacking or converting go a few channels at a time."""
+    problem, weights = call.problem, call.weights
+    exact = element(problem.src).is_integer and (problem.src, problem.weights) in TABLE
+    factors = np.dtype(np.float64) if exact else working  # float64 holds integer sums, and has a BLAS
+    src = cast(call.src, factors)
+    if weights.src_zero_point:
+        src = src - weights.src_zero_point
+    if problem.compute:
+        src = rounded_src(src, BLOCK_FORMATS[weights.format].part)
+
+    as_they_lie = weights.data.ndim == 2 and weights.format == factors.name and weights.zero_point is None
+    sums = np.empty((problem.mb, problem.oc), np.int32 if exact else working)
+    for chunk in [slice(None)] if as_they_lie else codec.chunks(problem.oc, problem.ic):
+        wei = cast(weights.matrix(chunk), factors)
+        sums[:, chunk] = (
+            src @ (wei if weights.zero_point is None else wei - weights.zero_point[chunk, None]).T
+        )
+    return sums
 
 
 def compute(call: Call) -> Array:
     problem, weights = call.problem, call.weights
     out = element(problem.out)
     working = np.dtype(np.float32 if out.is_float or out.is_byte else problem.out)
-    y: Array
     with np.errstate(all="ignore"):
-        if element(problem.src).is_integer and (problem.src, problem.weights) in TABLE:
-            # float64 holds these sums exactly, and has a BLAS behind it.
-            wei = weights.matrix().astype(np.float64)
-            wei -= 0 if weights.zero_point is None else weights.zero_point[:, None]
-            y = ((call.src.astype(np.float64) - weights.src_zero_point) @ wei.T).astype(np.int32)
-        else:
-            wei = cast(weights.matrix(), working)
-            y = (
-                cast(call.src, working)
-                @ (wei if weights.zero_point is None else wei - weights.zero_point[:, None]).T
-            )
+        y = _sums(call, working)
 
         # An integer bias belongs to the sums, and a quantised layer's to the scaled result.
         bias, scale = (0 if weights.bias is None else weights.bias), weights.scale

@@ -4,17 +4,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from brgemm.isa.capabilities import QUANTIZED, Capability, way_for
+from brgemm.isa.capabilities import COMPUTES, QUANTIZED, Capability, way_for
 from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels import activations
 from brgemm.kernels.driver import Driver
+from brgemm.kernels.quantizer import QuantizeWeights
 from brgemm.primitives.gemm.arrange import packing_way, panel_packer
 from brgemm.primitives.gemm.layout import dense
 from brgemm.primitives.gemm.plan import finish_for, kernels_for
 from brgemm.primitives.gemm.problem import Problem, row_class
-from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, panels_for, tilings
+from brgemm.primitives.gemm.quantize import FORMAT_OF
+from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, block_panels, panels_for, tilings
+from brgemm.primitives.gemm.weights import type_in_blocks
 
 LARGE = 4096
 ZERO_POINTS = [frozenset(names.split()) for names in ("", "src_zero", "wei_zero", "src_zero wei_zero")]
@@ -22,16 +26,16 @@ ZERO_POINTS = [frozenset(names.split()) for names in ("", "src_zero", "wei_zero"
 
 def routines(target: Target, row: Capability) -> set[Routine]:
     """What one row of the capability table needs."""
-    found: set[Routine | None] = {Driver(), panel_packer(target, packing_way(target, row.weights).packed)}
+    found: set[Routine | None] = {Driver(), *_packers(target, row)}
     operand = way_for(target, row.src, row.weights).operand
     seen: set[tuple[Tiling, bool]] = set()
     for problem, impl in _problems(target, row):
-        for tiling in tilings(problem, target, impl, operand):
+        for tiling in tilings(problem, target, impl, problem.compute or operand):
             # Many widths share a tiling, and a tiling is all that the kernels know of OC.
             if (key := (tiling, problem.oc < tiling.width)) not in seen:
                 seen.add(key)
                 rows = range(1, problem.mb + 1)  # that a thread may be given
-                found |= {tiling.pack_src, tiling.gather_src, tiling.pack_weights}
+                found.update(tiling.movers)
                 found.update(kernels_for(tiling, rows, problem.oc, tail=True).values())
                 for pace in PACES if tiling.pace else [0]:
                     found.update(
@@ -39,6 +43,17 @@ def routines(target: Target, row: Capability) -> set[Routine]:
                     )
     found.update(finish_for(problem, target) for problem in _epilogues(row))
     return {routine for routine in found if routine}
+
+
+def _packers(target: Target, row: Capability) -> list[Routine]:
+    """What a new layer runs."""
+    if row.weights not in QUANTIZED.values():
+        return [panel_packer(target, packing_way(target, row.weights).packed)]
+    formats = (format for format in FORMAT_OF.values() if type_in_blocks(format) == row.weights)
+    layouts = (
+        block_panels(target, format, compute) for format, compute in product(formats, (None, *COMPUTES))
+    )
+    return [QuantizeWeights(row.src, layout.format) for layout in layouts]
 
 
 def _shapes(target: Target) -> Iterator[tuple[int, int, int]]:
@@ -53,19 +68,36 @@ def _shapes(target: Target) -> Iterator[tuple[int, int, int]]:
 
 def _problems(target: Target, row: Capability) -> Iterator[tuple[Problem, str]]:
     """Each shape, with each choice of zero points, in each layout, and the implementation that reads it."""
+    if row.weights in QUANTIZED.values():
+        yield from ((problem, "packed") for problem in _block_problems(target, row))
+        return
     panels = (panels_for(target, packing_way(target, row.weights).packed),)
     choices = ZERO_POINTS if ELEMENTS[row.src].is_integer else ZERO_POINTS[:1]
     for operands, (mb, ic, oc) in product(choices, _shapes(target)):
         problem = Problem(mb, ic, oc, src=row.src, weights=row.weights, layouts=panels, operands=operands)
         yield problem, "packed"
-        if row.weights not in QUANTIZED.values():
-            by_ic = replace(problem, layouts=dense(row.weights, oc, ic, transposed=False)[-1:])
-            by_oc = replace(problem, layouts=dense(row.weights, oc, ic, transposed=True))
-            yield from ((by_ic, "packed"), (by_oc, "packed"))
-            if "wei_zero" not in operands:
-                yield by_oc, "direct"
-            if not operands:
-                yield by_ic, "dot"
+        by_ic = replace(problem, layouts=dense(row.weights, oc, ic, transposed=False)[-1:])
+        by_oc = replace(problem, layouts=dense(row.weights, oc, ic, transposed=True))
+        yield from ((by_ic, "packed"), (by_oc, "packed"))
+        if "wei_zero" not in operands:
+            yield by_oc, "direct"
+        if not operands:
+            yield by_ic, "dot"
+
+
+def _block_problems(target: Target, row: Capability) -> Iterator[Problem]:
+    """Staged tiles are alike for every format, so one has all the shapes. Other tiles are a panel wide."""
+    formats = [x for x in BLOCK_FORMATS.values() if x.together == 1 and type_in_blocks(x) == row.weights]
+    for format, compute in product(formats, (None, *COMPUTES)):
+        if compute and not format.has_integers:
+            continue
+        panels = block_panels(target, format, compute)
+        widths = range(panels.width + 1, 2 * panels.width + 1, target.tuning.lmul * target.isa.lanes)
+        shapes = (
+            _shapes(target) if format == formats[0] and not compute else product((1, 2, LARGE), [1], widths)
+        )
+        for mb, ic, oc in shapes:
+            yield Problem(mb, ic, oc, src=row.src, weights=row.weights, layouts=(panels,), compute=compute)
 
 
 def _epilogues(row: Capability) -> Iterator[Problem]:

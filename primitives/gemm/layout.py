@@ -1,5 +1,6 @@
 """How weights lie in memory. Strides are in bytes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 from brgemm.arrays import Array
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.formats import FORMATS
+from brgemm.isa.formats import BLOCK_FORMATS, FORMATS, BlockFormat
 from brgemm.isa.targets import LINE
 
 
@@ -47,7 +48,8 @@ class Columns:
 class Panels:
     """`width` output channels side by side, for all of IC, and then the next `width`.
 
-    The rows of a narrow last panel are closed up, so that reading it skips no cache line.
+    The rows of a narrow last panel are closed up, so that reading it skips no cache line. That is not done in
+    a block format, whose decoder counts on the width.
     """
 
     format: str
@@ -59,6 +61,8 @@ class Panels:
 
     def last_pitch(self, oc: int) -> int:
         """Elements from row to row in the last panel of `oc` channels."""
+        if self.format in BLOCK_FORMATS:
+            return self.width
         return min(self.width, round_up(oc % self.width or self.width, LINE // self._element_size))
 
     def strides(self, depth: int, columns: int) -> Strides:
@@ -69,21 +73,43 @@ class Panels:
 
     def shape(self, oc: int, ic: int) -> tuple[int, int, int]:
         """Of the array that holds them: panels, stored rows, and columns."""
-        format = FORMATS[self.format]
-        return ceil_div(oc, self.width), ceil_div(ic, format.steps) * format.rows, self.width
+        return ceil_div(oc, self.width), FORMATS[self.format].rows_for(ic), self.width
 
     def close_up(self, panels: Array, oc: int) -> None:
         """Give the last panel its own pitch, after it has been filled like the others."""
         narrow = panels[-1, :, : self.last_pitch(oc)].flatten()
         panels[-1].reshape(-1)[: narrow.size] = narrow
 
-    def rows(self, panels: Array, oc: int) -> Array:
-        """The stored row of each output channel."""
-        count, rows, width = panels.shape
-        pitch = self.last_pitch(oc)
-        whole = panels[:-1].transpose(0, 2, 1).reshape((count - 1) * width, rows)
-        last = panels[-1].reshape(-1)[: rows * pitch].reshape(rows, pitch).T
-        return np.concatenate([whole, last])[:oc]
+    def rows(self, panels: Array, oc: int, channels: slice = slice(None)) -> Array:
+        """The stored row of each of `channels`, out of the panels of `oc`."""
+        first, stop, _ = channels.indices(oc)
+        rows = np.empty((stop - first, panels.shape[1]), panels.dtype)
+        for start in range(first - first % self.width, stop, self.width):
+            low, high, panel = max(first, start), min(stop, start + self.width), panels[start // self.width]
+            part, columns = rows[low - first : high - first], slice(low - start, high - start)
+            if format := BLOCK_FORMATS.get(self.format):
+                for in_rows, in_panel in _field_views(format, part, panel):
+                    in_rows[...] = in_panel[columns]
+            else:
+                pitch = self.last_pitch(min(oc, start + self.width))
+                part[...] = panel.reshape(-1)[: len(panel) * pitch].reshape(-1, pitch).T[columns]
+        return rows
+
+    def fill(self, panel: Array, rows: Array) -> None:
+        """Put rows of a block format into the first columns of one panel."""
+        for in_rows, in_panel in _field_views(BLOCK_FORMATS[self.format], rows, panel):
+            in_panel[: len(rows)] = in_rows
+
+
+def _field_views(format: BlockFormat, rows: Array, panel: Array) -> Iterator[tuple[Array, Array]]:
+    """Each field in some rows and in a panel, both as (columns, blocks, units of what lies together)."""
+    blocks, width = len(panel) // format.rows, panel.shape[1]
+    for name, field in format.fields.items():
+        unit = f"u{format.together if name == 'levels' else ELEMENTS[field.type].size}"
+        first, stop = field.offset, field.offset + field.size
+        in_rows = rows.reshape(len(rows), blocks, format.rows)[..., first:stop].view(unit)
+        in_panel = panel.reshape(blocks, -1)[:, first * width : stop * width].view(unit)
+        yield in_rows, in_panel.reshape(blocks, -1, width).transpose(2, 0, 1)
 
 
 Layout: TypeAlias = Rows | Columns | Panels

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from brgemm import arrays
 from brgemm.errors import choice, integer
+from brgemm.isa.capabilities import COMPUTES
 from brgemm.isa.targets import Target
 from brgemm.kernels import activations
 from brgemm.kernels.activations import Activation
@@ -23,6 +24,7 @@ class Options:
     activation: Activation = None
     out_dtype: str | None = None
     out_zero_point: int = 0
+    compute: str | None = None
 
     @classmethod
     def check(
@@ -34,6 +36,7 @@ class Options:
         activation: object = None,
         out_dtype: object = None,
         out_zero_point: object = None,
+        compute: object = None,
     ) -> "Options":
         resolved = selection.resolve(target)
         selection.check_runnable(resolved)
@@ -45,6 +48,7 @@ class Options:
             activation=activations.check(activation),
             out_dtype=None if out_dtype is None else arrays.parse_type("out_dtype", out_dtype),
             out_zero_point=zero_point("out_zero_point", out_zero_point),
+            compute=None if compute is None else choice("compute", compute, COMPUTES),
         )
 
     @property

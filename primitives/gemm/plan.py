@@ -43,7 +43,7 @@ class Schedule:
     @property
     def routines(self) -> list[Routine]:
         """All that the job loads."""
-        optional = self.tiling.pack_src, self.tiling.gather_src, self.tiling.pack_weights, self.finish
+        optional = *self.tiling.movers, self.finish
         threaded = job.THREAD_ROUTINES if len(self.shares) > 1 else ()
         kernels = *self.kernels.values(), *self.tail_kernels.values()
         return [*kernels, *filter(None, optional), Driver(), *job.ROUTINES, *threaded]
@@ -89,7 +89,7 @@ class Plan:
                 "tile": f"{tiling.tile.rows} x {tiling.width}, LMUL {tiling.tile.lmul}",
                 "way": self.schedule.way.name,
                 "blocks": f"{blocks.rows} rows, {blocks.columns} columns, {depths}",
-                "src": "packed" if tiling.pack_src else "in place",
+                "src": "rounded to int8" if tiling.round_src else "packed" if tiling.pack_src else "in place",
                 "weights": "staged block by block" if tiling.pack_weights else "in place",
             }
         lines |= {
@@ -109,7 +109,8 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
     """A plan for generated code, or UnsupportedError. `impl` is one of GENERATED, or None for the best."""
     if problem.obstacle:
         raise UnsupportedError(problem.obstacle)
-    way, guards = way_for(target, problem.src, problem.weights), problem.guards(target.limits)
+    way = way_for(target, problem.src, problem.weights, problem.compute)
+    guards = problem.guards(target.limits)
     largest = problem.largest_of_class(target)
     declined = {name: _objection(largest, name, impl, guards) for name in GENERATED}
     offers = {name: alone(largest, target, name, way) for name in GENERATED if not declined[name]}

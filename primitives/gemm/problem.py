@@ -42,6 +42,7 @@ class Problem:
     out_zero_point: int = 0
     operands: frozenset[str] = frozenset()  # the names of those that there are
     obstacle: str = ""  # why no kernel may run, if the types above do not say
+    compute: str | None = None  # what src is rounded to
 
     @property
     def multiply_adds(self) -> int:

@@ -1,84 +1,142 @@
-"""Weights to and from the stored formats, one output channel a row."""
+"""`quantize=`: from float weights to levels and scales, by generated code or else in NumPy."""
 
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
+from brgemm import arrays
 from brgemm.arrays import BFLOAT16, Array, cast
-from brgemm.errors import InvalidArgumentError
+from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError, invalid
 from brgemm.integers import ceil_div
+from brgemm.isa.capabilities import TABLE, way_for
+from brgemm.isa.elements import element
+from brgemm.isa.formats import BLOCK_FORMATS, BlockFormat
+from brgemm.kernels.quantizer import QuantizeParameters, QuantizeWeights
+from brgemm.primitives.gemm import codec
+from brgemm.primitives.gemm.codec import FLOAT32
+from brgemm.primitives.gemm.dispatch import ATTEMPTS
+from brgemm.primitives.gemm.layout import Panels
+from brgemm.primitives.gemm.options import Options
+from brgemm.primitives.gemm.tiles import block_panels
+from brgemm.primitives.gemm.weights import Weights, type_in_blocks
+from brgemm.runtime import cpus, selection
+from brgemm.runtime.job import Job, Work
 
-FLOAT32 = np.dtype(np.float32)
-GROUP = 32
-SHIFTS = np.arange(0, 32, 4, dtype=np.uint32)
-CHUNK = 1 << 18  # weights quantised at a time, which bounds the temporaries
-
-
-def _padded(matrix: Array, multiple: int) -> Array:
-    padded = np.zeros((len(matrix), ceil_div(matrix.shape[1], multiple) * multiple), matrix.dtype)
-    padded[:, : matrix.shape[1]] = matrix
-    return padded
-
-
-def quantize(wei: Array, kind: str) -> tuple[Array, Array | None]:
-    """Rows in the format `int8` with a scale for each, or in `int4x64`, which holds its own scales."""
-    step = max(1, CHUNK // max(1, wei.shape[1]))
-    parts = []
-    for first in range(0, max(1, len(wei)), step):
-        chunk = wei[first : first + step]
-        chunk = cast(chunk, FLOAT32) if chunk.itemsize < 4 else chunk
-        for fault, found in (("NaN", np.isnan(chunk)), ("infinity", np.isinf(chunk))):
-            _refuse(found.any(axis=1), first, f"holds {fault}")
-        peak = np.abs(chunk).max(axis=1, initial=0)
-        _refuse((peak > 2.0**127) | ((peak > 0) & (peak < 2.0**-119)), first, "needs a scale out of range")
-        parts.append((_int8 if kind == "int8" else _int4)(cast(chunk, FLOAT32)))
-    rows, scales = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    return rows, scales if kind == "int8" else None
+FORMAT_OF = {"int8": BLOCK_FORMATS["int8-g32"], "int4": BLOCK_FORMATS["int4-g32-bfloat16"]}
+LEAST_PEAK, GREATEST_PEAK = 2.0**-119, 2.0**127  # of a channel, so that its scale is a normal number
+CYCLES_A_WEIGHT = 12  # on the X60 model
+MULTIPLY_ADDS_A_WEIGHT = 100  # that take as long
+CONVERTED_CHUNKS = 8  # NumPy converts this many chunks for one job
 
 
-def _refuse(channels: Any, first: int, fault: str) -> None:
-    if channels.any():
-        raise InvalidArgumentError(
-            f"wei cannot be quantised: output channel {first + channels.argmax()} {fault}"
+def quantized(weights: Weights, kind: str, options: Options) -> Weights:
+    """In a block format: in the panels that the target wants, if it has kernels."""
+    if not element(weights.type).is_float and weights.type != "float64":
+        raise invalid("quantize", kind, f"needs float weights, and wei is {weights.type}")
+    data, format, peaks = _levels_of(weights.data, FORMAT_OF[kind], options)
+    if kind == "int8":
+        scale: Array | None = peaks / np.float32(127)
+    elif (scale := codec.headroom(peaks)) is not None:
+        data, format = _in_numpy(weights.data, FORMAT_OF[kind], scale)[0], FORMAT_OF[kind]
+    bias = weights.bias
+    if bias is not None and weights.type == "float64" == bias.dtype.name:
+        bias = bias.astype(np.float32)  # asking to quantise is asking to narrow
+    return replace(Weights.in_blocks(data, weights.shape, format, scale), bias=bias)
+
+
+def _levels_of(wei: Array, format: BlockFormat, options: Options) -> tuple[Array, BlockFormat, Array]:
+    """The stored weights, their format, and each channel's peak."""
+    if options.impl != "numpy" and wei.size:
+        with suppress(UnsupportedError):  # arranging them meets the same obstacle, and reports it
+            way_for(options.target, "float32", type_in_blocks(format))
+            layout = block_panels(options.target, format, options.compute)
+            panels, peaks = _generated(wei, layout, options)
+            return panels, BLOCK_FORMATS[layout.format], peaks
+    rows, peaks = _in_numpy(wei, format)
+    return rows, format, peaks
+
+
+def _check_peaks(peaks: Array, first: int) -> None:
+    faults = {
+        "holds NaN": np.isnan(peaks),
+        "holds infinity": np.isinf(peaks),
+        "needs a scale out of range": (peaks > GREATEST_PEAK) | ((peaks > 0) & (peaks < LEAST_PEAK)),
+    }
+    for fault, channels in faults.items():
+        if channels.any():
+            raise InvalidArgumentError(
+                f"wei cannot be quantised: output channel {first + channels.argmax()} {fault}"
+            )
+
+
+def _checked_peaks(wei: Array, first: int) -> Array:
+    peaks: Array = np.abs(wei).max(axis=1, initial=0)
+    _check_peaks(peaks, first)
+    return peaks
+
+
+def _generated(wei: Array, layout: Panels, options: Options) -> tuple[Array, Array]:
+    """The panels, and each channel's peak."""
+    (oc, ic), target, source = wei.shape, options.target, arrays.type_name(wei.dtype)
+    weights_type = type_in_blocks(BLOCK_FORMATS[layout.format])
+    in_place = arrays.has_rows(wei) and (row := TABLE.get((source, weights_type))) and row.on(target).way
+    source = source if in_place else "float32"
+    machine = selection.machine(target, way_for(target, source, weights_type))
+    shape = layout.shape(oc, ic)
+    panel_bytes = shape[1] * shape[2]
+    # A job has one output, so the peaks follow its panels, where the next chunk's will go.
+    memory, peaks = arrays.aligned(shape[0] * panel_bytes + 4 * oc), np.empty(oc, np.float32)
+    for chunk in [slice(0, oc)] if in_place else codec.chunks(oc, ic // CONVERTED_CHUNKS, layout.width):
+        part = wei[chunk]
+        if part.itemsize > 4:
+            _checked_peaks(part, chunk.start)  # narrowing could hide a fault
+        part = part if in_place else np.ascontiguousarray(cast(part, FLOAT32))
+        panels, start = ceil_div(len(part), layout.width), chunk.start // layout.width * panel_bytes
+        out = memory[start : start + panels * panel_bytes + 4 * len(part)]
+        parameters = QuantizeParameters.pack(
+            width=layout.width, panel_bytes=panel_bytes, peaks=panels * panel_bytes
         )
+        worth = max(1, min(panels, int(part.size * CYCLES_A_WEIGHT / target.costs.thread)))
+        for _ in range(ATTEMPTS):
+            work = Work(
+                driver=QuantizeWeights(source, layout.format),
+                operands=2,
+                multiply_adds=part.size * MULTIPLY_ADDS_A_WEIGHT,
+                between_checkpoints=ic * MULTIPLY_ADDS_A_WEIGHT,
+                threads=min(worth, cpus.available(options.threads)),
+                pieces=panels,
+            )
+            if Job(machine, target.isa, work, parameters, threads=options.threads)([out, part]):
+                break
+        else:
+            raise ExecutionError("the quantiser refused its operands")
+        peaks[chunk] = out[panels * panel_bytes :].view(np.float32)
+        _check_peaks(peaks[chunk], chunk.start)
+        out[panels * panel_bytes :] = 0
+    return memory[: shape[0] * panel_bytes].reshape(shape), peaks
+
+
+def _in_numpy(wei: Array, format: BlockFormat, divisors: Array | None = None) -> tuple[Array, Array]:
+    """The rows, and each channel's peak. With 4 bits, each channel may first be divided by a power of two."""
+    rows, peaks = codec.empty_rows(format, *wei.shape), np.empty(len(wei), np.float32)
+    for chunk in codec.chunks(*wei.shape):
+        part = cast(wei[chunk], FLOAT32) if wei.itemsize < 4 else wei[chunk]
+        peaks[chunk] = _checked_peaks(part, chunk.start)
+        part = codec.padded(cast(part, FLOAT32), format.steps)
+        if format.bits == 8:
+            codec.encode(rows[chunk], format, _levels(part, peaks[chunk] / np.float32(127), -127, 127), {})
+            continue
+        groups = (part if divisors is None else part / divisors[chunk, None]).reshape(-1, format.steps)
+        # The levels run from -8 to 7, so the scale's sign gives the longer side to the larger extreme.
+        above, below = groups.max(axis=-1, initial=0), -groups.min(axis=-1, initial=0)
+        size = np.maximum(np.maximum(above, below) / 8, np.minimum(above, below) / 7)
+        scale = cast(np.where(above > below, -size, size), BFLOAT16)
+        levels = _levels(groups, cast(scale, FLOAT32), -8, 7) + format.centre
+        codec.encode(rows[chunk], format, levels, {"scale": scale})
+    return rows, peaks
 
 
 def _levels(values: Array, scale: Array, low: int, high: int) -> Array:
-    levels: Array = np.rint(values / np.where(scale == 0, 1, scale)[..., None]).clip(low, high)
+    levels: Array = np.rint(values / np.where(scale == 0, 1, scale)[:, None]).clip(low, high).astype(np.int8)
     return levels
-
-
-def _int8(wei: Array) -> tuple[Array, Array]:
-    scale = np.abs(wei).max(axis=1, initial=0) / np.float32(127)
-    return _levels(wei, scale, -127, 127).astype(np.int8), scale
-
-
-def _int4(wei: Array) -> tuple[Array, Array]:
-    blocks = ceil_div(wei.shape[1], 2 * GROUP)
-    groups = _padded(wei, 2 * GROUP).reshape(len(wei), blocks, 2, GROUP)
-    # The levels run from -8 to 7, so the scale's sign gives the longer side to the larger extreme.
-    above, below = groups.max(axis=-1, initial=0), -groups.min(axis=-1, initial=0)
-    size = np.maximum(np.maximum(above, below) / 8, np.minimum(above, below) / 7)
-    scale = cast(np.where(above > below, -size, size), BFLOAT16)
-    nibbles = (_levels(groups, cast(scale, FLOAT32), -8, 7) + 8).astype(np.uint32)
-    words = np.bitwise_or.reduce(nibbles.reshape(len(wei), blocks, 8, 8) << SHIFTS, axis=-1)
-    rows = np.concatenate([np.ascontiguousarray(scale).view(np.uint32), words], axis=-1)
-    return rows.reshape(len(wei), 9 * blocks).view(np.int32), np.empty(0)
-
-
-def pair_up(wei: Array) -> Array:
-    """bfloat16 rows in the format `bfloat16x2`."""
-    return _padded(wei, 2).view(np.int32)
-
-
-def decode(rows: Array, format: str, ic: int) -> Array:
-    """The (OC, IC) weights that rows in any format stand for, before any scale per channel."""
-    if format == "bfloat16x2":
-        return np.ascontiguousarray(rows).view(BFLOAT16)[:, :ic]
-    if format != "int4x64":
-        return rows
-    blocks = rows.view(np.uint32).reshape(len(rows), rows.shape[1] // 9, 9)
-    scale = cast(np.ascontiguousarray(blocks[..., :1]).view(BFLOAT16), FLOAT32)
-    levels = (blocks[..., 1:, None] >> SHIFTS & 15).astype(np.float32).reshape(*scale.shape, GROUP) - 8
-    weights: Array = (levels * scale[..., None]).reshape(len(rows), 2 * GROUP * blocks.shape[1])
-    return weights[:, :ic]

@@ -6,7 +6,7 @@ from itertools import accumulate
 from brgemm.arrays import Array
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.formats import FORMATS
+from brgemm.isa.formats import FORMATS, BlockFormat
 from brgemm.isa.targets import MAX_ROWS
 from brgemm.jit.routine import Routine
 from brgemm.kernels import activations
@@ -25,6 +25,7 @@ PREFETCH_BYTES = 8192  # about a busy DRAM's latency times one core's bandwidth
 FINISH_ROWS = 24  # few enough that their sums are still in L1
 ACROSS_GROUPS = 16
 SCRATCH_ALIGNMENT = 128
+ROUNDED_BY_A_THREAD = 1024  # the fewest elements of src that repay handing them to another
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
     lone_group = isinstance(tiling.layout, Panels) and blocks.rows <= tallest
     _, first, second = activations.split(problem.activation)
     pieces = b"".join(Piece.pack(**piece._asdict()) for piece in schedule.pieces)
+    rounded_row = int(problem.depth * tiling.a_size(problem.src)) if tiling.round_src else 0
+    most_rows, threads = problem.row_class(schedule.target)[-1], len(schedule.shares)
     parameters = Parameters.pack(
         stacked=problem.stacked,
         k=problem.ic,
@@ -127,6 +130,10 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         tail=strip_kernels(tail=True),
         src_stride=problem.src_stride,
         src_size=ELEMENTS[problem.src].size,
+        rounded=bool(tiling.round_src),
+        a_stride=rounded_row or problem.src_stride,
+        a_bits=int(8 * tiling.a_size(problem.src)),
+        centre=format.centre if isinstance(format, BlockFormat) else 0,
         operand_size=ELEMENTS[tiling.operand].size,
         run=schedule.target.tuning.unroll,
         pack_src=address(tiling.pack_src),
@@ -162,9 +169,12 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         operands=len(operands),
         multiply_adds=problem.multiply_adds,
         between_checkpoints=rows * strip_columns * blocks.outer_steps,
-        threads=len(schedule.shares),
+        threads=threads,
         pieces=len(schedule.pieces),
         scratch=scratch.size,
         scalable=schedule.scalable,
+        prepare=tiling.round_src,
+        prepare_threads=max(1, min(threads, most_rows * problem.depth // ROUNDED_BY_A_THREAD)),
+        shared_scratch=most_rows * rounded_row,
     )
     return Job(machine, isa, work, parameters + pieces + zeros, threads=options.threads)

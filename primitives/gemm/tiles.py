@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from brgemm.integers import ceil_div
-from brgemm.isa.formats import FORMATS
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.formats import BLOCK_FORMATS, FORMATS, BlockFormat
 from brgemm.isa.targets import MAX_ROWS, Target
+from brgemm.jit.routine import Routine
+from brgemm.kernels.block_products import BlockSums, Dequantized, PartProduct, RoundedPart
 from brgemm.kernels.copy import CopyRows
 from brgemm.kernels.dot import Dot
 from brgemm.kernels.nest import TileShape, edge
 from brgemm.kernels.packing import PackSrc, PackWeights
-from brgemm.kernels.product import Product, product_for
+from brgemm.kernels.product import StepProduct, product_for
+from brgemm.kernels.rounding import RoundSrc
 from brgemm.kernels.tile import Tile
 from brgemm.primitives.gemm.layout import Columns, Layout, Panels, Rows
 from brgemm.primitives.gemm.problem import Problem
@@ -37,12 +41,27 @@ class Tiling:
     gather_src: CopyRows | None = None  # brings src into L1 for `pack_src`
     pack_weights: PackWeights | None = None
     pace: int = 0  # steps between the prefetches of `tile`, or 0 for none
+    round_src: RoundSrc | None = None
+
+    @property
+    def movers(self) -> list[Routine]:
+        """The routines that rearrange src and weights."""
+        return [x for x in (self.pack_src, self.gather_src, self.round_src, self.pack_weights) if x]
+
+    def a_size(self, src: str) -> float:
+        """Bytes for each step of a row of src, where the kernel reads it."""
+        if self.round_src:
+            return RoundedPart(self.round_src.steps).size / self.round_src.steps
+        return ELEMENTS[self.operand if self.pack_src else src].size
 
     def kernel(self, height: int, *, tail: bool) -> Tile | Dot:
         shape = self.tail if tail else self.tile
         assert shape
         shape = replace(shape, rows=height)
-        return shape if isinstance(shape, Dot) else Tile(shape, 0 if tail else self.pace)
+        if isinstance(shape, Dot):
+            return shape
+        pace = 0 if tail else self.pace
+        return Tile(shape, min(pace, 1) if isinstance(shape.product, PartProduct) else pace)
 
 
 def heights(rows: Sequence[int], tallest: int) -> set[int]:
@@ -55,12 +74,18 @@ def heights(rows: Sequence[int], tallest: int) -> set[int]:
 
 
 def panel_vectors(target: Target, format: str) -> int:
-    """A word format's decoder leaves room for only one group of several registers."""
-    return 1 if FORMATS[format].block and target.tuning.lmul > 1 else target.tuning.vectors
+    """Decoding a block of several steps leaves room for only one group of several registers."""
+    return 1 if FORMATS[format].steps > 1 and target.tuning.lmul > 1 else target.tuning.vectors
 
 
 def panels_for(target: Target, format: str) -> Panels:
     return Panels(format, panel_vectors(target, format) * target.tuning.lmul * target.isa.lanes)
+
+
+def block_panels(target: Target, format: BlockFormat, compute: str | None) -> Panels:
+    """Those that the kernels read: for block sums, as the back end's dot product wants them."""
+    layout = panels_for(target, format.laid(target.isa.backend.vector.DOT.DEPTH if compute else 1).name)
+    return replace(layout, width=target.tuning.lmul * target.isa.lanes) if compute else layout
 
 
 def layout_for(problem: Problem, impl: str) -> Layout | None:
@@ -75,6 +100,14 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
     assert layout
     if impl == "dot":
         yield from _dots(problem, target, layout, operand)
+        return
+    if layout.format in BLOCK_FORMATS:
+        yield from _part_tiles(problem, target, layout)
+        if not problem.compute:
+            stage = PackWeights(
+                layout.format, operand, panels_for(target, layout.format).width, transposed=False
+            )
+            yield from _tiles(problem, target, layout, operand, stage)
         return
     # Weights are staged through L1 if they must be rearranged, and may be if decoding them is dear.
     in_panels = isinstance(layout, Panels)
@@ -112,11 +145,10 @@ def _tiles(
     product = product_for(operand, operand if stage else layout.format, operand)
     panel, spare = panel_vectors(target, layout.format), product.temporaries(isa)
     tallest = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, isa.tile_rows(panel, tuning.lmul, spare))
-    if tallest < 1 or (product.format.block and mb > tallest):
+    if tallest < 1 or (product.format.steps > 1 and mb > tallest):
         return  # decoding in registers pays only if it is done once
     vectors = panel if stage else _widened(problem, target, layout, product)
     width = vectors * tuning.lmul * isa.lanes
-    converts = problem.src != operand or "src_zero" in problem.operands or problem.depth != problem.ic
 
     tile = TileShape(min(mb, tallest), vectors, tuning.lmul, panel, tuning.unroll, product)
     tail = edge(tile, isa, problem.oc % width) if problem.oc % width else None
@@ -125,16 +157,48 @@ def _tiles(
         # With no whole tile, the rows can be grouped for the tail, whose sums take less room.
         tail = replace(tail, rows=min(MAX_ROWS, mb, isa.tile_rows(tail.vectors, tail.lmul, spare)))
         tile = replace(tile, rows=tail.rows)
-    in_place = Tiling(layout, operand, tile, tail, width, pack_weights=stage, pace=pace)
-    if converts or (mb > 1 and problem.ic >= target.limits.small_ic):
+    yield from _with_src(
+        problem, target, Tiling(layout, operand, tile, tail, width, pack_weights=stage, pace=pace)
+    )
+
+
+def _with_src(problem: Problem, target: Target, in_place: Tiling) -> Iterator[Tiling]:
+    """With src packed, and as it lies, as far as each is possible and worth pricing."""
+    operand = in_place.operand
+    converts = problem.src != operand or "src_zero" in problem.operands or problem.depth != problem.ic
+    if converts or (problem.mb > 1 and problem.ic >= target.limits.small_ic):
         # Packing reads a stream for each row, and writes one.
-        gather = CopyRows(problem.src) if tile.rows >= target.costs.sure_streams else None
-        yield replace(in_place, pack_src=PackSrc(problem.src, operand, tuning.unroll), gather_src=gather)
+        gather = CopyRows(problem.src) if in_place.tile.rows >= target.costs.sure_streams else None
+        yield replace(
+            in_place, pack_src=PackSrc(problem.src, operand, target.tuning.unroll), gather_src=gather
+        )
     if not converts:
         yield in_place
 
 
-def _widened(problem: Problem, target: Target, layout: Layout, product: Product) -> int:
+def _part_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Tiling]:
+    """Tiles that read a block format in place. Each is one panel wide, and its tail has the same LMUL."""
+    assert isinstance(layout, Panels)
+    isa, tuning, operand = target.isa, target.tuning, problem.compute or "float32"
+    product = (BlockSums if problem.compute else Dequantized)(operand, layout.format, operand)
+    lanes = tuning.lmul * isa.lanes
+    vectors = layout.width // lanes
+    tallest = product.most_rows(isa, vectors, tuning.lmul)
+    if problem.mb > tallest and not problem.compute:
+        return  # decoding floats in registers pays only if it is done once
+    shape = TileShape(min(problem.mb, tallest), vectors, tuning.lmul, vectors, tuning.unroll, product)
+    rest = problem.oc % layout.width
+    tail = replace(shape, vectors=ceil_div(rest, lanes), ragged=True) if rest else None
+    # Where a ragged end is free, one kernel serves both cases.
+    tile = replace(shape, ragged=isa.backend.free_tails and vectors == 1)
+    tiling = Tiling(layout, operand, tile, tail, layout.width, pace=int(tuning.prefetch))
+    if problem.compute:
+        yield replace(tiling, round_src=RoundSrc(problem.src, product.format.part))
+    else:
+        yield from _with_src(problem, target, tiling)
+
+
+def _widened(problem: Problem, target: Target, layout: Layout, product: StepProduct) -> int:
     """A tile's vectors. With a row or two, panels side by side keep more sums and more streams in flight."""
     isa, lmul, mb = target.isa, target.tuning.lmul, problem.mb
     vectors, native = panel_vectors(target, layout.format), product.b == product.operand

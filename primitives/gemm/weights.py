@@ -10,9 +10,10 @@ import numpy as np
 from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import invalid
-from brgemm.isa.capabilities import has_integer_sums
+from brgemm.isa.capabilities import QUANTIZED, has_integer_sums
 from brgemm.isa.elements import element, limits
-from brgemm.primitives.gemm import options, quantize
+from brgemm.isa.formats import BLOCK_FORMATS, BlockFormat
+from brgemm.primitives.gemm import codec, options
 from brgemm.primitives.gemm.layout import Layout, Panels, layouts_of
 
 
@@ -46,6 +47,21 @@ class Weights:
         weights = cls(data.reshape(len(data), math.prod(data.shape[1:])), data.shape, type, type)
         weights = weights.with_bias(bias, list_type)
         return weights.requantized(scale=scale, zero_point=zero_point, src_zero_point=src_zero_point)
+
+    @classmethod
+    def in_blocks(
+        cls, data: Array, shape: tuple[int, ...], format: BlockFormat, scale: Array | None
+    ) -> "Weights":
+        """Quantised ones. `scale` is each channel's, which the epilogue applies."""
+        return cls(data, shape, type_in_blocks(format), format.name, scale=scale)
+
+    def check_compute(self, compute: str | None) -> None:
+        format = BLOCK_FORMATS.get(self.format)
+        if compute and not (format and format.has_integers):
+            found = format.levels if format else self.type
+            raise invalid(
+                "compute", compute, f"needs quantize= or integer QuantizedWeights, and wei is {found}"
+            )
 
     def requantized(self, *, scale: object, zero_point: object = None, src_zero_point: object) -> "Weights":
         """With other integer parameters. None keeps the present one."""
@@ -105,13 +121,35 @@ class Weights:
     def layouts(self) -> tuple[Layout, ...]:
         return layouts_of(self.data, self.format)
 
-    def rows(self) -> Array:
-        """The stored row of each output channel, out of any panels."""
-        panels = [layout for layout in self.layouts if isinstance(layout, Panels)]
-        return panels[0].rows(self.data, self.oc) if panels else self.data
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.data, self.bias, self.scale, self.zero_point) if x is not None)
 
-    def matrix(self) -> Array:
-        return quantize.decode(self.rows(), self.format, self.ic)
+    def rows(self, channels: slice = slice(None)) -> Array:
+        """The stored row of each of those output channels, out of any panels."""
+        panels = [layout for layout in self.layouts if isinstance(layout, Panels)]
+        return panels[0].rows(self.data, self.oc, channels) if panels else self.data[channels]
+
+    def matrix(self, channels: slice = slice(None)) -> Array:
+        """Their weights, before any zero point and scale of a whole channel."""
+        return codec.decode(self.rows(channels), self.format, self.ic)
+
+    def dequantize(self) -> Array:
+        """As float32, in the shape that the user gave."""
+        result = np.empty((self.oc, self.ic), np.float32)
+        for chunk in codec.chunks(self.oc, self.ic):
+            result[chunk] = arrays.cast(self.matrix(chunk), result.dtype)
+        with np.errstate(over="ignore", under="ignore"):
+            if self.zero_point is not None:
+                result -= self.zero_point[:, None]
+            if self.scale is not None:
+                result *= self.scale[:, None]
+        return result.reshape(self.shape)
+
+
+def type_in_blocks(format: BlockFormat) -> str:
+    """The capability table's name for weights in a block format."""
+    return QUANTIZED["int8" if format.bits == 8 else "int4"]
 
 
 @functools.cache

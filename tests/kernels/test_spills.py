@@ -9,13 +9,15 @@ import pytest
 
 import brgemm
 from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE
+from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import MAX_ROWS, TARGETS
 from brgemm.jit import compiler
 from brgemm.kernels.dot import Dot
+from brgemm.primitives.gemm import gguf
 from brgemm.primitives.gemm.layout import dense
 from brgemm.primitives.gemm.plan import kernels_for
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import panels_for, tilings
+from brgemm.primitives.gemm.tiles import block_panels, panels_for, tilings
 
 MULTIPLY_ADD = re.compile(r"\bv[fw]*(macc|madd)")
 WHOLE_STORE, WHOLE_LOAD = re.compile(r"\bvs[1248]r\.v"), re.compile(r"\bvl[1248]r(e\d+)?\.v")
@@ -64,10 +66,9 @@ def problems(target, row, way):
             oc = 8 * width + tail
             problem = Problem(mb, 256, oc, src=row.src, weights=row.weights, operands=operands)
             yield "packed", replace(problem, layouts=(panels,))
-            if row.weights not in QUANTIZED.values():
-                for impl in ("direct", "packed", "dot"):
-                    layouts = dense(row.weights, oc, 256, transposed=impl == "direct")
-                    yield impl, replace(problem, layouts=layouts)
+            for impl in ("direct", "packed", "dot"):
+                layouts = dense(row.weights, oc, 256, transposed=impl == "direct")
+                yield impl, replace(problem, layouts=layouts)
 
 
 def planned_kernels():
@@ -75,7 +76,7 @@ def planned_kernels():
     found = {}
     for name, row in itertools.product(CORES, TABLE.values()):
         target = TARGETS[name]
-        if way := row.on(target).way:
+        if (way := row.on(target).way) and row.weights not in QUANTIZED.values():
             for impl, problem in problems(target, row, way):
                 for tiling in tilings(problem, target, impl, way.operand):
                     for tail in (False, True):
@@ -103,6 +104,20 @@ def test_planned_kernels():
     spilling = [f"{on.name}: {kernel}" for kernel, on in kernels if spills(compiler.assembly(kernel, on.isa))]
     assert len(kernels) > 50
     assert not spilling, "\n".join(spilling)
+
+
+@pytest.mark.parametrize("name", ["spacemit-x60", "xuantie-c920v2"])
+def test_tiles_of_block_formats(name):
+    """One sum may wait on the stack while a part's scales are applied, but nothing moves in each step."""
+    target, spilling = TARGETS[name], []
+    formats = [kind.format for kind in gguf.TYPES.values()]
+    formats += [BLOCK_FORMATS[x] for x in ("int4-g16-float32-int8", "int8-g32-float32-float32")]
+    for format, (compute, mb) in itertools.product(formats, [(None, 2), ("int8", 1), ("int8", 8)]):
+        problem = Problem(mb, 256, 256, layouts=(block_panels(target, format, compute),), compute=compute)
+        tiling = next(tilings(problem, target, "packed", compute or "float32"))
+        if len(spills(compiler.assembly(tiling.kernel(tiling.tile.rows, tail=False), target.isa))) > 4:
+            spilling.append((format.name, compute, mb))
+    assert not spilling
 
 
 @pytest.mark.parametrize("target", ["spacemit-x60", "spacemit-a100", "spacemit-x100", "xuantie-c920v2"])

@@ -34,6 +34,7 @@ KINDS = {
     ),
     "int8 weights": ("f4", {"quantize": "int8"}),
     "int4 weights": ("f4", {"quantize": "int4"}),
+    "block sums": ("f4", {"quantize": "int4", "compute": "int8"}),
 }
 
 
@@ -137,7 +138,7 @@ def test_other_files_are_refused_and_never_unpickled(path):
 
 def test_a_newer_format_is_named(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT", 99)
+        patch.setattr(storage, "VERSIONS", (99,))
         InnerProduct(ints(2, 3)).save(path)
     with pytest.raises(UnsupportedError, match="version 99"):
         InnerProduct.load(path)

@@ -1,0 +1,202 @@
+"""The decoder of block formats: one part of a block, for one vector of columns."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import TypeVar
+
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.formats import FLOAT8, BlockFormat
+from brgemm.isa.ir import Int, Value
+from brgemm.isa.vector import Lanes, plain_nibbles
+
+T = TypeVar("T")
+Stage = Callable[[Value], Value]
+E4M3_FROM_HALF = 2.0**8  # the ratio of the two types' exponent biases
+ADDRESS_BATCH = 8
+
+
+def ahead(values: Iterator[T], distance: int) -> Iterator[T]:
+    """The same values, each emitted `distance` turns early, so that an in-order core need not wait for it."""
+    waiting: deque[T] = deque()
+    for value in values:
+        waiting.append(value)
+        if len(waiting) > distance:
+            yield waiting.popleft()
+    yield from waiting
+
+
+def in_batches(values: Iterator[Value], size: int, *stages: Stage) -> Iterator[Value]:
+    """The values after some stages of work. Each stage is done for `size` of them before the next begins."""
+    while batch := list(islice(values, size)):
+        for stage in stages:
+            batch = [stage(x) for x in batch]
+        yield from batch
+
+
+def dot_order(format: BlockFormat) -> list[int]:
+    """The first step of each vector that `StoredPart.levels` gives."""
+    if format.bits == 8:
+        return list(range(0, format.part, format.together))
+    half = format.part // 2
+    return [step for low in range(0, half, format.together) for step in (low + half, low)]
+
+
+@dataclass(frozen=True)
+class StoredPart:
+    """On an in-order core, a scalar instruction waits for the vector work before it to end, and so does each
+    change of element width. So for such a core, like instructions are emitted in batches."""
+
+    format: BlockFormat
+    lanes: Lanes  # all of them: a panel is never ragged
+    block: Value  # its address
+    panel: int  # columns in it
+    column: int  # the first of this vector
+    index: Int  # of the part
+    in_order: bool
+
+    def _address(self, name: str, byte: Int, together: int) -> Value:
+        offset = self.format.fields[name].offset * self.panel + self.column * together
+        return self.block + offset + byte * self.panel
+
+    def _field(self, name: str) -> Value:
+        """As float32."""
+        lanes, field = self.lanes, self.format.fields[name]
+        size = ELEMENTS[field.type].size
+        address = self._address(name, 0, size)
+        if field.type == "float16":
+            return lanes.widen_finite_half(lanes.load(address, "int16"))
+        if field.type == "int8":
+            return lanes.load(address, "int8").cast("sitofp", "float")
+        return lanes.widen(lanes.load(address, field.type), field.type, "float32")
+
+    def _both_tiers(self, name: str) -> Value:
+        if f"part_{name}" not in self.format.fields:
+            return self._field(name)
+        block, part = self._address(name, 0, 2), self._address(f"part_{name}", self.index, 1)
+        return self.lanes.half_times_byte(self.lanes.load(block, "int16"), self.lanes.load(part, "int8"))
+
+    def scale(self) -> Value | None:
+        return self._both_tiers("scale") if "scale" in self.format.fields else None
+
+    def offset(self, scale: Value | None) -> Value | None:
+        """What a weight has beyond its signed level times the scale."""
+        if scale is not None and "zero" in self.format.fields:
+            return self._field("zero") * scale * -1.0
+        if scale is not None and "minimum" in self.format.fields:
+            return _fma(scale, scale.like(self.format.centre), self._both_tiers("minimum"))
+        return None
+
+    def _addresses(self, stored: Iterable[int]) -> Iterator[Value]:
+        """Of those bytes of the part's levels."""
+        start = self._address("levels", self.index * self.format.part_bytes, self.format.together)
+        return in_batches(
+            (start + byte * self.panel for byte in stored), ADDRESS_BATCH if self.in_order else 1
+        )
+
+    def _loads(self, stored: Iterable[int], load: Stage) -> Iterator[Value]:
+        return ahead(map(load, self._addresses(stored)), int(self.in_order))
+
+    def _with_top_bits(
+        self, nibbles: Iterator[Value], steps: Sequence[int], load: Stage, batch: int
+    ) -> Iterator[Value]:
+        """The levels of those steps, from their nibbles and any second plane."""
+        format, width = self.format, self.format.bits - 4
+        if not width:
+            return nibbles
+        plane = range(format.part // 2, format.part_bytes, format.together)
+        loaded = list(map(load, self._addresses(plane)))
+
+        def moved(step: int) -> Value:
+            turn, byte = divmod(step, format.part * width // 8)
+            x, left = loaded[byte // format.together], 4 - turn * width
+            return x << left if left > 0 else x >> -left if left else x
+
+        tops = in_batches(map(moved, steps), batch, lambda x: x & (1 << format.bits) - 16)
+        return in_batches(tops, batch, lambda x: next(nibbles) | x)
+
+    def levels(self, alongside: int) -> Iterator[Value]:
+        """The vectors for `Lanes.DOT`, as they are stored and in `dot_order`."""
+        format, dot, order = self.format, self.lanes.DOT, dot_order(self.format)
+        load = partial(dot.load, self.lanes)
+        if format.bits == 8:
+            return self._loads(order, load)
+        if format.bits == 4:
+            return dot.nibbles(self.lanes, map(load, self._addresses(order[1::2])), alongside)
+        batch = 2 if self.in_order else 1
+        nibbles = in_batches(plain_nibbles(self._loads(order[1::2], load)), batch)
+        return self._with_top_bits(nibbles, order, load, batch)
+
+    def weights(self, batch: int, *, spread: bool = False) -> Iterator[Value]:
+        """Each step in order, as float32. An in-order core has registers for `batch` of them.
+
+        With `spread`, the last stage is left until each is asked for, so that it can overlap a store.
+        """
+        format, lanes, batch = self.format, self.lanes, batch if self.in_order else 1
+        if format.levels in FLOAT8:
+            *stages, last = self._from_float8()
+            stored = self._loads(range(format.part), partial(lanes.load, element="int8"))
+        else:
+            *stages, last = lanes.coding_stages() + self._from_coded_floats()
+            stored = self._steps(batch)
+        return (
+            map(last, in_batches(stored, batch, *stages))
+            if spread
+            else in_batches(stored, batch, *stages, last)
+        )
+
+    def _from_coded_floats(self) -> list[Stage]:
+        """The stages that turn a stored level, as `Lanes.coding_stages` leaves it, into its weight."""
+        format, origin, unit = self.format, self.lanes.CODED_ORIGIN, self.lanes.CODED_UNIT
+        middle, scale = origin + format.centre * unit, self.scale()
+        if scale is None and (origin, unit) == (0, 1):
+            return []
+        factor = (
+            self.lanes.f.value(1 / unit, self.lanes.type("float32")) if scale is None else scale * (1 / unit)
+        )
+
+        def less(number: float) -> list[Stage]:
+            return [lambda x: x - number] if number else []
+
+        if "minimum" in format.fields:
+            minimum = self._both_tiers("minimum")
+            return [*less(origin), lambda x: _fma(x, factor, minimum)]
+        if "zero" in format.fields and format.fields["zero"].type == "int8":
+            coded_zero = self._field("zero") * unit + middle
+            return [lambda x: x - coded_zero, lambda x: x * factor]
+        if "zero" in format.fields:
+            zero = self._field("zero") * unit
+            return [*less(middle), lambda x: x - zero, lambda x: x * factor]
+        if middle and (scale is None or format.fields["scale"].size == 2):
+            at_zero = factor * -middle  # exact, since both have few bits
+            return [lambda x: _fma(x, factor, at_zero)]
+        return [*less(middle), lambda x: x * factor]
+
+    def _steps(self, batch: int) -> Iterator[Value]:
+        """The stored levels, in order."""
+        format, half = self.format, self.format.part // 2
+        load = partial(self.lanes.load_levels, element="int8" if format.bits == 8 else "uint8")
+        if format.bits == 8:
+            return self._loads(range(format.part), load)
+
+        def nibbles() -> Iterator[Value]:
+            yield from (x & 15 for x in self._loads(range(half), load))
+            self.lanes.f.barrier()  # or LLVM would keep all those bytes, to save loading them again
+            yield from (x >> 4 for x in self._loads(range(half), load))
+
+        return self._with_top_bits(nibbles(), range(format.part), load, batch)
+
+    def _from_float8(self) -> list[Stage]:
+        """By way of float16. e5m2 is its high byte, and e4m3 fits one bit lower, at another bias."""
+        scale, widen = self.scale(), self.lanes.widen_finite_half
+        if self.format.levels == "float8_e5m2":
+            scaling: list[Stage] = [] if scale is None else [lambda x: x * scale]
+            return [lambda x: x.cast("zext", "i16") * 256, widen, *scaling]
+        factor = E4M3_FROM_HALF if scale is None else scale * E4M3_FROM_HALF
+        return [lambda x: x.cast("sext", "i16") * 128, lambda x: x & ~0x4000, widen, lambda x: x * factor]
+
+
+def _fma(x: Value, factor: Value, addend: Value) -> Value:
+    return x.f.call(x.type, "@llvm.fma", factor, x, addend)
