@@ -1,6 +1,7 @@
 """Makes the layers that products run on, and calls them as ONNX's operators would."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from brgemm.frontends.onnx.steps import Context
 from brgemm.frontends.onnx.weights import Weights
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.layer import InnerProduct
+from brgemm.primitives.quantized_weights import QuantizedWeights
 
 T = TypeVar("T")
 
@@ -38,28 +40,28 @@ def shared(context: Context, key: Hashable, make: Callable[..., T], trial: Array
 
 
 def for_floats(context: Context, weights: Weights, src_type: np.dtype[Any], **options: Any) -> InnerProduct:
-    """`options` are InnerProduct's."""
+    """`options` are InnerProduct's. The session's settings add `quantize` and `compute`."""
     settings, trial = context.settings, np.empty((1, weights.ic), src_type)
+    if weights.scales is None:
+        if settings.quantize:
+            options |= {"quantize": settings.quantize, "compute": settings.compute}
+        return shared(context, weights.key, partial(InnerProduct, weights.values), trial, **options)
 
     def make(**all_options: Any) -> InnerProduct:
-        if weights.scales is None:
-            return InnerProduct(weights.values, **all_options)
-        raise UnsupportedError("quantised")
+        assert weights.scales is not None
+        held = QuantizedWeights(
+            weights.values, weights.scales, weights.zero_points, bits=weights.bits, group=weights.group
+        )
+        return InnerProduct(held, **all_options)
 
-    if weights.scales is None and settings.quantize:
-        options["quantize"] = settings.quantize
-    if settings.compute and (weights.scales is not None or settings.quantize):
+    if settings.compute and weights.values.dtype.kind in "iu":
         options["compute"] = settings.compute
     return shared(context, weights.key, make, trial, **options)
 
 
 def for_bytes(context: Context, weights: Weights, src_type: np.dtype[Any], **options: Any) -> InnerProduct:
     """`options` are InnerProduct's. The weights' scales are the caller's to apply."""
-
-    def make(**all_options: Any) -> InnerProduct:
-        return InnerProduct(weights.values, **all_options)
-
-    trial = np.empty((1, weights.ic), src_type)
+    make, trial = partial(InnerProduct, weights.values), np.empty((1, weights.ic), src_type)
     return shared(context, weights.key, make, trial, wei_zero_point=weights.zero_points, **options)
 
 
@@ -81,9 +83,13 @@ def with_sides(layer: InnerProduct, oc: int) -> Callable[..., Array]:
     return run
 
 
-def describe(context: Context, weights: Weights) -> str:
-    quantize = context.settings.quantize if weights.scales is None else None
-    return f"{weights} as {quantize}" if quantize else str(weights)
+def describe(context: Context, weights: Weights, compute: str | None = None) -> str:
+    """For the report. `compute` is the node's own."""
+    settings, text = context.settings, str(weights)
+    if weights.scales is None and settings.quantize:
+        text += f" as {settings.quantize}"
+    has_levels = weights.values.dtype.kind in "iu" or (weights.scales is None and settings.quantize)
+    return f"{text}, src as int8" if has_levels and (compute or settings.compute) else text
 
 
 def fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:

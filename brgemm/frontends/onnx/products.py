@@ -98,7 +98,7 @@ def step(chain: Chain, product: Product) -> Step:
     run = _rearranged(run, product, rank)
     sides = {} if product.transpose_result else {"Mul": 1, "Add": 2}
     return chain.step(
-        layers.describe(chain.context, product.weights),
+        layers.describe(chain.context, product.weights, product.compute),
         product.weights.ic,
         (product.src, "", ""),
         run,
@@ -129,7 +129,7 @@ def _scaled_step(chain: Chain, product: Product, dtype: np.dtype[Any]) -> Step:
         )
         return activate(y) if activate else y
 
-    what = layers.describe(chain.context, product.weights)
+    what = layers.describe(chain.context, product.weights, product.compute)
     return chain.step(what, product.weights.ic, (product.src, product.c), _rearranged(run, product, rank=0))
 
 

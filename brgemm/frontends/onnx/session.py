@@ -19,6 +19,8 @@ from brgemm.frontends.report import Report
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.primitives.gemm.options import Options
 
+QUANTIZED_WEIGHTS = ("DequantizeLinear", "com.microsoft.MatMulNBits")  # the operators that may read some
+
 
 class _Prepared(NamedTuple):
     run: Callable[[tuple[str, ...], Mapping[str, Any], Any], list[Any]]
@@ -73,6 +75,8 @@ class OnnxSession:
             path_or_bytes if path is None else path, options.entry(sess_options, options.DATA_FOLDER)
         )
         graph = Graph(model)
+        if compute and not quantize and not any(node.op in QUANTIZED_WEIGHTS for node in graph.nodes):
+            raise invalid("compute", compute, "needs quantised weights: pass quantize= as well")
         self._prepared = self._prepare(graph)
 
         declared = model.proto.graph

@@ -106,6 +106,7 @@ def test_an_absent_provider_gives_way_to_the_cpu():
         ),
         ({"sess_options": {}}, InvalidArgumentError, "sess_options is"),
         ({"quantize": "int3"}, InvalidArgumentError, "quantize is"),
+        ({"compute": "int8"}, InvalidArgumentError, "needs quantised weights"),
         ({"compute": "int4"}, InvalidArgumentError, "compute is"),
     ],
 )
