@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import brgemm
-from brgemm.cli import bench, export, info, precompile, run, show, tune
+from brgemm.cli import bench, check, export, info, precompile, run, show, tune
 from brgemm.errors import BrgemmError, InvalidArgumentError
 
 FAILURE, MISTAKE = 1, 2
 COMMANDS = {
+    "check": (check.declare, check.check),
     "info": (info.declare, info.info),
     "explain": (show.declare, show.explain),
     "ir": (show.declare, show.ir),

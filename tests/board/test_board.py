@@ -1,12 +1,15 @@
 """Kernels in this very process: on a board, inside riscv64 Python, and on any host that has them."""
 
 import ctypes
+import faulthandler
 import mmap
 import os
 import platform
 import signal
+import tempfile
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,6 +40,7 @@ from brgemm.runtime.native import Native, libc, native
 pytestmark = [pytest.mark.board, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 HOST, RISCV = brgemm.host(), platform.machine() == "riscv64"
 SHAPE = 7, 67, 35  # compiling under emulation is slow, so most tests share these kernels
+PATIENCE = 120  # seconds for a forked child
 
 
 @pytest.fixture
@@ -224,24 +228,53 @@ def test_concurrent_callers_each_get_their_own(threaded):
         list(pool.map(work, range(12)))
 
 
-def child_computes(layer, src, expected):
-    if pid := os.fork():
-        deadline = time.monotonic() + 60
-        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            if time.monotonic() > deadline:
-                os.kill(pid, signal.SIGKILL)
+def childs_failure(layer, src, expected):
+    """What a forked child raised, or where it hung or crashed. Empty if it computed the result."""
+    with tempfile.TemporaryFile("w+") as log:
+        if not (pid := os.fork()):
+            try:
+                faulthandler.enable(log)
+                faulthandler.register(signal.SIGTERM, log, chain=True)
+                assert_exact(layer(src), expected)
+                assert len(native()._threads) == 2
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc(file=log)
+                log.flush()
+            finally:
+                os._exit(1)
+        start, late = time.monotonic(), False
+        while not (ended := os.wait4(pid, os.WNOHANG))[0]:
+            if time.monotonic() - start > PATIENCE:
+                os.kill(pid, signal.SIGKILL if late else signal.SIGTERM)
+                late = True
+                time.sleep(2)  # for its traceback
             time.sleep(0.01)
-        return ended[1] == 0
-    try:
-        os._exit(0 if (layer(src) == expected).all() and len(native()._threads) == 2 else 1)
-    finally:
-        os._exit(2)
+        _, status, usage = ended
+        log.seek(0)
+        cpu = usage.ru_utime + usage.ru_stime  # next to none if it hung, and much if it was only slow
+        how = f"was stopped after {PATIENCE} s" if late else f"ended with {os.waitstatus_to_exitcode(status)}"
+        return f"the child {how}, having used {cpu:.1f} s of CPU:\n{log.read()}" if status else ""
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: time.sleep(99), "stopped after 1 s")],
+    ids=["raises", "hangs"],
+)
+@pytest.mark.skipif(RISCV, reason="this tests the tests, and once is enough")
+def test_a_failed_child_says_why_and_where(fault, said, monkeypatch):
+    monkeypatch.setitem(globals(), "PATIENCE", 1)
+    failure = childs_failure(fault, None, None)
+    assert said in failure
+    assert "<lambda>" in failure
 
 
 def test_fork_after_a_threaded_call(threaded):
     layer, src, expected = threaded
     layer(src)
-    assert child_computes(*threaded)
+    failure = childs_failure(*threaded)
+    assert not failure, failure
     assert_exact(layer(src), expected)
 
 
@@ -257,7 +290,9 @@ def test_fork_during_a_threaded_call(threaded):
         busy = pool.submit(work)
         try:
             going.wait()
-            assert all(child_computes(*threaded) for _ in range(2 if RISCV else 10))
+            for _ in range(2 if RISCV else 10):
+                failure = childs_failure(*threaded)
+                assert not failure, failure
         finally:
             stop.set()
         busy.result()

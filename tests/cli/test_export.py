@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from dataclasses import fields
 
@@ -85,8 +86,12 @@ def test_a_freestanding_c_program_links_to_exported_kernels(target, tmp_path):
         [linker, "--fatal-warnings", "-o", "program", "main.o", "strided.o", "gathered.o"],
     ):
         subprocess.run(command, cwd=tmp_path, check=True)
-    qemu = ["qemu-riscv64", "-cpu", "rv64,v=true,vlen=256,vext_spec=v1.0,rvv_ta_all_1s=true"] if riscv else []
-    assert subprocess.run([*qemu, tmp_path / "program"], check=False).returncode == 42
+    if not riscv:
+        assert subprocess.run([tmp_path / "program"], check=False).returncode == 42
+        return
+    for vlen, statuses in ((256, [42]), (1024, [42]), (128, [-signal.SIGILL, -signal.SIGTRAP])):
+        qemu = ["qemu-riscv64", "-cpu", f"rv64,v=true,vlen={vlen},vext_spec=v1.0,rvv_ta_all_1s=true"]
+        assert subprocess.run([*qemu, "program"], cwd=tmp_path, check=False).returncode in statuses, vlen
 
 
 def test_the_header_records_the_whole_descriptor_and_the_target(tmp_path, monkeypatch):
@@ -96,6 +101,7 @@ def test_the_header_records_the_whole_descriptor_and_the_target(tmp_path, monkey
     header = (tmp_path / "brgemm_kernel.h").read_text()
     assert all(f"{field.name}=" in header for field in fields(brgemm.Descriptor))
     assert "VLEN 512" in header
+    assert "traps" in header
     assert "const int64_t *a_offsets" in header
     assert (tmp_path / "brgemm_kernel.o").read_bytes().startswith(b"\x7fELF")
 

@@ -145,6 +145,75 @@ def test_a_forked_child_gets_its_own_worker_and_none_outlives_its_owner():
         time.sleep(0.05)
 
 
+HOST_STATES = {
+    "socket timeout": "import socket; socket.setdefaulttimeout(30)",
+    "no time at all": "import socket; socket.setdefaulttimeout(0)",
+    "QEMU's own settings": "os.environ |= {'QEMU_VERSION': '1', 'QEMU_RESERVED_VA': '1M'}",
+    "closed standard files": "os.closerange(0, 3)",
+    "signals": "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); "
+    "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
+}
+
+
+@pytest.mark.parametrize("state", HOST_STATES)
+def test_the_hosts_state_does_not_reach_the_emulator(state):
+    code = f"""
+        report = os.dup(1)
+        {HOST_STATES[state]}
+        y = brgemm.inner_product(ones(48, 200), ones(100, 200), target="rvv256", threads=2)
+        os.write(report, b"%d" % (y == 200).all())
+    """
+    assert run_python(code) == "1"
+
+
+@pytest.mark.parametrize("target", BOTH)
+def test_a_signal_handler_that_calls_in_spoils_neither_call(target):
+    code = f"""
+        import signal
+        from brgemm.runtime import job, native, emulator
+        twos = brgemm.InnerProduct(2 * ones(8, 64), target={target!r}, threads=1)
+        def handler(*_):
+            try:
+                outcomes.add(float(twos(ones(1 + len(outcomes), 64)).max()))
+            except brgemm.ExecutionError as error:
+                outcomes.add(str(error).rpartition(": ")[2])
+        def signalling(function):
+            def wrapper(*arguments):
+                if not inside:
+                    inside.append(True)
+                    signal.raise_signal(signal.SIGUSR1)
+                    inside.pop()
+                return function(*arguments)
+            return wrapper
+        outcomes, inside = set(), []
+        signal.signal(signal.SIGUSR1, handler)
+        for machine in native.Native, emulator.Emulator:
+            machine.load, machine.call = signalling(machine.load), signalling(machine.call)
+        layer = brgemm.InnerProduct(4 * ones(40, 64), target={target!r}, threads=1)
+        assert (layer(3 * ones(5, 64)) == 768).all() and (twos(ones(1, 64)) == 128).all()
+        print(*outcomes, sep="\\n")
+    """
+    outcomes = set(run_python(code).splitlines())
+    assert outcomes
+    assert outcomes <= {"128.0", "move it out of the signal handler"}
+
+
+@pytest.mark.parametrize("target", BOTH)
+def test_first_and_later_calls_fit_a_small_stack(target, tmp_path):
+    code = f"""
+        import threading
+        def work():
+            layer = brgemm.InnerProduct(ones(200, 256), activation="gelu", target={target!r}, threads=2)
+            results = [layer(ones(96, 256)) for _ in range(3)]
+            results.append(brgemm.inner_product(ones(2, 256), ones(9, 256), target={target!r}))
+            assert "ret" in brgemm.kernel(brgemm.Descriptor(2, 3, 4), {target!r}).asm
+            print(all((y == 256).all() for y in results), threading.stack_size())
+        threading.stack_size(32 << 10)
+        threading.Thread(target=work).start()
+    """
+    assert run_python(code, BRGEMM_CACHE_DIR=tmp_path) == f"True {32 << 10}"
+
+
 def test_missing_qemu_is_named(variant, monkeypatch, tmp_path):
     monkeypatch.setenv("BRGEMM_QEMU", str(tmp_path / "absent"))
     src, wei, _ = operands(2, 3, 40)
