@@ -18,3 +18,13 @@ jobs:
       - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git
       - uses: actions/checkout@v4
       - run: ci/test
+
+  # The boards' Python 3.12 and NumPy 1.26. Debian 13's Python is too new for that NumPy.
+  old-numpy:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends qemu-user
+      - run: python3 -m venv .venv && .venv/bin/pip install --constraint ci/constraints.txt --editable '.[dev]'
+      - run: ci/test-old-numpy

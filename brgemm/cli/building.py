@@ -55,11 +55,13 @@ def _needs(pool: Executor, targets: Collection[Target]) -> dict[Routine, set[Isa
     """The levels at which each routine may be called."""
     listings, served = [], []
     for target in targets:
-        isas = levels.stored(target.isa)
+        isas, poorer = levels.stored(target.isa), None
         for position, isa in enumerate(isas):
-            for listing in inventory.listings(replace(target, isa=isa)):
+            richer = replace(target, isa=isa)
+            for listing in inventory.listings(richer, poorer):
                 listings.append(listing)
                 served.append(isas[position:])
+            poorer = richer
     needs = defaultdict(set)
     lists = progress("listing", iterable=pool.map(operator.call, listings), total=len(listings))
     for routines, isas in zip(lists, served, strict=True):

@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import brgemm
 from brgemm import arrays
 from brgemm.arrays import Array
-from brgemm.cli.reference import ACTIVATION_ERROR
+from brgemm.cli.reference import ACTIVATION_ERROR, ROUNDING
 from brgemm.errors import ExecutionError
 from brgemm.isa.capabilities import BYTES, FLOATS, TABLE, Capability
 from brgemm.kernels import activations
@@ -20,6 +21,7 @@ from brgemm.runtime import cpus, selection
 # MB, IC and OC. The small ones have tails on every target, and the last is worth several threads.
 ONE_ROW, FEW_ROWS, THREADED = (1, 67, 141), (13, 67, 141), (48, 256, 256)
 MOST_DOUBLINGS = 6  # of THREADED, in search of work for every thread
+SOFTMAX_ERROR = 1e-5
 BYTE_SCALE = 2.0**-10  # spreads sums of 8-bit products over the range of a byte
 
 
@@ -45,6 +47,8 @@ def every() -> list[Exercise]:
         for kind in ("int8", "int4")
         for src in FLOATS
     ]
+    for name, operation in (("Convolution", _convolution), ("attention", _attention)):
+        found += [Exercise(f"{name}, {type}", partial(operation, type), (type, type)) for type in FLOATS]
     return [
         *found,
         Exercise("direct, packed and dot", _implementations),
@@ -168,6 +172,39 @@ def _kernel(settings: Settings) -> int:
     kernel = brgemm.kernel(brgemm.Descriptor(m, n, k, beta=1), settings["target"])
     _compare("kernel", kernel(a, b, c), expected)
     return 0
+
+
+def _convolution(type: str, settings: Settings) -> int:
+    """Padded, with channels first and last, in one group and in two with a stride."""
+    src, threads = _draw(type, 1, 18, 13, 21), []
+    channels_last = np.ascontiguousarray(src.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    windows = sliding_window_view(np.pad(_wide(src[0]), [(0, 0), (1, 1), (1, 1)]), (3, 3), axis=(1, 2))
+    for groups, stride, layout in ((1, 1, src), (2, 2, channels_last)):
+        wei = _draw(type, 38, src.shape[1] // groups, 3, 3)
+        parts = zip(
+            np.split(_wide(wei), groups), np.split(windows[:, ::stride, ::stride], groups), strict=True
+        )
+        expected = np.concatenate([np.tensordot(w, x, ([1, 2, 3], [0, 3, 4])) for w, x in parts])
+        layer = brgemm.Convolution(wei, stride=stride, padding=1, groups=groups, **settings)
+        _compare("Convolution", layer(layout), arrays.rounded(expected[None], type, zero_point=0))
+        threads.append(layer.explain(layout).threads)
+    return max(threads)
+
+
+def _attention(type: str, settings: Settings) -> int:
+    """A causal prompt with grouped heads, and then a masked step of decoding."""
+    k, v, scale, threads = _draw(type, 2, 45, 24), _draw(type, 2, 45, 19), 1 / 32, []
+    for queries, mask in ((45, None), (1, _draw("float32", 1, 45) > 0)):
+        q = _draw(type, 4, queries, 24)
+        seen = np.tri(queries) if mask is None else mask
+        weights = np.exp(_product(q, k.repeat(2, axis=0)) * scale) * seen
+        expected = weights / weights.sum(axis=-1, keepdims=True) @ _wide(v).repeat(2, axis=0)
+        given: dict[str, Any] = {"causal": mask is None, "scale": scale, **settings}
+        _compare(
+            "attention", brgemm.attention(q, k, v, mask, **given), expected, SOFTMAX_ERROR + ROUNDING[type][0]
+        )
+        threads.append(brgemm.explain_attention(q, k, v, mask, **given).threads)
+    return max(threads)
 
 
 def _all_threads(settings: Settings) -> int:

@@ -173,6 +173,6 @@ def require(routines: Iterable[Routine], isa: Isa) -> None:
     """Raise UnsupportedError unless each routine is stored or could be compiled. Compiles nothing."""
     for routine in routines:
         if (routine, isa) not in _usable:
-            if _stored(routine, isa) is None:
+            if _stored(routine, isa) is None and not compiler.installed():
                 _require_compiler(routine, isa)
             _usable.add((routine, isa))

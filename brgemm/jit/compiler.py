@@ -4,6 +4,7 @@ LLVM's global context is not thread-safe, so all of this runs under the lock in 
 """
 
 import functools
+import re
 from typing import Any
 
 from brgemm import once
@@ -12,6 +13,7 @@ from brgemm.isa.backend import Isa
 from brgemm.jit.routine import Routine
 
 OLDEST_LLVM = 22  # older ones do not declare the RVV intrinsics by themselves
+OLDEST_LLVMLITE = (0, 50)
 
 
 @functools.cache
@@ -25,6 +27,15 @@ def _load() -> tuple[Any, str]:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     return binding, ""
+
+
+def installed() -> bool:
+    """Whether llvmlite is there and new enough. Unlike `obstacle`, it does not load LLVM."""
+    try:
+        version = once.module("llvmlite").__version__
+    except ImportError:
+        return False
+    return tuple(map(int, re.findall(r"\d+", version))) >= OLDEST_LLVMLITE
 
 
 def obstacle() -> str:

@@ -140,6 +140,14 @@ def test_a_warm_start_in_process_needs_no_llvm():
     assert run_python(code) == "False"
 
 
+def test_a_plan_does_not_load_llvm(tmp_path):
+    code = """
+        plan = brgemm.explain(ones(7, 70), ones(40, 70), target="rvv256")
+        print(plan.impl != "numpy", "llvmlite.binding" in sys.modules)
+    """
+    assert run_python(code, BRGEMM_CACHE_DIR=tmp_path) == "True False"
+
+
 def test_a_digest_is_the_same_in_every_process():
     descriptor = "brgemm.Descriptor(3, 4, 5, activation=brgemm.Clamp(0, 6))"
     assert run_python(f"print({descriptor}.digest)", PYTHONHASHSEED=1) == eval(descriptor).digest

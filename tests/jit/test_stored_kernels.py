@@ -41,6 +41,7 @@ def board(tmp_path, monkeypatch):
     def become(host):
         monkeypatch.setattr(selection, "host", lambda: host)
         monkeypatch.setattr(compiler, "obstacle", lambda: "llvmlite cannot be imported")
+        monkeypatch.setattr(compiler, "installed", lambda: False)
         monkeypatch.setattr(cache, "_usable", set())
         forget()
         return selection.resolve(None)
