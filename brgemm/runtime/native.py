@@ -149,7 +149,9 @@ class Native(Machine):
                 if seat != old:
                     mask = cpu_mask(seat)
                     libc("pthread_setaffinity_np", thread.value, len(mask), ctypes.addressof(mask))
-            self._seats, self._steered_for = seats, caller
+            if self._steered_for and self._steered_for[1] != affinity:
+                self.doubt_cpus()  # or a shortcut from a thread with the old affinity would trust these seats
+            self._seats, self._steered_for, self._word("placed_for").value = seats, caller, cpu
 
     def end_threads(self) -> None:
         """End the workers, under the lock. The next threaded call starts new ones."""
