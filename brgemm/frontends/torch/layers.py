@@ -1,16 +1,21 @@
 """The layers that stand for views of parameters."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from brgemm.errors import UnsupportedError
 from brgemm.frontends.torch.operands import FLOAT_TYPES, read
 from brgemm.frontends.torch.sites import Declined, Settings, describe
+from brgemm.isa.capabilities import way_for
+from brgemm.primitives.convolution.layer import Convolution
 from brgemm.primitives.layer import InnerProduct
+from brgemm.runtime import selection
 
-Layer: TypeAlias = InnerProduct
+Layer: TypeAlias = InnerProduct | Convolution
 PRODUCT, CONVOLUTION = "product", "convolution"  # kinds of record
 
 
@@ -18,9 +23,25 @@ class Window(NamedTuple):
     """A convolution's arguments, each with a number for every axis."""
 
     stride: tuple[int, ...]
-    padding: tuple[int, ...]
+    padding: tuple[int, ...] | str  # or "same"
     dilation: tuple[int, ...]
     groups: int
+
+    @classmethod
+    def of(cls, axes: int, stride: Any, padding: Any, dilation: Any, groups: int) -> Self:
+        def each(sizes: Any) -> tuple[int, ...]:
+            sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
+            return sizes * axes if len(sizes) == 1 else sizes  # type: ignore[no-any-return]
+
+        if padding != "same":
+            padding = each(0 if padding == "valid" else padding)
+        return cls(each(stride), padding, each(dilation), groups)
+
+    def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> Sequence[int]:
+        if isinstance(self.padding, str):
+            return sizes
+        axes = zip(sizes, kernel, self.stride, self.padding, self.dilation, strict=True)
+        return [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes]
 
 
 class Recipe(NamedTuple):
@@ -56,6 +77,13 @@ class Recipe(NamedTuple):
     def pack(self, source: Tensor) -> Layer:
         """Raises Declined if no kernel would run the layer."""
         settings, weights = self.settings, read(self.locate(source))
+        if self.window:
+            name = describe(self.dtype)
+            try:
+                way_for(selection.resolve(settings.target), name, name)
+            except UnsupportedError as error:
+                raise Declined(str(error)) from error
+            return Convolution(weights, **self.window._asdict(), target=settings.target)
         options: dict[str, Any] = {"compute": settings.compute} if settings.compute else {}
         layer = InnerProduct(weights, target=settings.target, quantize=settings.quantize, **options)
         plan = layer.explain(np.zeros((1, self.shape[1]), FLOAT_TYPES[self.dtype]))

@@ -10,15 +10,13 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, fx, jit, nn
-from torch._C import DisableTorchFunction
 from torch.compiler import is_dynamo_compiling
 
-from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.torch import formulas, rowwise, threads
-from brgemm.frontends.torch.operands import FLOAT_TYPES, PLAIN, is_transformed
-from brgemm.frontends.torch.operations import INTERCEPTORS, suspended
+from brgemm.frontends.torch import programs, standins, threads
+from brgemm.frontends.torch.operations import heard, unheard
 from brgemm.frontends.torch.released import Released
-from brgemm.frontends.torch.sites import Declined, Site, running
+from brgemm.frontends.torch.sites import Site, running
+from brgemm.frontends.torch.standins import stock_class
 from brgemm.runtime.native import native
 
 SITE = "_brgemm_site"
@@ -43,7 +41,7 @@ class Offloaded(nn.Module):
 
 @functools.cache
 def _subclass(stock: Any) -> type[nn.Module]:
-    special = _SPECIAL.get(stock.forward)
+    special, traceable = _SPECIAL.get(stock.forward), standins.is_harmless(stock.forward)
 
     @functools.wraps(stock.forward)  # transformers reads the signature
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,13 +52,15 @@ def _subclass(stock: Any) -> type[nn.Module]:
         depth = len(modules)
         try:
             modules.append(self)
-            if not running.intercepting:
-                return _intercepted(site, forward, self, args, kwargs)
-            if site.may_be_formula and (result := _formula(site, self, args, kwargs)) is not None:
-                return result
-            if special:
-                return special(self, *args, **kwargs)
-            return stock.forward(self, *args, **kwargs)
+            if not depth:
+                return _on_pytorchs_threads(forward, self, args, kwargs)
+            if traceable and args and not kwargs:
+                result = unheard(programs.run, site, self, args)
+                if result is not None:
+                    return result
+            if running.intercepting:
+                return (special or stock.forward)(self, *args, **kwargs)
+            return heard(site, special or stock.forward, self, *args, **kwargs)
         finally:
             del modules[depth:]
 
@@ -70,43 +70,16 @@ def _subclass(stock: Any) -> type[nn.Module]:
     return type(stock.__name__, (Offloaded, stock), {"forward": forward, "_stock_class": stock, **names})
 
 
-def _intercepted(site: Site, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Call `forward` again, with the mode on and with PyTorch's threads in place of the pool."""
-    machine = native() if torch.get_num_threads() > 1 else None
-    own_team = machine.team if machine else 0
+def _on_pytorchs_threads(forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if torch.get_num_threads() == 1:
+        return forward(module, *args, **kwargs)
+    machine = native()
+    own_team = machine.team
     try:
-        running.intercepting = True
-        if machine:
-            machine.use_team(threads.team())
-        with INTERCEPTORS[site.scalar_peer]:
-            return forward(module, *args, **kwargs)
+        machine.use_team(threads.team())
+        return forward(module, *args, **kwargs)
     finally:
-        running.intercepting = False
-        if machine:
-            machine.use_team(own_team)
-
-
-def _formula(site: Site, module: nn.Module, args: Any, kwargs: Any) -> Tensor | None:
-    """The result, if the module only spells out what one row routine does."""
-    if len(args) != 1 or kwargs or type(input := args[0]) not in PLAIN or is_transformed():
-        return None
-    with DisableTorchFunction():
-        dtype = input.dtype
-    if dtype not in FLOAT_TYPES:
-        return None
-    formula = site.prepared.get(dtype)
-    if formula is None or not formula.holds_for(module):
-        with suspended():
-            formula = site.prepared[dtype] = formulas.recognise(module, dtype)
-        if formula is None:
-            site.may_be_formula = False
-            return None
-    try:
-        with DisableTorchFunction():
-            return rowwise.apply_formula(site, module, formula, input)
-    except (Declined, InvalidArgumentError, UnsupportedError) as error:
-        site.record(formula.kind).reason = str(error)
-        return None
+        machine.use_team(own_team)
 
 
 # Under a function mode, PyTorch's transformer modules leave their fast paths, so we see their steps. But
@@ -114,8 +87,7 @@ def _formula(site: Site, module: nn.Module, args: Any, kwargs: Any) -> Tensor | 
 
 
 def _encoder(module: Any, *args: Any, **kwargs: Any) -> Any:
-    with suspended():
-        return nn.TransformerEncoder.forward(module, *args, **kwargs)
+    return unheard(nn.TransformerEncoder.forward, module, *args, **kwargs)
 
 
 def _encoder_layer(module: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
@@ -132,8 +104,7 @@ def _encoder_layer(module: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
 def _attention(module: Any, query: Any, *args: Any, **kwargs: Any) -> Any:
     if not (isinstance(query, Tensor) and query.is_nested):
         return nn.MultiheadAttention.forward(module, query, *args, **kwargs)
-    with suspended():
-        return nn.MultiheadAttention.forward(module, query, *args, **kwargs)
+    return unheard(nn.MultiheadAttention.forward, module, query, *args, **kwargs)
 
 
 _SPECIAL: dict[object, Callable[..., Any]] = {
@@ -148,11 +119,6 @@ def blank(stock: type) -> nn.Module:
     return object.__new__(_subclass(stock))
 
 
-def stock_class(module: nn.Module) -> type[nn.Module]:
-    stock: type[nn.Module] = vars(type(module)).get("_stock_class", type(module))
-    return stock
-
-
 def obstacle(module: nn.Module) -> str:
     """Why the module must keep its class, if it must."""
     if isinstance(module, jit.ScriptModule):
@@ -161,7 +127,7 @@ def obstacle(module: nn.Module) -> str:
         return "its weight is computed, not a parameter"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "its weight is an UninitializedParameter until its first call"
-    stock: Any = stock_class(module)
+    stock = stock_class(module)
     if stock.__module__.startswith(("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")):
         return "PyTorch has quantised it"
     copies_itself = (
@@ -177,7 +143,7 @@ def obstacle(module: nn.Module) -> str:
 
 
 def install(module: nn.Module, site: Site) -> None:
-    stock: Any = stock_class(module)
+    stock = stock_class(module)
     own = vars(module)
     # Tools that wrap `forward` leave the class's own bound to the instance when they are removed.
     bound = own.get("forward")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ from tqdm import tqdm
 
 from brgemm.errors import InvalidArgumentError, UnsupportedError, choice, invalid
 from brgemm.frontends.report import Report
-from brgemm.frontends.torch import formulas, memory, mixin, operands, packed, rowwise
+from brgemm.frontends.torch import memory, mixin, operands, packed, programs, rowwise, standins, tracing
 from brgemm.frontends.torch.layers import CONVOLUTION, PRODUCT, Recipe, Window
 from brgemm.frontends.torch.packed import Owner, Role
 from brgemm.frontends.torch.released import Contents, Released, restore
-from brgemm.frontends.torch.sites import Declined, Settings, Site, describe
+from brgemm.frontends.torch.sites import FASTER, Declined, Settings, Site, describe, site_of
+from brgemm.frontends.torch.standins import stock_class
 from brgemm.frontends.torch.summary import LiveReport
 from brgemm.isa.capabilities import QUANTIZED, way_for
 from brgemm.runtime import selection
@@ -104,6 +106,9 @@ def offload(
         for weight, size in zip(weights, sizes, strict=True):
             _pack(weight, model, release=weight in releasable)
             bar.update(size)
+    for module, site in sites.items():
+        if site_of(module) and standins.is_harmless(stock_class(module).forward):
+            _foresee(module, site)
     return LiveReport(list(sites.values()))
 
 
@@ -135,6 +140,10 @@ def _roles(module: nn.Module) -> dict[str, Role]:
         for base in type(module).__mro__
     ):
         return {"weight": True}  # GPT-2's linear layer
+    if isinstance(module, nn.Conv1d | nn.Conv2d):
+        padding = module.padding if module.padding_mode == "zeros" else 0
+        axes = len(module.kernel_size)
+        return {"weight": Window.of(axes, module.stride, padding, module.dilation, module.groups)}
     if isinstance(module, nn.MultiheadAttention):
         return {name: False for name in ATTENTION_WEIGHTS if getattr(module, name) is not None}
     return {}
@@ -144,12 +153,12 @@ def _is_wrapped(module: nn.Module, site: Site) -> bool:
     """Whether the module gets a site. PyTorch's own leaves keep their class if we take nothing of theirs."""
     if not site.target.isa.arch or mixin.obstacle(module):
         return False
-    stock = mixin.stock_class(module)
+    stock = stock_class(module)
     if not stock.__module__.startswith("torch.nn.") or (
         stock.forward is not nn.Module.forward and module._modules
     ):
         return True
-    return bool(site.records)
+    return bool(site.records) or (site.scalar_peer and stock in rowwise.MODULES)
 
 
 def _survey(module: nn.Module, site: Site) -> Iterator[_Weight]:
@@ -165,7 +174,7 @@ def _survey(module: nn.Module, site: Site) -> Iterator[_Weight]:
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return
     if isinstance(module, TABLES):
-        site.record(PRODUCT).reason = f"{mixin.stock_class(module).__name__} is not a linear layer"
+        site.record(PRODUCT).reason = f"{stock_class(module).__name__} is not a linear layer"
     elif reason and (roles or matrices or is_quantised_layer):
         record = site.record(PRODUCT)
         record.reason, record.weights = reason, sum(matrices.values())
@@ -180,30 +189,29 @@ def _survey(module: nn.Module, site: Site) -> Iterator[_Weight]:
                 record.reason = "its weight is computed, not a parameter"
     elif matrices:
         record = site.record(CONVOLUTION if isinstance(module, nn.modules.conv._ConvNd) else PRODUCT)
-        record.reason = f"{mixin.stock_class(module).__name__} is not a linear layer"
+        record.reason = f"{stock_class(module).__name__} is not a linear layer"
         record.weights = sum(matrices.values())
-    if not reason and (kind := _foreseen(module, site)):
-        _expect(module, site, kind)
 
 
-def _foreseen(module: nn.Module, site: Site) -> str | None:
-    """The operation without packed weights that the module is known to call for."""
-    if formula := formulas.recognise(module, torch.float32):
-        return formula.kind
-    return rowwise.kind_of(module) if site.scalar_peer else None
-
-
-def _expect(module: nn.Module, site: Site, kind: str) -> None:
-    record, parameter = site.record(kind), next(module.parameters(), None)
-    if parameter is not None and (reason := operands.obstacle(parameter, "its weight")):
-        record.reason = reason
+def _foresee(module: nn.Module, site: Site) -> None:
+    """Fill in the records of the module's program, if it will have one."""
+    parameters = list(module.parameters())
+    if any(not isinstance(x, Released) and operands.obstacle(x, "it") for x in parameters):
         return
-    try:
-        dtype = describe(torch.float32 if parameter is None else parameter.dtype)
-        way_for(site.target, dtype, dtype)
-        record.what = kind
-    except UnsupportedError as error:
-        record.reason = str(error)
+    dtype = parameters[0].dtype if parameters else torch.float32
+    trace = tracing.trace(module, dtype)
+    modules = standins.locate(module, trace.parts)
+    if not trace.steps and (kind := rowwise.MODULES.get(stock_class(module))):
+        site.record(kind).what = kind  # the function mode will take it
+    if not modules or programs.is_hooked(modules) or not programs.is_worthwhile(site, trace):
+        return
+    owners = [
+        site_of(modules[step.weight[0]]) for step in trace.steps if step.operation == PRODUCT and step.weight
+    ]
+    if all(owner and owner.record(PRODUCT).what for owner in owners):
+        with suppress(UnsupportedError):
+            way_for(site.target, describe(dtype), describe(dtype))
+            programs.foresee(site, trace, modules)
 
 
 def _passes_trial(weight: _Weight) -> bool:
@@ -212,6 +220,8 @@ def _passes_trial(weight: _Weight) -> bool:
     try:
         if reason := operands.obstacle(parameter, "its weight"):
             raise Declined(reason)
+        if weight.kind == CONVOLUTION and not site.scalar_peer:
+            raise Declined(f"{CONVOLUTION}: {FASTER}")
         if weight.kind == PRODUCT and parameter.ndim != 2:
             raise Declined("its weight is not a matrix")
         recipe = Recipe.of(parameter, weight.role, site.settings)

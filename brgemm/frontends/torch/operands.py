@@ -1,6 +1,6 @@
 """Which calls and tensors kernels may stand in for, and ndarrays that view those tensors."""
 
-import ctypes
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ from torch._C import (  # type: ignore[attr-defined]
     _is_any_autocast_enabled,
     _len_torch_dispatch_stack,
 )
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from brgemm.arrays import BFLOAT16, Array
 from brgemm.frontends.torch.sites import Declined
+from brgemm.tensors import FIRST_ADDRESS, MEMORY
 
 FLOAT_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.float32: np.dtype(np.float32),
@@ -26,10 +28,9 @@ FLOAT_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.bfloat16: BFLOAT16,
 }
 MASK_TYPES = FLOAT_TYPES | {torch.bool: np.dtype(np.bool_)}
+Sizes = tuple[int, ...]
 PLAIN = (Tensor, nn.Parameter)
 GRADIENTS = "the call needs gradients"
-_FIRST_ADDRESS = 4096
-_MEMORY = memoryview((ctypes.c_char * 2**57).from_address(_FIRST_ADDRESS))
 
 
 def is_transformed() -> bool:
@@ -69,15 +70,43 @@ def read(tensor: Any, types: dict[torch.dtype, np.dtype[Any]] = FLOAT_TYPES) -> 
             dtype, start = types[tensor.dtype], _data_address(tensor)
             size = dtype.itemsize
             strides = None if tensor.is_contiguous() else [step * size for step in tensor.stride()]
-            offset = start + tensor.storage_offset() * size - _FIRST_ADDRESS
-            if start and (array := ndarray(tensor.shape, dtype, _MEMORY, offset, strides)).size:
+            offset = start + tensor.storage_offset() * size - FIRST_ADDRESS
+            if start and (array := ndarray(tensor.shape, dtype, MEMORY, offset, strides)).size:
                 return array
         except (KeyError, RuntimeError):
             pass
     raise Declined(obstacle(tensor, "an input") or "an input has no memory")
 
 
-def new(like: Tensor, shape: Any, dtype: np.dtype[Any]) -> tuple[Tensor, Array]:
-    """A contiguous result of `like`'s type, which is `dtype`, and a view to write it through."""
-    tensor = like.new_empty(shape)
-    return tensor, ndarray(shape, dtype, _MEMORY, tensor.data_ptr() - _FIRST_ADDRESS)
+def read_contiguous(tensor: Tensor, dtype: np.dtype[Any]) -> Array | None:
+    """A quicker `read`, of a tensor like one that it has passed. None if this one is strided or empty."""
+    address = tensor.data_ptr()
+    if not address or not tensor.is_contiguous():
+        return None
+    return ndarray(tensor.shape, dtype, MEMORY, address - FIRST_ADDRESS)
+
+
+def read_bias(bias: Tensor | None, input: Tensor) -> Array | None:
+    if bias is None:
+        return None
+    if bias.dtype is not input.dtype or bias.ndim != 1:
+        raise Declined("its bias is not a vector of its input's type")
+    return read(bias)
+
+
+@functools.lru_cache(1024)
+def _layout(shape: Sizes, dtype: torch.dtype, order: Sizes | None) -> tuple[Sizes, np.dtype[Any], Sizes]:
+    """Strides in elements, NumPy's type, and strides in bytes."""
+    if min(shape, default=1) < 1:
+        raise Declined("its result is empty")
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides), FLOAT_TYPES[dtype], tuple(stride * dtype.itemsize for stride in strides)
+
+
+def new(shape: Sizes, dtype: torch.dtype, order: Sizes | None = None) -> tuple[Tensor, Array]:
+    """A result, and a view to write it through. `order` lists its axes as they lie, the outermost first."""
+    strides, numpy_type, byte_strides = _layout(shape, dtype, order)
+    tensor = _empty_strided_cpu(shape, strides, dtype)  # `torch.empty` takes several times as long
+    return tensor, ndarray(shape, numpy_type, MEMORY, tensor.data_ptr() - FIRST_ADDRESS, byte_strides)

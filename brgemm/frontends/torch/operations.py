@@ -3,23 +3,32 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _get_function_stack_at,
+    _len_torch_function_stack,
+    _pop_torch_function_stack,
+    _push_on_torch_function_stack,
+)
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
 from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.frontends.torch import products, rowwise
+from brgemm.frontends.torch.attention import ATTENTION, attend
+from brgemm.frontends.torch.convolution import convolve
 from brgemm.frontends.torch.layers import CONVOLUTION, PRODUCT
 from brgemm.frontends.torch.operands import is_transformed
 from brgemm.frontends.torch.sites import Declined, Site, running
 
-ATTENTION = "attention"
+T = TypeVar("T")
 
 
 class Operation(NamedTuple):
@@ -97,8 +106,9 @@ EVERYWHERE = _table(
         "mm": Operation("matmul", products.mm, _product_size),
         "bmm": Operation("matmul", products.bmm, _product_size),
         "baddbmm": Operation("matmul", products.baddbmm, _sum_size),
-        "conv1d conv2d": Operation(CONVOLUTION, _no_kernel, _convolution_size),
-        "scaled_dot_product_attention": Operation(ATTENTION, _no_kernel, _attention_size),
+        "conv1d": Operation(CONVOLUTION, partial(convolve, 1), _convolution_size),
+        "conv2d": Operation(CONVOLUTION, partial(convolve, 2), _convolution_size),
+        "scaled_dot_product_attention": Operation(ATTENTION, attend, _attention_size),
         "einsum": Operation("einsum", products.einsum, _einsum_size),
         "_grouped_mm": Operation(PRODUCT, products.grouped_mm, _product_size),
         "conv3d": Operation(CONVOLUTION, _no_kernel, _convolution_size),
@@ -113,12 +123,10 @@ WHERE_PYTORCH_IS_SCALAR = EVERYWHERE | _table(
         "layer_norm": Operation("layer_norm", rowwise.layer_norm),
         "rms_norm": Operation("rms_norm", rowwise.rms_norm),
         "softmax": Operation("softmax", rowwise.softmax),
-        "gelu": Operation("gelu", rowwise.gelu),
-        "leaky_relu": Operation("leaky_relu", rowwise.leaky_relu),
-        "hardtanh": Operation("clamp", rowwise.hardtanh),
-        "relu6": Operation("clamp", rowwise.relu6),
-        **{name: Operation(name, rowwise.named(name)) for name in ("relu", "silu", "sigmoid", "tanh")},
-        "relu_": Operation("relu", rowwise.named("relu", inplace=True)),
+        **{
+            name: Operation(rowwise.KINDS.get(name, name), rowwise.activation(name))
+            for name in rowwise.ACTIVATIONS
+        },
         "add __add__ __radd__": Operation(None, rowwise.binary("add")),
         "add_ __iadd__": Operation(None, rowwise.binary("add", inplace=True)),
         "mul __mul__ __rmul__": Operation(None, rowwise.binary("multiply")),
@@ -168,18 +176,28 @@ def _note_left(site: Site, operation: Operation, reason: str, result: Any, args:
             record.left += operation.count(first, *args, **kwargs)
 
 
-INTERCEPTORS = {False: Interceptor(EVERYWHERE), True: Interceptor(WHERE_PYTORCH_IS_SCALAR)}
+_INTERCEPTORS = {False: Interceptor(EVERYWHERE), True: Interceptor(WHERE_PYTORCH_IS_SCALAR)}
 
 
-@contextmanager
-def suspended() -> Iterator[None]:
-    """Turns the mode off, until the next offloaded module turns it on again."""
-    if not isinstance(_get_current_function_mode(), Interceptor):  # type: ignore[no-untyped-call]
-        yield
-        return
-    with _pop_mode_temporarily():
-        try:
-            running.intercepting = False
-            yield
-        finally:
-            running.intercepting = True
+def heard(site: Site, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `function` with the mode on."""
+    try:
+        running.intercepting = True
+        with _INTERCEPTORS[site.scalar_peer]:
+            return function(*args, **kwargs)
+    finally:
+        running.intercepting = False
+
+
+def unheard(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `function` with the mode off, until an offloaded module turns it on again."""
+    depth = _len_torch_function_stack()
+    if not depth or type(_get_function_stack_at(depth - 1)) is not Interceptor:
+        return function(*args, **kwargs)
+    mode = _pop_torch_function_stack()
+    try:
+        running.intercepting = False
+        return function(*args, **kwargs)
+    finally:
+        running.intercepting = True
+        _push_on_torch_function_stack(mode)

@@ -1,7 +1,6 @@
 """Packed copies of a model's weights, found from whichever view of a parameter an operation is given."""
 
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,38 +8,34 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled, nn
 from torch._C import _is_cow_tensor  # type: ignore[attr-defined]
 
+from brgemm import once
+from brgemm.arrays import Array
 from brgemm.errors import BrgemmError
 from brgemm.frontends.torch import memory, threads
 from brgemm.frontends.torch.layers import Layer, Recipe, Window
-from brgemm.frontends.torch.operands import GRADIENTS, PLAIN, obstacle, read
+from brgemm.frontends.torch.operands import GRADIENTS, PLAIN, obstacle
 from brgemm.frontends.torch.released import Released
 from brgemm.frontends.torch.sites import Declined, Record, Site, running, site_of
+from brgemm.kernels.activations import Activation
 
 MOST_COPIES = 3  # of a storage, in all its packed views. Further views are multiplied as they lie
 Role: TypeAlias = bool | Window  # for a matrix, whether it is (IC, OC); or a convolution's window
-_packing = threading.RLock()
 
 
 class Use:
     """One site's way to multiply by one view of a parameter."""
 
     def __init__(self, packed: Layer, recipe: Recipe, record: Record) -> None:
-        self.packed, self.recipe, self.record, self.dtype = packed, recipe, record, recipe.dtype
-        self.oc, self.depth = recipe.shape[0], math.prod(recipe.shape[1:])
-        self._layers: dict[int, tuple[bytes | None, Layer]] = {}  # by PyTorch's thread count
+        self.packed, self.record, self.oc = packed, record, recipe.shape[0]
+        self._layers: dict[tuple[int, Activation], tuple[bytes | None, Layer]] = {}
 
-    def layer(self, site: Site, bias: Tensor | None) -> Any:
+    def layer(self, site: Site, bias: Array | None, activation: Activation = None) -> Any:
         """For this thread. A bias is small, and may be computed, so its values are compared."""
-        values = None
-        if bias is not None:
-            values = read(bias)
-            if bias.dtype is not self.dtype or values.ndim != 1:
-                raise Declined("its bias is not a vector of its weight's type")
-        stamp, count = None if values is None else values.tobytes(), get_num_threads()
-        known = self._layers.get(count)
+        key, stamp = (get_num_threads(), activation), None if bias is None else bias.tobytes()
+        known = self._layers.get(key)
         if known is None or known[0] != stamp:
-            layer = self.packed.variant(bias=values, threads=threads.count(site), activation=None)
-            known = self._layers[count] = stamp, layer
+            layer = self.packed.variant(bias=bias, threads=threads.count(site), activation=activation)
+            known = self._layers[key] = stamp, layer
         return known[1]
 
 
@@ -60,8 +55,11 @@ class Owner(NamedTuple):
     parameter: Tensor
 
 
-def find(site: Site, weight: Any, role: Role) -> Use | None:
-    """How to multiply by `weight`, which is packed if need be. None unless it is a parameter that can be."""
+def find(site: Site, weight: Any, role: Role, module: nn.Module | None = None) -> Use | None:
+    """How to multiply by `weight`, which is packed if need be. None unless it is a parameter that can be.
+
+    It is first looked for in `module`, or else in the running one.
+    """
     kind = type(weight)
     if kind is Released:
         copies = weight.contents.__dict__.get("_brgemm_copies")
@@ -78,8 +76,8 @@ def find(site: Site, weight: Any, role: Role) -> Use | None:
     try:
         use = copies.uses[key]
     except (AttributeError, KeyError):
-        with _packing:
-            use = _first_use(weight, role, key)
+        with once.LOCK:
+            use = _first_use(weight, role, key, running.modules[-1] if module is None else module)
     if type(use) is str:
         raise Declined(use)
     return use  # type: ignore[no-any-return]
@@ -93,14 +91,14 @@ def forget(parameter: Tensor) -> None:
 
 def prepare(owner: Owner, role: Role, model: nn.Module) -> Use | None:
     """Pack a whole parameter ahead of its first call. Raises Declined if there is no kernel for it."""
-    with _packing:
+    with once.LOCK:
         return _pack(owner, owner.parameter, role, model)
 
 
-def _first_use(weight: Tensor, role: Role, key: tuple[Any, ...]) -> Use | str | None:
+def _first_use(weight: Tensor, role: Role, key: tuple[Any, ...], module: nn.Module) -> Use | str | None:
     if type(weight) is not Released and (reason := obstacle(weight, "its weight")):
         return reason
-    owner = _owner(weight)
+    owner = _owner(weight, module)
     if owner is None:
         return None
     use: Use | str | None
@@ -160,8 +158,8 @@ def _watch(parameter: Tensor, model: nn.Module, *, quantized: bool) -> bool:
     return True
 
 
-def _owner(weight: Tensor) -> Owner | None:
-    """The parameter that `weight` is a view of, in the running module or else anywhere in the model."""
+def _owner(weight: Tensor, likely: nn.Module) -> Owner | None:
+    """The parameter that `weight` is a view of, in the `likely` module or else anywhere in the model."""
 
     def home(tensor: Tensor) -> object:
         if type(tensor) is Released:
@@ -169,7 +167,7 @@ def _owner(weight: Tensor) -> Owner | None:
         return None if obstacle(tensor, "it") else tensor.untyped_storage()
 
     def candidates() -> Iterator[nn.Module]:
-        yield running.modules[-1]
+        yield likely
         # Activations come here on every call, and must not cost a search.
         base = weight if weight._base is None else weight._base
         if isinstance(base, nn.Parameter) or "_brgemm_copies" in vars(wanted):

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from brgemm.frontends.torch import packed, threads
 from brgemm.frontends.torch.layers import PRODUCT
-from brgemm.frontends.torch.operands import new, read
+from brgemm.frontends.torch.operands import new, read, read_bias
 from brgemm.frontends.torch.released import Released
-from brgemm.frontends.torch.sites import Declined, Site
+from brgemm.frontends.torch.sites import FASTER, Declined, Site
 from brgemm.primitives.inner_product import inner_product
 from brgemm.primitives.matmul import matmul as batched_matmul
 
-FASTER = "PyTorch is as fast on this target"
 # Multiply-adds. A product with nothing packed is planned for each new shape, which costs about this many.
 LEAST_UNPACKED = 1 << 15
 
@@ -72,7 +71,7 @@ def matmul(site: Site, input: Tensor, other: Tensor) -> Tensor:
         raise Declined("its inputs are not matrices of one type")
     _require_size(left.size * right.shape[-1])
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    result, out = new(input, (*batch, left.shape[-2], right.shape[-1]), left.dtype)
+    result, out = new((*batch, left.shape[-2], right.shape[-1]), input.dtype)
     batched_matmul(left, right, out=out, threads=threads.count(site), target=site.settings.target, impl="jit")
     site.note("matmul", out.size * left.shape[-1])
     return result
@@ -135,8 +134,8 @@ def _product(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None, *, 
     use = packed.find(site, weight, transposed)
     if use is None:
         return _unpacked(site, input, weight.T if transposed else weight, bias)
-    layer = use.layer(site, bias)
-    result, out = new(input, (*src.shape[:-1], use.oc), src.dtype)
+    layer = use.layer(site, read_bias(bias, input))
+    result, out = new((*src.shape[:-1], use.oc), input.dtype)
     layer(src, out)
     record = use.record
     record.ran = True
@@ -149,13 +148,11 @@ def _unpacked(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None) ->
         weight = weight.dequantized()
     if not site.scalar_peer:
         raise Declined(f"its weight cannot be packed, and then {FASTER}")
-    if bias is not None and bias.dtype is not input.dtype:
-        raise Declined("its bias is not of the input's type")
     src, wei = read(input), read(weight)
     _require_size(src.size * len(wei))
-    result, out = new(input, (*src.shape[:-1], len(wei)), src.dtype)
+    result, out = new((*src.shape[:-1], len(wei)), input.dtype)
     options: dict[str, Any] = {"threads": threads.count(site), "target": site.settings.target, "impl": "jit"}
-    inner_product(src, wei, None if bias is None else read(bias), out=out, **options)
+    inner_product(src, wei, read_bias(bias, input), out=out, **options)
     site.note(PRODUCT, src.size * len(wei))
     return result
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from brgemm.frontends.torch import threads
-from brgemm.frontends.torch.formulas import Formula
 from brgemm.frontends.torch.operands import PLAIN, new, read
 from brgemm.frontends.torch.sites import Declined, Site
-from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
+from brgemm.kernels.activations import Activation, Clamp, LeakyRelu, split
 from brgemm.primitives.rows import Rows
 
-LEAST_ELEMENTS = 4096  # for a sum or a product. PyTorch's scalar loop is quicker than our call on fewer
+Call = tuple[Any, Activation, bool]  # an input, an activation, and whether it is applied in place
+LEAST_ELEMENTS = 1 << 14  # for a sum or a product. PyTorch's scalar loop is quicker than our call on fewer
 # Their checks cost too much for every call.
 _leaky_relu, _clamp = functools.lru_cache(LeakyRelu), functools.lru_cache(Clamp)
 
@@ -29,7 +29,7 @@ def _shared(
     return Rows(operation, eps=eps, weight_offset=weight_offset, threads=count, target=named)
 
 
-def _rows(site: Site, operation: Activation, eps: float = 0, weight_offset: float = 0) -> Rows:
+def rows_for(site: Site, operation: Activation, eps: float = 0, weight_offset: float = 0) -> Rows:
     return _shared(operation, eps, weight_offset, threads.count(site), site.settings.target, site.target.name)
 
 
@@ -42,7 +42,7 @@ def _norm(
         raise Declined("its shapes do not match")
     if not src.flags.c_contiguous:
         src = read(input := input.contiguous())
-    result, out = new(input, src.shape, src.dtype)
+    result, out = new(src.shape, input.dtype)
     if len(shape) > 1:
         if any(x is not None and x.shape != tuple(shape) for x in (scale, shift)):
             raise Declined("its shapes do not match")
@@ -62,7 +62,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = False,
 ) -> Tensor:
-    return _norm(site, _rows(site, "layer_norm", eps), input, normalized_shape, weight, bias)
+    return _norm(site, rows_for(site, "layer_norm", eps), input, normalized_shape, weight, bias)
 
 
 def rms_norm(
@@ -72,7 +72,7 @@ def rms_norm(
         if input.dtype is not torch.float32:
             raise Declined("its default eps, in 16 bits, depends on the version of PyTorch")
         eps = torch.finfo(torch.float32).eps
-    return _norm(site, _rows(site, "rms_norm", eps), input, normalized_shape, weight, None)
+    return _norm(site, rows_for(site, "rms_norm", eps), input, normalized_shape, weight, None)
 
 
 def softmax(
@@ -82,14 +82,14 @@ def softmax(
         raise Declined("it is not along the last axis")
     read(input)
     input = input.contiguous() if dtype is None else input.to(dtype).contiguous()
-    return _each(site, _rows(site, "softmax"), input)
+    return _each(site, rows_for(site, "softmax"), input)
 
 
 def _each(site: Site, rows: Rows, input: Tensor, other: Any = None) -> Tensor:
     """The result has the layout of the input, as PyTorch's has. `other` is a number, or laid out the same."""
     src = read(input)
     if src.flags.c_contiguous:
-        result, out = new(input, src.shape, src.dtype)
+        result, out = new(src.shape, input.dtype)
     else:
         result = torch.empty_like(input)
         order = sorted(range(src.ndim), key=result.stride, reverse=True)
@@ -101,34 +101,66 @@ def _each(site: Site, rows: Rows, input: Tensor, other: Any = None) -> Tensor:
     return result
 
 
-def activate(site: Site, activation: Activation, input: Tensor, inplace: bool = False) -> Tensor:
-    result = _each(site, _rows(site, activation), input)
-    return input.copy_(result) if inplace else result
+def _plain(activation: str, *, inplace: bool = False) -> Callable[..., Call]:
+    return lambda input, inplace=inplace: (input, activation, inplace)
 
 
-def named(activation: str, *, inplace: bool = False) -> Callable[..., Tensor]:
-    """The operation for an activation that has no settings."""
-    return lambda site, input, inplace=inplace: activate(site, activation, input, inplace)
-
-
-def gelu(site: Site, input: Tensor, approximate: str = "none") -> Tensor:
+def _gelu(input: Any, approximate: str = "none") -> Call:
     if approximate not in ("none", "tanh"):
         raise Declined("it is an unknown GELU")
-    return activate(site, "gelu" if approximate == "none" else "gelu_tanh", input)
+    return input, "gelu" if approximate == "none" else "gelu_tanh", False
 
 
-def leaky_relu(site: Site, input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return activate(site, _leaky_relu(*_numbers(negative_slope)), input, inplace)
+def _leaky(input: Any, negative_slope: float = 0.01, inplace: bool = False) -> Call:
+    return input, _leaky_relu(*_numbers(negative_slope)), inplace
 
 
-def hardtanh(
-    site: Site, input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
-) -> Tensor:
-    return activate(site, _clamp(*_numbers(min_val, max_val)), input, inplace)
+def _hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Call:
+    return input, _clamp(*_numbers(min_val, max_val)), inplace
 
 
-def relu6(site: Site, input: Tensor, inplace: bool = False) -> Tensor:
-    return hardtanh(site, input, 0, 6, inplace)
+# For each of PyTorch's functions by its name, what reads its arguments.
+ACTIVATIONS: dict[str, Callable[..., Call]] = {
+    **{name: _plain(name) for name in ("relu", "silu", "sigmoid", "tanh")},
+    "relu_": _plain("relu", inplace=True),
+    "gelu": _gelu,
+    "leaky_relu": _leaky,
+    "hardtanh": _hardtanh,
+    "relu6": lambda input, inplace=False: _hardtanh(input, 0, 6, inplace),
+}
+
+
+KINDS = {"relu_": "relu", "hardtanh": "clamp", "relu6": "clamp"}  # of record, where that is not the name
+# The kind of record for each of PyTorch's modules that calls for a row routine.
+MODULES = {
+    nn.LayerNorm: "layer_norm",
+    nn.RMSNorm: "rms_norm",
+    nn.Softmax: "softmax",
+    nn.ReLU: "relu",
+    nn.SiLU: "silu",
+    nn.Sigmoid: "sigmoid",
+    nn.Tanh: "tanh",
+    nn.GELU: "gelu",
+    nn.LeakyReLU: "leaky_relu",
+    nn.Hardtanh: "clamp",
+    nn.ReLU6: "clamp",
+}
+
+
+def activation(name: str) -> Callable[..., Tensor]:
+    """The operation for one of ACTIVATIONS."""
+
+    def run(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+        input, which, inplace = ACTIVATIONS[name](*args, **kwargs)
+        result = _each(site, rows_for(site, which), input)
+        return input.copy_(result) if inplace else result
+
+    return run
+
+
+def name_of(operation: Activation) -> str:
+    """The kind of record for one of the row routines' operations."""
+    return split(operation)[0]
 
 
 def _numbers(*settings: object) -> tuple[Any, ...]:
@@ -152,37 +184,7 @@ def binary(operation: str, *, inplace: bool = False) -> Callable[..., Tensor | N
                 return None
         else:
             return None
-        result = _each(site, _rows(site, operation), input, second)
+        result = _each(site, rows_for(site, operation), input, second)
         return input.copy_(result) if inplace else result
 
     return run
-
-
-def apply_formula(site: Site, module: nn.Module, formula: Formula, input: Tensor) -> Tensor:
-    if formula.kind in ("layer_norm", "rms_norm"):
-        parameters = module._parameters
-        weight, bias = parameters.get(formula.weight), parameters.get(formula.bias)  # type: ignore[arg-type]
-        if (formula.weight and weight is None) or (formula.bias and bias is None):
-            raise Declined("a parameter has been taken out")
-        rows = _rows(site, formula.kind, formula.eps, formula.weight_offset)
-        return _norm(site, rows, input, input.shape[-1:], weight, bias)
-    return activate(site, formula.kind, input)
-
-
-_MODULES: dict[type, Callable[[Any], str]] = {
-    nn.LayerNorm: lambda _: "layer_norm",
-    nn.RMSNorm: lambda _: "rms_norm",
-    nn.Softmax: lambda _: "softmax",
-    nn.ReLU: lambda _: "relu",
-    nn.SiLU: lambda _: "silu",
-    nn.Sigmoid: lambda _: "sigmoid",
-    nn.Tanh: lambda _: "tanh",
-    nn.GELU: lambda module: "gelu" if module.approximate == "none" else "gelu_tanh",
-    nn.LeakyReLU: lambda _: "leaky_relu",
-    nn.Hardtanh: lambda _: "clamp",
-}
-
-
-def kind_of(module: nn.Module) -> str | None:
-    """The row routine that one of PyTorch's own modules will call for."""
-    return next((kind(module) for base, kind in _MODULES.items() if isinstance(module, base)), None)

@@ -2,13 +2,14 @@
 
 import threading
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from torch import nn
 
-from brgemm.isa.targets import Target
 from brgemm.runtime import selection
+
+FASTER = "PyTorch is as fast on this target"
+FUSION = "fusion"  # how the kind of such a record begins
 
 
 class Declined(Exception):
@@ -30,6 +31,7 @@ class Record:
     reason: str = ""  # why PyTorch last had to run it, or will have to
     weights: int = 0  # how many it multiplies by
     ran: bool = False  # on kernels
+    absorbed: bool = False  # a product does it on the way out, so it may never run by itself
     taken: int = 0  # multiply-adds, on kernels ...
     left: int = 0  # ... and in PyTorch
     nbytes: dict[object, int] = field(default_factory=dict)  # of each packed weight
@@ -41,19 +43,12 @@ class Site:
     def __init__(self, name: str, settings: Settings) -> None:
         self.name, self.settings = name, settings
         self.records: dict[str, Record] = {}  # by kind
-        self.prepared: dict[object, Any] = {}  # whatever an operation keeps between calls
+        self.runners: dict[object, Any] = {}  # by the input's type. See programs.py
         self.thread_counts: dict[int, int] = {}  # ours, by PyTorch's
         self.called = False
-        self.may_be_formula = True  # see formulas.py
-
-    @cached_property
-    def target(self) -> Target:
-        return selection.resolve(self.settings.target)
-
-    @cached_property
-    def scalar_peer(self) -> bool:
-        """Whether PyTorch has only scalar code on the target, so that nearly anything is worth taking."""
-        return self.target.isa.arch == "riscv64"
+        self.target = selection.resolve(settings.target)
+        # PyTorch has only scalar code for the target, so that nearly anything is worth taking.
+        self.scalar_peer = self.target.isa.arch == "riscv64"
 
     def record(self, kind: str) -> Record:
         return self.records.get(kind) or self.records.setdefault(kind, Record())

@@ -1,11 +1,11 @@
 """The report of an offloaded model, which follows the model's calls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from brgemm.frontends.report import Left, Report, Taken
-from brgemm.frontends.torch.sites import Record, Site
+from brgemm.frontends.report import Fusion, Left, Report, Taken
+from brgemm.frontends.torch.sites import FUSION, Site
 
 
 def _live(name: str) -> Any:
@@ -16,7 +16,7 @@ class LiveReport(Report):
     """Before the model's first call, `taken` lists what is ready. From then on it lists what has run."""
 
     _sites: Sequence[Site]
-    taken, left, nbytes, share, share_of = map(_live, ("taken", "left", "nbytes", "share", "share_of"))
+    taken, fusions, left, nbytes, share, share_of = (_live(field.name) for field in fields(Report))
 
     def __init__(self, sites: Sequence[Site]) -> None:
         vars(self)["_sites"] = sites
@@ -24,16 +24,19 @@ class LiveReport(Report):
     def snapshot(self) -> Report:
         """The report as it stands now."""
         called = any(site.called for site in self._sites)
-        taken, left = [], []
-        for site, record in self._records():
-            if record.ran or (record.what and not called):
-                taken.append(Taken(site.name, record.what))
-            elif record.reason:
-                left.append(Left(site.name, record.reason))
-            elif record.what:
-                left.append(Left(site.name, "it is ready, but has not run"))
+        taken, fusions, left, records = [], [], [], []
+        for site in self._sites:
+            for kind, record in list(site.records.items()):  # another thread may be adding to them
+                records.append(record)
+                if kind.startswith(FUSION):
+                    fusions += [Fusion(site.name, record.what)] if record.ran or not called else []
+                elif record.ran or (record.what and not called and not record.absorbed):
+                    taken.append(Taken(site.name, record.what))
+                elif record.reason:
+                    left.append(Left(site.name, record.reason))
+                elif record.what and not record.absorbed:
+                    left.append(Left(site.name, "it is ready, but has not run"))
 
-        records = [record for _, record in self._records()]
         if called:
             part = sum(record.taken for record in records)
             whole = part + sum(record.left for record in records)
@@ -42,15 +45,12 @@ class LiveReport(Report):
             whole = sum(record.weights for record in records)
         return Report(
             taken=tuple(taken),
+            fusions=tuple(fusions),
             left=tuple(left),
             nbytes=sum(sum(record.nbytes.values()) for record in records),
             share=part / whole if whole else None,
             share_of="multiply-adds" if called else "weights",
         )
-
-    def _records(self) -> Iterator[tuple[Site, Record]]:
-        # Another thread may be adding to a site's records.
-        return ((site, record) for site in self._sites for record in list(site.records.values()))
 
     def __repr__(self) -> str:
         return repr(self.snapshot())

@@ -160,10 +160,66 @@ def test_norms_and_activations_are_taken_on_rvv(original, x):
     ],
 )
 def test_functions_are_taken_on_rvv(function):
-    model, x = Calling(function, w=IC), torch.randn(3, 50, IC)
+    model, x = Calling(function, w=IC), torch.randn(3, 200, IC)
     stock, report = pair(model, target=RVV)
     close(all_on_kernels(model, x), stock(x))
     assert report.taken
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv2d(4, 6, 3, padding=1), (2, 4, 7, 9)),
+        (lambda: nn.Conv2d(4, 6, (1, 3), (2, 1), (0, 2), 2, groups=2, bias=False), (4, 7, 9)),
+        (lambda: nn.Conv2d(4, 4, 2, padding="same", groups=4), (1, 4, 5, 6)),
+        (lambda: nn.Conv2d(4, 6, 3, padding=1, padding_mode="reflect"), (1, 4, 5, 6)),
+        (lambda: nn.Conv2d(4, 6, 3, padding="valid").to(memory_format=torch.channels_last), (2, 4, 5, 6)),
+        (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=1), (2, 4, 11)),
+        (lambda: nn.Sequential(parametrizations.weight_norm(nn.Conv1d(4, 6, 3))), (2, 4, 11)),
+        (
+            lambda: Calling(lambda self, x: functional.conv2d(x, self.w, None, [2], 1), w=(6, 4, 3, 3)),
+            (1, 4, 8, 8),
+        ),
+    ],
+)
+def test_convolutions_are_taken_on_rvv(make, shape):
+    model = make()
+    stock, report = pair(model, target=RVV, quantize="int4")
+    first = torch.randn(shape)
+    for x in (first, first.movedim(1, -1).contiguous().movedim(-1, 1)):
+        result, expected = all_on_kernels(model, x), stock(x)
+        close(result, expected)
+        assert result.stride() == expected.stride()
+        for each in (model, stock):
+            next(each.parameters()).data.mul_(2)
+    assert report.share == 1
+    with pytest.raises(RuntimeError, match="channels"):
+        model(torch.cat([first, first], 1 if len(shape) == 4 or shape[1] == 4 else 0))
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "options"),
+    [
+        (4, {}),
+        (4, {"is_causal": True, "scale": 0.5}),
+        (2, {"enable_gqa": True}),
+        (1, {}),
+        (4, {"attn_mask": torch.arange(9).expand(2, 1, 5, 9) < 6}),
+        (4, {"attn_mask": torch.linspace(-3, 3, 45).view(5, 9)}),
+    ],
+)
+def test_attention_is_taken_on_rvv(kv_heads, options):
+    model = Calling(lambda self, *inputs: functional.scaled_dot_product_attention(*inputs, **options))
+    stock, report = pair(model, target=RVV)
+    query, (key, value) = torch.randn(2, 5, 4, 16).transpose(1, 2), torch.randn(2, 2, kv_heads, 9, 16)
+    for q in (query, query.contiguous()):
+        result, expected = all_on_kernels(model, q, key, value), stock(q, key, value)
+        close(result, expected)
+        assert result.stride() == expected.stride()
+    assert ([row.what for row in report.taken], report.share) == (["attention"], 1)
+    with pytest.raises(RuntimeError):
+        model(query, *torch.randn(2, 2, 3, 9, 16))
 
 
 def test_an_activation_with_tensor_bounds_is_left(x):
