@@ -273,8 +273,22 @@ class Function:
             self._lines.append(f"{after}:")
 
     @contextmanager
+    def block(self) -> Iterator[Callable[[Value], None]]:
+        """Gives a function that skips the rest of the body if a condition holds."""
+        after = self._fresh("after")
+
+        def skip_if(condition: Value) -> None:
+            following = self._fresh("then")
+            self.do(f"br {condition}, label %{after}, label %{following}")
+            self._lines.append(f"{following}:")
+
+        yield skip_if
+        self.do(f"br label %{after}")
+        self._lines.append(f"{after}:")
+
+    @contextmanager
     def forever(self) -> Iterator[None]:
-        """Run the body until it leaves the function."""
+        """Run the body until it leaves the function, or a `block` round it."""
         with self.repeat(self.variable(self.value(1, "i1"))):
             yield
 

@@ -15,6 +15,9 @@ from brgemm.kernels.nest import SUM_BYTES
 from brgemm.kernels.schedules import row_pointers
 from brgemm.kernels.tile import TileArguments
 
+# An in-order core waits for the first and last loads of an iteration. With few sums, that is much of it.
+FEW_SUMS, UNROLL = 8, 4
+
 
 @dataclass(frozen=True)
 class Dot(Routine):
@@ -36,8 +39,13 @@ class Dot(Routine):
             a_rows = row_pointers(given.a, given.lda, self.rows)
             b_rows = row_pointers(given.b, given.ldb, self.columns)
             sums = [[f.variable(whole.zero(type)) for _ in b_rows] for _ in a_rows]
-            for _, lanes in whole.sweep(given.k):
-                self._step(lanes, a_rows, b_rows, sums)
+            left = f.variable(given.k)
+            if isa.in_order and self.rows * self.columns <= FEW_SUMS:
+                with f.loop(given.k - (UNROLL * whole.width - 1), UNROLL * whole.width):
+                    self._steps(whole, a_rows, b_rows, sums, count=UNROLL)
+                    left.set(left - UNROLL * whole.width)
+            for _, lanes in whole.sweep(left.get()):
+                self._steps(lanes, a_rows, b_rows, sums, count=1)
             totals = [[whole.sum(total.get()) for total in row] for row in sums]
             bias = [(given.init + SUM_BYTES * j).load(ELEMENTS[type].ir) for j in range(self.columns)]
             for c, row in zip(row_pointers(given.c, given.ldc, self.rows), totals, strict=True):
@@ -45,10 +53,16 @@ class Dot(Routine):
                     (c + SUM_BYTES * j).store(total + bias[j])
         return f
 
-    def _step(
-        self, lanes: Lanes, a_rows: list[Variable], b_rows: list[Variable], sums: list[list[Variable]]
+    def _steps(
+        self,
+        lanes: Lanes,
+        a_rows: list[Variable],
+        b_rows: list[Variable],
+        sums: list[list[Variable]],
+        *,
+        count: int,
     ) -> None:
-        """One vector along IC. The shorter side stays in registers while the longer one passes by."""
+        """`count` vectors along IC. The shorter side stays in registers while the longer one passes by."""
         holds_a = self.rows <= self.columns
         held_rows, held_type = (a_rows, self.a) if holds_a else (b_rows, self.b)
         passing_rows, passing_type = (b_rows, self.b) if holds_a else (a_rows, self.a)
@@ -58,17 +72,26 @@ class Dot(Routine):
             row.set(row + lanes.width * ELEMENTS[type].size)
             return x
 
-        def multiply(passing_index: int, passing: Value) -> None:
+        def multiply(held: list[Value], passing_index: int, passing: Value) -> None:
             for held_index, x in enumerate(held):
                 total = sums[held_index][passing_index] if holds_a else sums[passing_index][held_index]
                 a, b = (x, passing) if holds_a else (passing, x)
                 total.set(lanes.fma(total.get(), a, b, self.operand, keep_tail=lanes.length is not None))
 
-        held = [lanes.widen(load(row, held_type), held_type, self.operand) for row in held_rows]
-        ready = lanes.widen(load(passing_rows[0], passing_type), passing_type, self.operand)
         # Each load is issued before the multiply-adds that the previous one made possible.
-        for index, row in enumerate(passing_rows[1:]):
-            following = load(row, passing_type)
-            multiply(index, ready)
-            ready = lanes.widen(following, passing_type, self.operand)
-        multiply(len(passing_rows) - 1, ready)
+        waiting: tuple[list[Value], int, Value] | None = None
+        for _ in range(count):
+            held = []
+            for row in held_rows:
+                x = load(row, held_type)
+                if waiting:
+                    multiply(*waiting)
+                    waiting = None
+                held.append(lanes.widen(x, held_type, self.operand))
+            for index, row in enumerate(passing_rows):
+                x = load(row, passing_type)
+                if waiting:
+                    multiply(*waiting)
+                waiting = held, index, lanes.widen(x, passing_type, self.operand)
+        assert waiting
+        multiply(*waiting)

@@ -74,15 +74,19 @@ class Nest:
         left = f.variable(k)
         schedule = self._schedule(factors, left, prefetcher)
         block = shape.product.format.steps
-        for count in sorted({max(count, block) for count in (shape.unroll, SHORT_RUN, 1)}, reverse=True):
-            if isinstance(k, int):  # a loop that a known k never enters is left out
-                iterations, k = divmod(k, count)
-                if not iterations:
-                    continue
-            again = f.variable(left >= count)
-            with f.repeat(again):
-                schedule.iteration(count)
-                again.set(left >= count)
+        counts = sorted({max(count, block) for count in (shape.unroll, SHORT_RUN, 1)}, reverse=True)
+        with f.block() as stop_if:
+            for count in counts:
+                if isinstance(k, int):  # a loop that a known k never enters is left out
+                    iterations, k = divmod(k, count)
+                    if not iterations:
+                        continue
+                again = f.variable(left >= count)
+                with f.repeat(again):
+                    schedule.iteration(count)
+                    again.set(left >= count)
+                if count == shape.unroll:  # blocks along k are mostly whole runs
+                    stop_if(left.eq(0))
 
     def _schedule(
         self, factors: Factors, left: Variable, prefetcher: Prefetcher | None

@@ -215,6 +215,8 @@ class StepAhead(_Schedule):
                     b_rows[index + 2].place()
                 elif bookkeeping and i > 0:
                     bookkeeping.popleft().place()
+            if bookkeeping and self.b and last_row < 2:  # so short a tile has no other room for it
+                bookkeeping.popleft().place()
             self.end_step(step, count)
 
         self.left.set(remaining)

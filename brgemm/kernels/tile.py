@@ -64,15 +64,13 @@ class TileArguments(Signature):
         """A loop over the present tile's batch, which gives each product's a and b."""
         f = self.f
         a, b, left, hop = (f.variable(x) for x in (self.a, self.b, self.hop_count, self.hops))
-        again = f.variable(f.value(1, "i1"))
-        with f.repeat(again):
+        with f.block() as stop_if, f.forever():
             yield a.get(), b.get()
-            again.set(left > 0)
-            with f.when(again):
-                a.set(a + Hop(hop).a)
-                b.set(b + Hop(hop).b)
-                hop.set(hop + Hop.SIZE)
-                left.set(left - 1)
+            stop_if(left.eq(0))
+            a.set(a + Hop(hop).a)
+            b.set(b + Hop(hop).b)
+            hop.set(hop + Hop.SIZE)
+            left.set(left - 1)
 
 
 @dataclass(frozen=True)
