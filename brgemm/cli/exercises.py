@@ -1,7 +1,9 @@
 """What `check` runs: each type and operation, on small integers whose sums are exact in float32."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -12,15 +14,30 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.cli.reference import ACTIVATION_ERROR, ROUNDING
 from brgemm.errors import ExecutionError
-from brgemm.isa.capabilities import BYTES, FLOATS, TABLE, Capability
+from brgemm.isa.capabilities import BYTES, COMPUTES, FLOATS, QUANTIZED, TABLE, Capability
 from brgemm.kernels import activations
 from brgemm.kernels.activations import Activation
+from brgemm.primitives.gemm import gguf
 from brgemm.primitives.gemm.options import GENERATED
+from brgemm.primitives.quantized_weights import QuantizedWeights
+from brgemm.primitives.rows import Rows
 from brgemm.runtime import cpus, selection
 
 # MB, IC and OC. The small ones have tails on every target, and the last is worth several threads.
 ONE_ROW, FEW_ROWS, THREADED = (1, 67, 141), (13, 67, 141), (48, 256, 256)
 MOST_DOUBLINGS = 6  # of THREADED, in search of work for every thread
+SHORTEST_GROUP = 16  # of values that share a scale
+GGUF_IC = 256
+# Where each type's block has its float16 fields.
+GGUF_SCALES = {
+    "Q4_0": [0],
+    "Q4_1": [0, 2],
+    "Q5_0": [0],
+    "Q8_0": [0],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+}
 SOFTMAX_ERROR = 1e-5
 BYTE_SCALE = 2.0**-10  # spreads sums of 8-bit products over the range of a byte
 
@@ -42,11 +59,15 @@ class Exercise(NamedTuple):
 def every() -> list[Exercise]:
     plain = {types: row for types, row in TABLE.items() if row.weights in (*FLOATS, *BYTES)}
     found = [Exercise(" x ".join(types), partial(_types, row), types) for types, row in plain.items()]
-    found += [
-        Exercise(f'{src} x quantize="{kind}"', partial(_quantize, src, kind), (src, src))
-        for kind in ("int8", "int4")
-        for src in FLOATS
-    ]
+    for src, (kind, weights) in product(FLOATS, QUANTIZED.items()):
+        found.append(Exercise(f'{src} x quantize="{kind}"', partial(_quantize, src, kind), (src, weights)))
+    for compute in (None, *COMPUTES):
+        suffix = f', compute="{compute}"' if compute else ""
+        found += [
+            Exercise(f"QuantizedWeights{suffix}", partial(_grouped, compute)),
+            Exercise(f"QuantizedWeights from GGUF{suffix}", partial(_gguf, compute)),
+        ]
+    found.append(Exercise("QuantizedWeights of float8", _float8))
     for name, operation in (("Convolution", _convolution), ("attention", _attention)):
         found += [Exercise(f"{name}, {type}", partial(operation, type), (type, type)) for type in FLOATS]
     return [
@@ -54,6 +75,7 @@ def every() -> list[Exercise]:
         Exercise("direct, packed and dot", _implementations),
         Exercise("activations, mul and add", _epilogues),
         Exercise("zero points", _zero_points),
+        Exercise("norms and softmax, for the front ends", _rows),
         Exercise("matmul", _matmul),
         Exercise("kernel", _kernel),
         Exercise("all threads", _all_threads),
@@ -77,7 +99,7 @@ def _product(src: Array, wei: Array) -> Array:
 
 
 def _compare(what: str, actual: Any, expected: Array, tolerance: float = 0) -> None:
-    """`tolerance` is absolute up to 1, and relative above. Only what takes an exponential needs any."""
+    """`tolerance` is absolute up to 1, and relative above. Only exponentials and roots need any."""
     actual, expected = _wide(actual), _wide(expected)
     if (wrong := ~(abs(actual - expected) <= tolerance * np.maximum(1, abs(expected)))).any():
         place = tuple(np.argwhere(wrong)[0].tolist())
@@ -113,13 +135,76 @@ def _types(row: Capability, settings: Settings) -> int:
     return max(threads)
 
 
+def _roundable(type: str, mb: int, ic: int) -> Array:
+    """A src that `compute="int8"` leaves as it is, since each of its blocks has a scale of 1."""
+    src = _draw("float32", mb, ic)
+    src[:, ::SHORTEST_GROUP] = 127
+    return arrays.cast(src, arrays.dtype_of(type))
+
+
 def _quantize(type: str, kind: str, settings: Settings) -> int:
     threads = []
-    for mb, ic, oc in (ONE_ROW, FEW_ROWS, THREADED):
-        src, wei = _draw(type, mb, ic), _draw("float32", oc, ic)
-        wei[:, ::32] = 127 if kind == "int8" else -8  # so that every scale is 1, and nothing is lost
-        layer = brgemm.InnerProduct(wei, quantize=kind, out_dtype="float32", **settings)
+    for (mb, ic, oc), compute in product((ONE_ROW, FEW_ROWS, THREADED), (None, *COMPUTES)):
+        src, wei = _roundable(type, mb, ic), _draw("float32", oc, ic)
+        wei[:, ::SHORTEST_GROUP] = 127 if kind == "int8" else -8  # so that nothing is lost here either
+        layer = brgemm.InnerProduct(wei, quantize=kind, compute=compute, out_dtype="float32", **settings)
         threads.append(_run_layer(layer, src, _product(src, wei)))
+    return max(threads)
+
+
+def _run_quantized(
+    wei: QuantizedWeights, values: Array, compute: str | None, settings: Settings
+) -> int:
+    layer = brgemm.InnerProduct(wei, compute=compute, **settings)
+    sources = (_roundable("float32", mb, wei.shape[1]) for mb, _, _ in (ONE_ROW, FEW_ROWS))
+    return max(_run_layer(layer, src, _product(src, values)) for src in sources)
+
+
+def _grouped(compute: str | None, settings: Settings) -> int:
+    """Levels of 4 and 8 bits, with and without zero points. The last group is short."""
+    (_, ic, oc), threads = FEW_ROWS, []
+    for bits, group, has_zeros in ((4, 16, True), (4, 128, False), (8, 32, True), (8, 64, False)):
+        groups, levels = np.arange(ic) // group, _draw("int8", oc, ic) >> 8 - bits
+        zeros = _draw("float32", oc, groups[-1] + 1) * has_zeros
+        scales = 2 ** np.sign(_draw("float32", groups[-1] + 1, oc)).T
+        wei = QuantizedWeights(levels, scales, zeros if has_zeros else None, bits=bits, group=group)
+        threads.append(
+            _run_quantized(wei, (levels - zeros[:, groups]) * scales[:, groups], compute, settings)
+        )
+    return max(threads)
+
+
+def _gguf(compute: str | None, settings: Settings) -> int:
+    """Random blocks of each type, against the decoder that NumPy runs."""
+    oc, threads = FEW_ROWS[2], []
+    for name, type in gguf.TYPES.items():
+        blocks = _draw("uint8", oc, GGUF_IC // type.steps, type.size)
+        for offset in GGUF_SCALES[name]:
+            blocks[..., offset : offset + 2] = np.array([0.5], np.float16).view(np.uint8)
+        wei = QuantizedWeights.from_gguf(blocks.reshape(oc, -1), name)
+        threads.append(_run_quantized(wei, wei.dequantize(), compute, settings))
+    return max(threads)
+
+
+@dataclass(frozen=True)
+class _Float8:
+    """Stands for an array of ml_dtypes, which a board may not have."""
+
+    dtype: str
+    bits: Array
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        return self.bits
+
+
+def _float8(settings: Settings) -> int:
+    """Each level is 1, 2 or 4, with either sign."""
+    (_, ic, oc), threads = FEW_ROWS, []
+    exponents, negative = _draw("uint8", oc, ic) % 3, _draw("float32", oc, ic) < 0
+    values = np.where(negative, -1.0, 1.0) * 2**exponents
+    for name, mantissa_bits, bias in (("float8_e4m3fn", 3, 7), ("float8_e5m2", 2, 15)):
+        levels: Any = _Float8(name, (negative * 128 + (exponents + bias << mantissa_bits)).astype(np.uint8))
+        threads.append(_run_quantized(QuantizedWeights(levels, np.ones(oc)), values, None, settings))
     return max(threads)
 
 
@@ -154,6 +239,21 @@ def _zero_points(settings: Settings) -> int:
     expected = _product(_wide(src) - 7, _wide(wei) - 100)
     _compare("inner_product", brgemm.inner_product(src, wei, **given), expected)
     return _run_layer(brgemm.InnerProduct(wei, **given), src, expected)
+
+
+def _rows(settings: Settings) -> int:
+    if settings["impl"] != "jit":
+        return 0  # the framework's own code stands in, never NumPy
+    x = _draw("float32", *FEW_ROWS[::2])
+    wide, centred = _wide(x), _wide(x) - _wide(x).mean(axis=1, keepdims=True)
+    results = {
+        "layer_norm": centred / centred.std(axis=1, keepdims=True),
+        "rms_norm": wide / np.sqrt((wide * wide).mean(axis=1, keepdims=True)),
+        "softmax": np.exp(wide) / np.exp(wide).sum(axis=1, keepdims=True),
+    }
+    for name, expected in results.items():
+        _compare(name, Rows(name, target=settings["target"])(x), expected, SOFTMAX_ERROR)
+    return 0
 
 
 def _matmul(settings: Settings) -> int:

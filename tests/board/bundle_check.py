@@ -20,6 +20,15 @@ from brgemm.cli import case, options, reference  # noqa: E402
 from brgemm.cli.benchdnn import Shape  # noqa: E402
 from brgemm.runtime import selection  # noqa: E402
 
+CALLS = [
+    "--layer",
+    "",
+    "--transposed",
+    "--layer --dtype=f16",
+    "--dtype=u8",
+    "--quantize=int4",
+    "--quantize=int8 --compute=int8",
+]
 generator = np.random.default_rng(0)
 parser = ArgumentParser()
 options.call(parser)
@@ -36,7 +45,7 @@ def check_every_operation():
 
 
 def check_random_shapes():
-    for line in ("--layer", "", "--transposed", "--layer --dtype=f16", "--dtype=u8", "--quantize=int4") * 4:
+    for line in CALLS * 3:
         shape = Shape(*(int(most ** generator.random()) for most in (40, 200, 200)))
         subject = case.from_shape(parser.parse_args(["--impl=jit", *line.split()]), shape)
         call, plan = subject.prepare()
