@@ -152,9 +152,7 @@ def _quantize(type: str, kind: str, settings: Settings) -> int:
     return max(threads)
 
 
-def _run_quantized(
-    wei: QuantizedWeights, values: Array, compute: str | None, settings: Settings
-) -> int:
+def _run_quantized(wei: QuantizedWeights, values: Array, compute: str | None, settings: Settings) -> int:
     layer = brgemm.InnerProduct(wei, compute=compute, **settings)
     sources = (_roundable("float32", mb, wei.shape[1]) for mb, _, _ in (ONE_ROW, FEW_ROWS))
     return max(_run_layer(layer, src, _product(src, values)) for src in sources)
