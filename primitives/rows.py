@@ -125,7 +125,8 @@ class Rows:
             sample = [None if x is None else np.empty((2,) * x.ndim, x.dtype) for x in operands]
             assert sample[0] is not None
             variation = Variation(labels, sizes)
-            self._shortcuts = self._shortcuts.adding(job, [None, *sample[1:]], [], sample[0], variation)
+            for given in (sample, [None, *sample[1:]]):
+                self._shortcuts = self._shortcuts.adding(job, given, [], sample[0], variation)
 
     def _job(self, type: str, sizes: range) -> Job:
         target, limit = self._options.target, self._options.threads

@@ -126,6 +126,7 @@ def test_one_shortcut_serves_rows_that_grow(monkeypatch):
     monkeypatch.setattr(Rows, "_check", None)
     for keys in range(17, 32):
         x = floats(1, 4, keys)
+        assert_within(operation(x, out=np.empty_like(x)), softmax(x), 1e-6)
         assert_within(operation(x), softmax(x), 1e-6)
 
 

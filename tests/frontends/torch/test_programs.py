@@ -92,6 +92,15 @@ def test_what_follows_a_linear_layer_is_fused(make, expected, target, x):
     assert fusions(report) == expected
 
 
+def test_a_repeated_call_is_neither_traced_checked_nor_planned_again(x, monkeypatch):
+    model = nn.Sequential(nn.LayerNorm(IC), Block())
+    stock, _ = pair(model)
+    model(x)
+    for name in ("frontends.torch.tracing.trace", "frontends.torch.packed.find", "runtime.shortcuts._Entry"):
+        monkeypatch.setattr(f"brgemm.{name}", None)
+    close(all_on_kernels(model, 2 * x), stock(2 * x))
+
+
 def test_an_input_is_still_written_in_place(x):
     model, other = WritesItsInput(), x.clone()
     stock, _ = pair(model)
