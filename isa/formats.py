@@ -4,7 +4,7 @@ A plain format is an element type. The others hold a block of steps in a few sto
 """
 
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import accumulate, product
 
 from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS
@@ -40,6 +40,7 @@ class Field:
     type: str
     count: int
     offset: int
+    stride: int  # bytes to the same field of the next part; 0 if the block has it once
 
     @property
     def size(self) -> int:
@@ -54,8 +55,8 @@ class BlockFormat(Format):
         weight = (level + centre) * scale * part_scale + minimum * part_minimum
 
     A format has only some of those fields, and a part's own are int8. Levels are signed. Those of fewer than
-    8 bits are stored plus `centre`, in planes: a part's low nibbles, then any bits above them. Byte j of a
-    plane of n bytes holds steps j, j + n and so on, from its low bits up.
+    8 bits are stored plus `centre`, in planes: any bits above the nibble, then the nibbles. Byte j of a
+    plane of n bytes holds steps j, j + n and so on, from its low bits up. All lie in the order of their use.
 
     In a panel, each element of a field is followed by the same one of the next column. Bytes of levels go
     `together` at a time, to suit the back end's dot product.
@@ -88,9 +89,9 @@ class BlockFormat(Format):
         return self.part * self.bits // 8
 
     @property
-    def planes(self) -> list[int]:
+    def planes(self) -> list[range]:
         """The bits of a level that each plane holds."""
-        return [self.bits] if self.bits in (4, 8) else [4, self.bits - 4]
+        return [range(self.bits)] if self.bits in (4, 8) else [range(4, self.bits), range(4)]
 
     def laid(self, together: int) -> "BlockFormat":
         """The same blocks, in panels that keep that many bytes of a column together."""
@@ -99,15 +100,19 @@ class BlockFormat(Format):
 
 
 def _blocks(name: str, levels: str, steps: int, part: int = LONGEST_PART, **types: str) -> BlockFormat:
-    """`types` has the type of each field that comes before the levels."""
+    """`types` has the type of each field that comes before the levels: the block's, then each part's."""
     part, bits = min(part, steps), LEVEL_BITS[levels]
-    fields, size = {}, 0
-    for field, type in types.items():
-        fields[field] = Field(type, steps // part if field.startswith("part_") else 1, size)
-        size += fields[field].size
-    fields["levels"] = Field("uint8", steps * bits // 8, size)
+    counts = {**dict.fromkeys(types, 1), "levels": part * bits // 8}
+    types["levels"] = "uint8"
+    sizes = {field: count * ELEMENTS[types[field]].size for field, count in counts.items()}
+    repeated = [field for field in types if field.startswith(("part_", "levels"))]
+    stride, offsets = sum(sizes[field] for field in repeated), accumulate(sizes.values(), initial=0)
+    fields = {
+        field: Field(type, counts[field], next(offsets), stride if field in repeated else 0)
+        for field, type in types.items()
+    }
     operations = 3 + ("scale" in types) + ("zero" in types) + 2 * (bits in (5, 6) or levels in FLOAT8)
-    rows = size + fields["levels"].count
+    rows = sum(sizes.values()) + (steps // part - 1) * stride
     return BlockFormat(name, "uint8", steps, rows, operations, levels=levels, part=part, fields=fields)
 
 

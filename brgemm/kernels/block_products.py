@@ -17,7 +17,7 @@ Sums = Sequence[Sequence[Variable]]  # by row and vector
 
 @dataclass(frozen=True)
 class RoundedPart:
-    """How `steps` of one row of src lie when they have been rounded: int8 levels, then three numbers."""
+    """How `steps` of one row of src lie when they have been rounded, in the order of their use."""
 
     steps: int
 
@@ -25,16 +25,20 @@ class RoundedPart:
     def size(self) -> int:
         return self.steps + 12
 
+    def start(self, address: Value) -> Variable:
+        """The sum of the levels, times minus the centre of the weights' levels."""
+        return Variable(address, "i32")
+
+    def level(self, address: Value, step: int) -> Value:
+        """The address of an int8."""
+        return address + (4 + step)
+
     def scale(self, address: Value) -> Variable:
-        return Variable(address + self.steps, "float")
+        return Variable(address + (4 + self.steps), "float")
 
     def total(self, address: Value) -> Variable:
         """Of the rounded values. It multiplies the weights' offset."""
-        return Variable(address + (self.steps + 4), "float")
-
-    def start(self, address: Value) -> Variable:
-        """The sum of the levels, times minus the centre of the weights' levels."""
-        return Variable(address + (self.steps + 8), "i32")
+        return Variable(address + (8 + self.steps), "float")
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,11 @@ class BlockSums(PartProduct):
         dot, alongside, order = b[0].lanes.DOT, len(rows) * len(b), dot_order(format)
         starts = [self.rounded.start(row).get() if format.centre else None for row in rows]
         dots = [[dot(part.lanes, format.bits, start, alongside) for part in b] for start in starts]
-        loads = ((row + step).load(f"i{8 * dot.DEPTH}") for step, row in product(order, rows))
+        for part in () if isa.backend.prefetches else b:
+            part.load_numbers()
+        loads = (
+            self.rounded.level(row, step).load(f"i{8 * dot.DEPTH}") for step, row in product(order, rows)
+        )
         scalars = ahead(loads, self.SCALARS_AHEAD * isa.in_order)
 
         streams: list[Iterator[Value]] = [part.levels(alongside) for part in b]

@@ -165,7 +165,9 @@ class PackWeights(Routine):
             if isinstance(format, BlockFormat):
                 with f.loop(format.parts) as index:
                     for first, lanes in row:
-                        part = StoredPart(format, lanes, src.get(), self.width, first, index, isa.in_order)
+                        part = StoredPart(
+                            format, isa, lanes, src.get(), index=index, panel=self.width, column=first
+                        )
                         store(part.weights(batch=4, spread=True), first, lanes)
                     dst.set(dst + self._size * format.part * self.width)
             else:

@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.formats import FLOAT8, BlockFormat
-from brgemm.isa.ir import Int, Value
+from brgemm.isa.backend import Isa
+from brgemm.isa.formats import FLOAT8, BlockFormat, Field
+from brgemm.isa.ir import Deferred, Int, Value
 from brgemm.isa.vector import Lanes, plain_nibbles
 
 T = TypeVar("T")
@@ -44,39 +43,54 @@ def dot_order(format: BlockFormat) -> list[int]:
     return [step for low in range(0, half, format.together) for step in (low + half, low)]
 
 
-@dataclass(frozen=True)
 class StoredPart:
-    """On an in-order core, a scalar instruction waits for the vector work before it to end, and so does each
-    change of element width. So for such a core, like instructions are emitted in batches."""
+    """The part with that `index` in the block at `block`, for the `lanes` from `column` of a `panel` on.
 
-    format: BlockFormat
-    lanes: Lanes  # all of them: a panel is never ragged
-    block: Value  # its address
-    panel: int  # columns in it
-    column: int  # the first of this vector
-    index: Int  # of the part
-    in_order: bool
+    On an in-order core, a scalar instruction waits for the vector work before it to end, and so does each
+    change of element width. So for such a core, like instructions are emitted in batches.
+    """
 
-    def _address(self, name: str, byte: Int, together: int) -> Value:
-        offset = self.format.fields[name].offset * self.panel + self.column * together
-        return self.block + offset + byte * self.panel
+    def __init__(
+        self,
+        format: BlockFormat,
+        isa: Isa,
+        lanes: Lanes,
+        block: Value,
+        *,
+        index: Int,
+        panel: int,
+        column: int,
+    ) -> None:
+        self.format, self.lanes, self.panel, self.in_order = format, lanes, panel, isa.in_order
+        part = block + index * (format.fields["levels"].stride * panel)
+
+        def address(field: Field, together: int) -> Value:
+            return (part if field.stride else block) + (field.offset * panel + column * together)
+
+        def load(field: Field) -> Value:
+            return lanes.load(address(field, field.size), "int16" if field.type == "float16" else field.type)
+
+        self._numbers = {
+            name: Deferred(lanes.f, "", partial(load, field))
+            for name, field in format.fields.items()
+            if name != "levels"
+        }
+        self._levels = partial(address, format.fields["levels"], format.together)
+
+    def load_numbers(self) -> None:
+        """Now, and not when they are needed. A core's own prefetcher follows only loads that go in order."""
+        for number in self._numbers.values():
+            number.place()
 
     def _field(self, name: str) -> Value:
         """As float32."""
-        lanes, field = self.lanes, self.format.fields[name]
-        size = ELEMENTS[field.type].size
-        address = self._address(name, 0, size)
-        if field.type == "float16":
-            return lanes.widen_finite_half(lanes.load(address, "int16"))
-        if field.type == "int8":
-            return lanes.load(address, "int8").cast("sitofp", "float")
-        return lanes.widen(lanes.load(address, field.type), field.type, "float32")
+        x, type = self._numbers[name].get(), self.format.fields[name].type
+        return self.lanes.widen_finite_half(x) if type == "float16" else self.lanes.widen(x, type, "float32")
 
     def _both_tiers(self, name: str) -> Value:
-        if f"part_{name}" not in self.format.fields:
+        if f"part_{name}" not in self._numbers:
             return self._field(name)
-        block, part = self._address(name, 0, 2), self._address(f"part_{name}", self.index, 1)
-        return self.lanes.half_times_byte(self.lanes.load(block, "int16"), self.lanes.load(part, "int8"))
+        return self.lanes.half_times_byte(self._numbers[name].get(), self._numbers[f"part_{name}"].get())
 
     def scale(self) -> Value | None:
         return self._both_tiers("scale") if "scale" in self.format.fields else None
@@ -90,11 +104,11 @@ class StoredPart:
         return None
 
     def _addresses(self, stored: Iterable[int]) -> Iterator[Value]:
-        """Of those bytes of the part's levels."""
-        start = self._address("levels", self.index * self.format.part_bytes, self.format.together)
-        return in_batches(
-            (start + byte * self.panel for byte in stored), ADDRESS_BATCH if self.in_order else 1
-        )
+        """Of those bytes of the part's last plane. Those of the plane before count back from 0."""
+        format = self.format
+        start, skipped = self._levels(), format.part_bytes - format.part * len(format.planes[-1]) // 8
+        addresses = (start + (skipped + byte) * self.panel for byte in stored)
+        return in_batches(addresses, ADDRESS_BATCH if self.in_order else 1)
 
     def _loads(self, stored: Iterable[int], load: Stage) -> Iterator[Value]:
         return ahead(map(load, self._addresses(stored)), int(self.in_order))
@@ -106,7 +120,7 @@ class StoredPart:
         format, width = self.format, self.format.bits - 4
         if not width:
             return nibbles
-        plane = range(format.part // 2, format.part_bytes, format.together)
+        plane = range(format.part // 2 - format.part_bytes, 0, format.together)
         loaded = list(map(load, self._addresses(plane)))
 
         def moved(step: int) -> Value:
@@ -135,6 +149,7 @@ class StoredPart:
         With `spread`, the last stage is left until each is asked for, so that it can overlap a store.
         """
         format, lanes, batch = self.format, self.lanes, batch if self.in_order else 1
+        self.load_numbers()
         if format.levels in FLOAT8:
             *stages, last = self._from_float8()
             stored = self._loads(range(format.part), partial(lanes.load, element="int8"))

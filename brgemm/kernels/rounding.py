@@ -83,7 +83,7 @@ class RoundSrc(Routine):
         inverse = peak.like(SRC_PEAK) / peak
         levels = [lanes.round(x * inverse) for x in values]
         for (at, _), level in zip(reader.vectors, levels, strict=True):
-            lanes.store(dst + at, level.cast("trunc", "i8"))
+            lanes.store(rounded.level(dst, at), level.cast("trunc", "i8"))
         total = lanes.sum(sum(levels[1:], levels[0]))
         rounded.scale(dst).set(scale)
         rounded.total(dst).set(total.cast("sitofp", "float") * scale)

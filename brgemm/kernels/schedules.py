@@ -278,15 +278,8 @@ class ByParts:
     def _part(self, block: Value, index: Int, vector: int) -> StoredPart:
         panel, within = divmod(vector, self.registers.panel)
         block = block + panel * self.factors.b_panel if panel else block
-        return StoredPart(
-            self.product.format,
-            self.lanes,
-            block,
-            self.panel,
-            within * self.lanes.width,
-            index,
-            self.isa.in_order,
-        )
+        format, column = self.product.format, within * self.lanes.width
+        return StoredPart(format, self.isa, self.lanes, block, index=index, panel=self.panel, column=column)
 
     def _prefetch(self, vectors: int) -> None:
         if ahead := self.prefetcher:

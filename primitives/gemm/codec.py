@@ -8,7 +8,7 @@ import numpy as np
 
 from brgemm.arrays import BFLOAT16, Array, cast, dtype_of
 from brgemm.integers import round_up
-from brgemm.isa.formats import FLOAT8, FORMATS, QUAD, BlockFormat
+from brgemm.isa.formats import FLOAT8, FORMATS, QUAD, BlockFormat, Field
 
 FLOAT32 = np.dtype(np.float32)
 CHUNK = 1 << 17  # weights at a time, which bounds the temporaries
@@ -39,19 +39,25 @@ def empty_rows(format: BlockFormat, oc: int, ic: int) -> Array:
     return np.empty((oc, format.rows_for(ic)), np.uint8)
 
 
+def field_bytes(blocks: Array, format: BlockFormat, field: Field, columns: int = 1) -> Array:
+    """A view of a field in blocks of that many columns, as (..., parts or 1, bytes)."""
+    if not field.stride:
+        return blocks[..., None, field.offset * columns : (field.offset + field.size) * columns]
+    head = format.rows - format.parts * field.stride
+    parts = blocks[..., head * columns :].reshape(*blocks.shape[:-1], format.parts, field.stride * columns)
+    return parts[..., (field.offset - head) * columns : (field.offset - head + field.size) * columns]
+
+
 def fields_of(rows: Array, format: BlockFormat) -> dict[str, Array]:
-    """Views of C-ordered rows, each (channels, blocks, count)."""
+    """Views of C-ordered rows, each (channels, blocks, parts or 1, count)."""
     blocks = rows.reshape(len(rows), rows.shape[1] // format.rows, format.rows)
-    return {
-        name: blocks[..., field.offset : field.offset + field.size].view(dtype_of(field.type))
-        for name, field in format.fields.items()
-    }
+    return {name: field_bytes(blocks, format, x).view(dtype_of(x.type)) for name, x in format.fields.items()}
 
 
 def first_not_finite(rows: Array, format: BlockFormat) -> int | None:
     """The first channel that has a float16 field which is NaN or infinite."""
     halves = [x.view(np.uint16) for x in fields_of(rows, format).values() if x.dtype == np.float16]
-    faults = np.any([((x & 0x7C00) == 0x7C00).any(axis=(1, 2)) for x in halves], axis=0)
+    faults = np.any([((x & 0x7C00) == 0x7C00).any(axis=(1, 2, 3)) for x in halves], axis=0)
     return int(faults.argmax()) if faults.any() else None
 
 
@@ -60,13 +66,14 @@ def _places(format: BlockFormat) -> Iterator[tuple[int, int, int, int, int]]:
 
     Gives the quad, the first of those bits and a mask of them, then the stored quad and the first bit there.
     """
-    first_stored = first_bit = 0
-    for width in format.planes:
+    first_stored = 0
+    for bits in format.planes:
+        width = len(bits)
         plane_quads = format.part * width // (8 * QUAD)
         for quad in range(format.part // QUAD):
             turn, within = divmod(quad, plane_quads)
-            yield quad, first_bit, (2**width - 1) * EACH_BYTE, first_stored + within, turn * width
-        first_stored, first_bit = first_stored + plane_quads, first_bit + width
+            yield quad, bits[0], (2**width - 1) * EACH_BYTE, first_stored + within, turn * width
+        first_stored += plane_quads
 
 
 def encode(rows: Array, format: BlockFormat, levels: Array, fields: Mapping[str, Array]) -> None:
@@ -112,7 +119,7 @@ def _weights(rows: Array, format: BlockFormat) -> Array:
     fields = fields_of(np.ascontiguousarray(rows), format)
     levels = fields.pop("levels")
     weights = _levels(levels, format).reshape(*levels.shape[:2], format.parts, format.part)
-    numbers: dict[str, Any] = {name: cast(x, FLOAT32)[..., None] for name, x in fields.items()}
+    numbers: dict[str, Any] = {name: cast(x, FLOAT32) for name, x in fields.items()}
     if "minimum" not in numbers:
         weights -= format.centre
     if "zero" in numbers:

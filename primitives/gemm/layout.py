@@ -11,6 +11,7 @@ from brgemm.integers import ceil_div, round_up
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS, BlockFormat
 from brgemm.isa.targets import LINE
+from brgemm.primitives.gemm.codec import field_bytes
 
 
 @dataclass(frozen=True)
@@ -102,14 +103,13 @@ class Panels:
 
 
 def _field_views(format: BlockFormat, rows: Array, panel: Array) -> Iterator[tuple[Array, Array]]:
-    """Each field in some rows and in a panel, both as (columns, blocks, units of what lies together)."""
+    """Each field in some rows and in a panel, both as (columns, blocks, parts, units that lie together)."""
     blocks, width = len(panel) // format.rows, panel.shape[1]
     for name, field in format.fields.items():
-        unit = f"u{format.together if name == 'levels' else ELEMENTS[field.type].size}"
-        first, stop = field.offset, field.offset + field.size
-        in_rows = rows.reshape(len(rows), blocks, format.rows)[..., first:stop].view(unit)
-        in_panel = panel.reshape(blocks, -1)[:, first * width : stop * width].view(unit)
-        yield in_rows, in_panel.reshape(blocks, -1, width).transpose(2, 0, 1)
+        unit = f"u{format.together if name == 'levels' else field.size}"
+        in_rows = field_bytes(rows.reshape(len(rows), blocks, format.rows), format, field).view(unit)
+        in_panel = field_bytes(panel.reshape(blocks, -1), format, field, width).view(unit)
+        yield in_rows, np.moveaxis(in_panel.reshape(*in_rows.shape[1:], width), -1, 0)
 
 
 Layout: TypeAlias = Rows | Columns | Panels
