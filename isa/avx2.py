@@ -28,11 +28,11 @@ class Avx2Dot(ByteDot):
 
     @staticmethod
     def most_rows(bits: int, lmul: int) -> int:
-        return 5 if bits in (4, 8) else 4
+        return 6  # a sum that waits on the stack costs only a load and a store for each part
 
     @classmethod
-    def load(cls, lanes: Lanes, address: Value) -> Value:
-        return address.load(cls.BYTES)
+    def load(cls, lanes: Lanes, address: Value, rows: int) -> list[Value]:
+        return [address.load(cls.BYTES)]
 
     def add(self, src: Value, levels: Value) -> None:
         f = src.f
@@ -41,10 +41,7 @@ class Avx2Dot(ByteDot):
             src = f.call(self.BYTES, "@llvm.x86.avx2.psign.b", src, levels)
             levels = f.call(self.BYTES, "@llvm.abs", levels, "i1 false")
         pairs = f.call(self.PAIRS, "@llvm.x86.avx2.pmadd.ub.sw", levels, src)
-        # Nothing saturates. But LLVM would regroup plain sums, until they spill.
-        self._pairs = (
-            pairs if self._pairs is None else f.call(self.PAIRS, "@llvm.sadd.sat", self._pairs, pairs)
-        )
+        self._pairs = pairs if self._pairs is None else self._pairs + pairs
         self._terms += 2
 
     def settle(self) -> None:

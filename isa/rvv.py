@@ -1,5 +1,6 @@
 """The back end for RISC-V with RVV 1.0."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -13,6 +14,7 @@ from brgemm.isa.vector import ByteDot, Lanes
 NEAREST_EVEN, DYNAMIC = 0, 7  # rounding modes
 UNDISTURBED, AGNOSTIC = 2, 3  # tail policies
 VLMAX = -1
+PAIR = "<vscale x 16 x i8>"  # of registers
 PCREL_HI20, PCREL_LO12_I = 23, 24  # relocations
 MULTIPLY_ADD = {"float32": "vfmacc", "float16": "vfwmacc", "bfloat16": "vfwmaccbf16", "int16": "vwmacc"}
 
@@ -34,6 +36,8 @@ class RvvDot(ByteDot):
 
     DEPTH = 1
     CHAINS = 4  # sums that take turns, so that none waits for its last multiply-add
+    LEAST_BATCH = 5
+    WAITING = (8, 6, 2, 1)  # loaded rows that there are registers for, by the number of sums
 
     def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
         super().__init__(lanes, bits, start, alongside)
@@ -52,34 +56,42 @@ class RvvDot(ByteDot):
         return 4 if bits == 4 or lmul < 4 else 2
 
     @classmethod
-    def load(cls, lanes: Lanes, address: Value) -> Value:
-        return lanes.load(address, "uint8")
+    def rows_a_load(cls, lanes: Lanes, panel: int) -> int:
+        # Two whole registers come in two thirds of the time of two loads, and need one address.
+        return 2 if lanes.lmul == 4 and panel == lanes.width else 1
+
+    @classmethod
+    def load(cls, lanes: Lanes, address: Value, rows: int) -> list[Value]:
+        if rows == 1:
+            return [lanes.load(address, "uint8")]
+        # As 16-bit elements they need no other setting of the vector unit.
+        both = lanes.f.emit(PAIR, f"bitcast {lanes.load(address, 'int16')} to {PAIR}")
+        type = lanes.type("uint8")
+        return [lanes.f.call(type, "@llvm.vector.extract", both, first) for first in (0, 8)]
 
     @classmethod
     def nibbles(cls, lanes: Lanes, rows: Iterator[Value], alongside: int) -> Iterator[Value]:
-        """By multiplying, which SpacemiT's cores do at twice the rate of a shift or a mask.
+        """SpacemiT's cores multiply at twice the rate of a shift or a mask, but with a long latency.
 
-        Its latency is long, so several rows go together, and each stage works on the batch after the next's.
+        So rows are split one by one until enough have been loaded to make a batch, if there is room for one.
         """
-        type, sixteen, size = (
-            lanes.type("uint8"),
-            lanes.f.value(16, "i8"),
-            4 if alongside <= 2 else 2 if alongside == 3 else 1,
-        )
-        batch = list(islice(rows, size))
-        highs = [_whole("vmulhu", type, row, sixteen) for row in batch]
-        following = list(islice(rows, size))
-        while batch:
-            lows = [
-                _whole("vnmsac", type, row, sixteen, high) for row, high in zip(batch, highs, strict=True)
-            ]
-            ready = zip(highs, lows, strict=True)
-            batch, following = following, []
-            highs = [_whole("vmulhu", type, row, sixteen) for row in batch]
-            for high, low in ready:
-                yield high
-                following += islice(rows, 1)
-                yield low
+        type, sixteen = lanes.type("uint8"), lanes.f.value(16, "i8")
+        room, waiting = cls.WAITING[alongside - 1], deque(islice(rows, 2))
+        while waiting:
+            if len(waiting) < cls.LEAST_BATCH:
+                row = waiting.popleft()
+                ready = [row >> 4, row & 15]
+            else:
+                highs = [_whole("vmulhu", type, row, sixteen) for row in waiting]
+                ready = [
+                    x
+                    for high in highs
+                    for x in (high, _whole("vnmsac", type, waiting.popleft(), sixteen, high))
+                ]
+            for x in ready:
+                yield x
+                if len(waiting) < room:
+                    waiting += islice(rows, 1)
 
     def add(self, src: Value, levels: Value) -> None:
         turn, type = self._steps % len(self._chains), self.lanes.type("int16")
@@ -166,10 +178,12 @@ class RvvLanes(Lanes):
             return self._op("vfwmul", type, f"{type} poison", x, one, DYNAMIC, self.vl)
         return super().widen(x, source, to)
 
-    def widen_finite_half(self, x: Value) -> Value:
-        if self.extensions & {"zvfh", "zvfhmin"}:
-            return super().widen_finite_half(x)
-        return widen_small_float(x, exponent_bits=5)
+    def widen_finite_half(self, x: Value, *, once: bool = False) -> Value:
+        if not self.extensions & {"zvfh", "zvfhmin"}:
+            return widen_small_float(x, exponent_bits=5)
+        if once and self.lmul > 1:  # making the factor that `widen` needs would take longer than it saves
+            return x.cast("bitcast", "half").cast("fpext", "float")
+        return super().widen_finite_half(x)
 
     def half_times_byte(self, half: Value, byte: Value) -> Value:
         if "zvfh" not in self.extensions or self.lmul == 1:

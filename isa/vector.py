@@ -42,8 +42,8 @@ class Lanes(ABC):
     def widen(self, x: Value, source: str, to: str) -> Value:
         return elements.widen(x, source, to)
 
-    def widen_finite_half(self, x: Value) -> Value:
-        """float16, given as its bits, to float32. It needs no extension."""
+    def widen_finite_half(self, x: Value, *, once: bool = False) -> Value:
+        """float16, given as its bits, to float32. It needs no extension. `once`: no others follow."""
         return self.widen(x.cast("bitcast", "half"), "float16", "float32")
 
     def half_times_byte(self, half: Value, byte: Value) -> Value:
@@ -125,9 +125,14 @@ class ByteDot(ABC):
         """Of a tile that is one vector wide."""
 
     @classmethod
+    def rows_a_load(cls, lanes: Lanes, panel: int) -> int:
+        """How many vectors to load at once from a panel of that many columns."""
+        return 1
+
+    @classmethod
     @abstractmethod
-    def load(cls, lanes: Lanes, address: Value) -> Value:
-        """A vector of DEPTH bytes for each lane."""
+    def load(cls, lanes: Lanes, address: Value, rows: int) -> list[Value]:
+        """That many vectors, which lie one after another, of DEPTH bytes for each lane."""
 
     @classmethod
     def nibbles(cls, lanes: Lanes, rows: Iterator[Value], alongside: int) -> Iterator[Value]:

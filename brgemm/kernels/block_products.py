@@ -2,13 +2,14 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.formats import BLOCK_FORMATS, FLOAT8, BlockFormat
+from brgemm.isa.formats import BLOCK_FORMATS, BlockFormat
 from brgemm.isa.ir import Int, Value, Variable
+from brgemm.isa.vector import ByteDot
 from brgemm.kernels.parts import StoredPart, ahead, dot_order
 from brgemm.kernels.product import Product
 
@@ -67,7 +68,7 @@ class Dequantized(PartProduct):
     def most_rows(self, isa: Isa, vectors: int, lmul: int) -> int:
         format = self.format
         lasting = ("scale" in format.fields) + bool(format.centre or "zero" in format.fields)
-        passing = 4 if format.levels in FLOAT8 else 3
+        passing = 3 if isa.in_order or lmul > 1 else 1
         return min(2, isa.tile_rows(vectors, lmul, lasting + passing))
 
     def a_offset(self, step: int, run: int, run_bytes: Int) -> Int:
@@ -97,7 +98,7 @@ class BlockSums(PartProduct):
         return RoundedPart(self.format.part)
 
     def most_rows(self, isa: Isa, vectors: int, lmul: int) -> int:
-        return isa.backend.vector.DOT.most_rows(self.format.bits, lmul) // vectors
+        return isa.backend.vector.DOT.most_rows(self.format.bits, lmul)
 
     def step_cost(self, isa: Isa, rows: float) -> float:
         """Of one step of a vector of columns, in float32 multiply-adds. From the X60 model and Zen 3."""
@@ -108,36 +109,45 @@ class BlockSums(PartProduct):
         return step // self.format.part * self.rounded.size
 
     def multiply(self, sums: Sums, a: Sequence[Sequence[Value]], b: Sequence[StoredPart], isa: Isa) -> None:
-        format, f, rows = self.format, b[0].lanes.f, [row[0] for row in a]
-        dot, alongside, order = b[0].lanes.DOT, len(rows) * len(b), dot_order(format)
-        starts = [self.rounded.start(row).get() if format.centre else None for row in rows]
-        dots = [[dot(part.lanes, format.bits, start, alongside) for part in b] for start in starts]
-        for part in () if isa.backend.prefetches else b:
-            part.load_numbers()
-        loads = (
-            self.rounded.level(row, step).load(f"i{8 * dot.DEPTH}") for step, row in product(order, rows)
+        (part,) = b  # a tile is one vector wide
+        rows, totals = [row[0] for row in a], [row[0] for row in sums]
+        if isa.backend.hand_scheduled:  # all rows take each step in turn
+            self._scale(part, rows, totals, self._dots(part, rows, None, isa))
+            return
+        # With few registers, it is the unpacked levels that stay in them, while the rows pass by.
+        levels = list(part.levels(alongside=1))
+        for row, total in zip(rows, totals, strict=True):
+            self._scale(part, [row], [total], self._dots(part, [row], levels, isa))
+            part.lanes.f.barrier()
+
+    def _dots(
+        self, part: StoredPart, rows: list[Value], levels: list[Value] | None, isa: Isa
+    ) -> list[ByteDot]:
+        """Each row's sums. `levels` are the part's, if they have been unpacked already."""
+        format, dot, rounded = self.format, part.lanes.DOT, self.rounded
+        starts = [rounded.start(row).get() if format.centre else None for row in rows]
+        places = (rounded.level(row, step) for step, row in product(dot_order(format), rows))
+        scalars = ahead(
+            (place.load(f"i{8 * dot.DEPTH}") for place in places), self.SCALARS_AHEAD * isa.in_order
         )
-        scalars = ahead(loads, self.SCALARS_AHEAD * isa.in_order)
+        scalars = chain([next(scalars)], scalars)  # the first arrive while the sums are started
+        dots = [dot(part.lanes, format.bits, start, alongside=len(rows)) for start in starts]
+        if levels is None:
+            part.load_numbers()
+        for vector in levels or part.levels(alongside=len(rows)):
+            for one in dots:
+                one.add(next(scalars), vector)
+            for one in dots:
+                one.settle()
+        return dots
 
-        streams: list[Iterator[Value]] = [part.levels(alongside) for part in b]
-        for levels in zip(*streams, strict=True):
-            for row_dots in dots:
-                scalar = next(scalars)
-                for one, vector in zip(row_dots, levels, strict=True):
-                    one.add(scalar, vector)
-            for row_dots in dots:
-                for one in row_dots:
-                    one.settle()
-            if not f.keep_order:
-                f.barrier()
-
-        for j, part in enumerate(b):
-            src_scales, scale = [self.rounded.scale(row).get() for row in rows], part.scale()
-            for src_scale, row_sums, row_dots in zip(src_scales, sums, dots, strict=True):
-                x = row_dots[j].result()
-                x = x if scale is None else x * scale
-                row_sums[j].set(part.lanes.fma(row_sums[j].get(), src_scale, x, "float32"))
-            if (offset := part.offset(scale)) is not None:
-                for row, row_sums in zip(rows, sums, strict=True):
-                    total = self.rounded.total(row).get()
-                    row_sums[j].set(part.lanes.fma(row_sums[j].get(), total, offset, "float32"))
+    def _scale(
+        self, part: StoredPart, rows: list[Value], totals: list[Variable], dots: list[ByteDot]
+    ) -> None:
+        src_scales, scale = [self.rounded.scale(row).get() for row in rows], part.scale()
+        for src_scale, total, dot in zip(src_scales, totals, dots, strict=True):
+            x = dot.result() if scale is None else dot.result() * scale
+            total.set(part.lanes.fma(total.get(), src_scale, x, "float32"))
+        if (offset := part.offset(scale)) is not None:
+            for row, total in zip(rows, totals, strict=True):
+                total.set(part.lanes.fma(total.get(), self.rounded.total(row).get(), offset, "float32"))

@@ -85,7 +85,11 @@ class StoredPart:
     def _field(self, name: str) -> Value:
         """As float32."""
         x, type = self._numbers[name].get(), self.format.fields[name].type
-        return self.lanes.widen_finite_half(x) if type == "float16" else self.lanes.widen(x, type, "float32")
+        return (
+            self.lanes.widen_finite_half(x, once=True)
+            if type == "float16"
+            else self.lanes.widen(x, type, "float32")
+        )
 
     def _both_tiers(self, name: str) -> Value:
         if f"part_{name}" not in self._numbers:
@@ -113,19 +117,26 @@ class StoredPart:
     def _loads(self, stored: Iterable[int], load: Stage) -> Iterator[Value]:
         return ahead(map(load, self._addresses(stored)), int(self.in_order))
 
+    def _dot_rows(self, stored: range) -> Iterator[Value]:
+        """Those bytes, as vectors for `Lanes.DOT`."""
+        dot, lanes = self.lanes.DOT, self.lanes
+        count = dot.rows_a_load(lanes, self.panel)
+        for address in self._addresses(stored[:: self.format.together * count]):
+            yield from dot.load(lanes, address, count)
+
+    @property
+    def _top_plane(self) -> range:
+        return range(self.format.part // 2 - self.format.part_bytes, 0)
+
     def _with_top_bits(
-        self, nibbles: Iterator[Value], steps: Sequence[int], load: Stage, batch: int
+        self, nibbles: Iterator[Value], steps: Sequence[int], plane: list[Value], batch: int
     ) -> Iterator[Value]:
-        """The levels of those steps, from their nibbles and any second plane."""
+        """The levels of those steps, from their nibbles and the vectors of the other plane."""
         format, width = self.format, self.format.bits - 4
-        if not width:
-            return nibbles
-        plane = range(format.part // 2 - format.part_bytes, 0, format.together)
-        loaded = list(map(load, self._addresses(plane)))
 
         def moved(step: int) -> Value:
             turn, byte = divmod(step, format.part * width // 8)
-            x, left = loaded[byte // format.together], 4 - turn * width
+            x, left = plane[byte // format.together], 4 - turn * width
             return x << left if left > 0 else x >> -left if left else x
 
         tops = in_batches(map(moved, steps), batch, lambda x: x & (1 << format.bits) - 16)
@@ -133,15 +144,15 @@ class StoredPart:
 
     def levels(self, alongside: int) -> Iterator[Value]:
         """The vectors for `Lanes.DOT`, as they are stored and in `dot_order`."""
-        format, dot, order = self.format, self.lanes.DOT, dot_order(self.format)
-        load = partial(dot.load, self.lanes)
+        format, lead = self.format, int(self.in_order)
         if format.bits == 8:
-            return self._loads(order, load)
+            return ahead(self._dot_rows(range(format.part)), lead)
+        rows = self._dot_rows(range(format.part // 2))
         if format.bits == 4:
-            return dot.nibbles(self.lanes, map(load, self._addresses(order[1::2])), alongside)
-        batch = 2 if self.in_order else 1
-        nibbles = in_batches(plain_nibbles(self._loads(order[1::2], load)), batch)
-        return self._with_top_bits(nibbles, order, load, batch)
+            return self.lanes.DOT.nibbles(self.lanes, rows, alongside)
+        plane = list(self._dot_rows(self._top_plane))
+        nibbles = in_batches(plain_nibbles(ahead(rows, lead)), 1 + lead)
+        return self._with_top_bits(nibbles, dot_order(format), plane, 1 + lead)
 
     def weights(self, batch: int, *, spread: bool = False) -> Iterator[Value]:
         """Each step in order, as float32. An in-order core has registers for `batch` of them.
@@ -201,7 +212,11 @@ class StoredPart:
             self.lanes.f.barrier()  # or LLVM would keep all those bytes, to save loading them again
             yield from (x >> 4 for x in self._loads(range(half), load))
 
-        return self._with_top_bits(nibbles(), range(format.part), load, batch)
+        if format.bits == 4:
+            return nibbles()
+        return self._with_top_bits(
+            nibbles(), range(format.part), list(self._loads(self._top_plane, load)), batch
+        )
 
     def _from_float8(self) -> list[Stage]:
         """By way of float16. e5m2 is its high byte, and e4m3 fits one bit lower, at another bias."""

@@ -53,7 +53,8 @@ class RoundSrc(Routine):
         f, job, rounded = share.f, Parameters(share.parameters), RoundedPart(self.steps)
         headers = Operands(*share.operands(len(Operands._fields)))
         size, reader = ELEMENTS[self.source].size, PartReader(f, isa, self.source, self.steps)
-        k, parts, centre = job.k.get(), job.depth / self.steps, job.centre.cast("trunc", "i32")
+        k, depth = job.k.get(), job.depth.get()
+        parts, centre = depth / self.steps, job.centre.cast("trunc", "i32")
         in_all = output_rows(headers.out, job) * parts
         first, stop = (in_all * (share.index + edge) / share.prepare_threads for edge in (0, 1))
 
@@ -66,22 +67,22 @@ class RoundSrc(Routine):
             self._round(reader, reader.read(row + step * size, k - step), dst.get(), centre)
             dst.set(dst + rounded.size)
             step.set(step + self.steps)
-            with f.when(step.eq(job.depth)):
+            with f.when(step.eq(depth)):
                 step.set(0)
                 row.set(row + job.src_stride)
         return f
 
-    def _round(self, reader: PartReader, floats: list[Value], dst: Value, centre: Value) -> None:
+    def _round(self, reader: PartReader, values: list[Value], dst: Value, centre: Value) -> None:
         f, rounded, lanes = dst.f, RoundedPart(self.steps), reader.lanes
-        values = [f.variable(x) for x in floats]
-        peak = f.variable(lanes.largest(magnitudes(values)).cast("bitcast", "float"))
+        peak = lanes.largest(magnitudes(values)).cast("bitcast", "float")
         scale = peak * (1 / SRC_PEAK) + (peak - peak)
+        boost, divisor = f.variable(peak.like(1)), f.variable(peak)
         with f.when(peak < TINY):
-            for x in values:
-                x.set(x * BOOST)
-            peak.set(f.where(peak > 0.0, peak * BOOST, 1.0))
-        inverse = peak.like(SRC_PEAK) / peak
-        levels = [lanes.round(x * inverse) for x in values]
+            f.barrier()  # keeps this rare case a branch
+            boost.set(BOOST)
+            divisor.set(f.where(peak > 0.0, peak * BOOST, 1.0))
+        inverse = peak.like(SRC_PEAK) / divisor
+        levels = [lanes.round(x * boost * inverse) for x in values]
         for (at, _), level in zip(reader.vectors, levels, strict=True):
             lanes.store(rounded.level(dst, at), level.cast("trunc", "i8"))
         total = lanes.sum(sum(levels[1:], levels[0]))

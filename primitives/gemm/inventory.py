@@ -86,13 +86,13 @@ def _problems(target: Target, row: Capability) -> Iterator[tuple[Problem, str]]:
 
 
 def _block_problems(target: Target, row: Capability) -> Iterator[Problem]:
-    """Staged tiles are alike for every format, so one has all the shapes. Other tiles are a panel wide."""
+    """Staged tiles are alike for every format, so one has all the shapes. Others are a panel or two wide."""
     formats = [x for x in BLOCK_FORMATS.values() if x.together == 1 and type_in_blocks(x) == row.weights]
     for format, compute in product(formats, (None, *COMPUTES)):
         if compute and not format.has_integers:
             continue
         panels = block_panels(target, format, compute)
-        widths = range(panels.width + 1, 2 * panels.width + 1, target.tuning.lmul * target.isa.lanes)
+        widths = range(2 * panels.width + 1, 4 * panels.width + 1, target.tuning.lmul * target.isa.lanes)
         shapes = (
             _shapes(target) if format == formats[0] and not compute else product((1, 2, LARGE), [1], widths)
         )

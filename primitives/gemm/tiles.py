@@ -177,21 +177,24 @@ def _with_src(problem: Problem, target: Target, in_place: Tiling) -> Iterator[Ti
 
 
 def _part_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Tiling]:
-    """Tiles that read a block format in place. Each is one panel wide, and its tail has the same LMUL."""
+    """Tiles that read a block format in place. A tail has the same LMUL, and reads its panel's padding."""
     assert isinstance(layout, Panels)
     isa, tuning, operand = target.isa, target.tuning, problem.compute or "float32"
     product = (BlockSums if problem.compute else Dequantized)(operand, layout.format, operand)
     lanes = tuning.lmul * isa.lanes
-    vectors = layout.width // lanes
-    tallest = product.most_rows(isa, vectors, tuning.lmul)
-    if problem.mb > tallest and not problem.compute:
-        return  # decoding floats in registers pays only if it is done once
-    shape = TileShape(min(problem.mb, tallest), vectors, tuning.lmul, vectors, tuning.unroll, product)
-    rest = problem.oc % layout.width
+    vectors = panel = layout.width // lanes
+    if not problem.compute:
+        if problem.mb > product.most_rows(isa, vectors, tuning.lmul):
+            return  # decoding floats in registers pays only if it is done once
+        if problem.mb == tuning.lmul == 1 and product.most_rows(isa, 2 * vectors, tuning.lmul):
+            vectors *= 2  # so that no multiply-add waits for the last
+    rows, width = min(problem.mb, product.most_rows(isa, vectors, tuning.lmul)), vectors * lanes
+    shape = TileShape(rows, vectors, tuning.lmul, panel, tuning.unroll, product)
+    rest = problem.oc % width
     tail = replace(shape, vectors=ceil_div(rest, lanes), ragged=True) if rest else None
     # Where a ragged end is free, one kernel serves both cases.
     tile = replace(shape, ragged=isa.backend.free_tails and vectors == 1)
-    tiling = Tiling(layout, operand, tile, tail, layout.width, pace=int(tuning.prefetch))
+    tiling = Tiling(layout, operand, tile, tail, width, pace=int(tuning.prefetch and vectors == panel))
     if problem.compute:
         yield replace(tiling, round_src=RoundSrc(problem.src, product.format.part))
     else:

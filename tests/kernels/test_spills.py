@@ -108,14 +108,14 @@ def test_planned_kernels():
 
 @pytest.mark.parametrize("name", ["spacemit-x60", "xuantie-c920v2"])
 def test_tiles_of_block_formats(name):
-    """One sum may wait on the stack while a part's scales are applied, but nothing moves in each step."""
+    """A sum or a few scales may wait on the stack during a part, but nothing moves in each step."""
     target, spilling = TARGETS[name], []
     formats = [kind.format for kind in gguf.TYPES.values()]
     formats += [BLOCK_FORMATS[x] for x in ("int4-g16-float32-int8", "int8-g32-float32-float32")]
     for format, (compute, mb) in itertools.product(formats, [(None, 2), ("int8", 1), ("int8", 8)]):
         problem = Problem(mb, 256, 256, layouts=(block_panels(target, format, compute),), compute=compute)
         tiling = next(tilings(problem, target, "packed", compute or "float32"))
-        if len(spills(compiler.assembly(tiling.kernel(tiling.tile.rows, tail=False), target.isa))) > 4:
+        if len(spills(compiler.assembly(tiling.kernel(tiling.tile.rows, tail=False), target.isa))) > 8:
             spilling.append((format.name, compute, mb))
     assert not spilling
 
