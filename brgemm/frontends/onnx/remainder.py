@@ -1,6 +1,7 @@
 """Runs the cuts in ONNX Runtime, on one pool of threads and one arena however many there are.
 
-A session always has its own, so a light cut gets a session with neither, and the heavy ones share a session.
+A session always has its own. So the heavy cuts share a session, and the light ones get sessions with neither:
+one each for the longest few, and one for all the others.
 """
 
 import functools
@@ -30,6 +31,7 @@ from brgemm.frontends.onnx.steps import Step
 from brgemm.runtime import cpus
 
 RUN_OPTIONS = f"{INTERNAL}run_options"  # the value that a cut reads first
+MOST_ALONE = 8  # light cuts. A session takes 0.6 MB, but joining one doubles the cost of a short run
 # Parts of the names of the operators that do much work for each element.
 HEAVY = (*PRODUCTS, "Pool", "Resize", "Sample", "Norm", "FT", "LRN", "RoiAlign", "TopK", "Tree", "SVM")
 
@@ -42,13 +44,13 @@ class Remainder:
         self._options = given and options.copy(given, threads=1)
 
     def steps(self, cuts: Sequence[Cut]) -> dict[Cut, Step]:
-        heavy = [cut for cut in cuts if self._threads > 1 and any(map(self._is_heavy, cut.nodes))]
-        sharing = [cut for cut in heavy if branches.can_join(self._graph, cut)]
-        if len(sharing) > 1:
-            steps = self._shared(sharing)
-        else:
-            longest = sorted(heavy, key=lambda cut: len(cut.nodes))[-1:]
-            steps = {cut: self._alone(cut, self._threads) for cut in longest}
+        longest_first = sorted(cuts, key=lambda cut: -len(cut.nodes))
+        heavy = [cut for cut in longest_first if self._threads > 1 and any(map(self._is_heavy, cut.nodes))]
+        pooled = self._joinable(heavy) or heavy[:1]
+        light = [cut for cut in longest_first if cut not in pooled]
+        steps = self._together(pooled, self._threads) | self._together(
+            self._joinable(light[MOST_ALONE:]), threads=1
+        )
         return {cut: steps.get(cut) or self._alone(cut, threads=1) for cut in cuts}
 
     def constants(self, names: Sequence[str]) -> dict[str, Any]:
@@ -70,12 +72,17 @@ class Remainder:
             model.graph.output.add(name=name)
         return _step(cut, self._open(model, large, threads), Ports(cut.reads, cut.writes))
 
-    def _shared(self, cuts: Sequence[Cut]) -> dict[Cut, Step]:
+    def _joinable(self, cuts: Sequence[Cut]) -> list[Cut]:
+        return [cut for cut in cuts if branches.can_join(self._graph, cut)]
+
+    def _together(self, cuts: Sequence[Cut], threads: int) -> dict[Cut, Step]:
+        if len(cuts) < 2:
+            return {cut: self._alone(cut, threads) for cut in cuts}
         bodies = {cut: onnx.GraphProto(name=cut.nodes[0].name) for cut in cuts}
         large = {name for cut, body in bodies.items() for name in self._fill(body, cut)}
         model, (tree, ports) = self._graph.model.emptied(), branches.join(self._graph, bodies)
         model.graph.MergeFrom(tree)
-        session = self._open(model, large, self._threads)
+        session = self._open(model, large, threads)
         return {cut: _step(cut, session, ports[cut]) for cut in cuts}
 
     def _fill(self, body: onnx.GraphProto, cut: Cut) -> set[str]:

@@ -11,6 +11,7 @@ from brgemm import ExecutionError, InvalidArgumentError
 from brgemm.frontends.onnx import glue
 from brgemm.frontends.onnx.model import NUMERIC
 from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.remainder import MOST_ALONE
 
 pytestmark = needs_kernels
 
@@ -27,9 +28,10 @@ HEAVY = "h{i} = MatMul(p{i}, stack) v{j} = ReduceSum<axes=[0], keepdims=0>(h{i})
 @pytest.mark.parametrize(
     ("between", "pools"), [("v{j} = LogSoftmax(p{i})", 0), (HEAVY, 1)], ids=["light", "heavy"]
 )
-def test_there_is_one_pool_at_most(between, pools):
+def test_there_is_one_pool_at_most(between, pools, remainder):
     model, feed = alternating(between, 12, opset=12), {"x": floats(3, 8)}
     compare(model, threads=4)
+    assert len(remainder) == (1 if pools else MOST_ALONE + 1)
     before = set(os.listdir("/proc/self/task"))
     session = OnnxSession(model, threads=4)
     session.run(None, feed)
