@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,8 @@ def kernel(context: Context, dtype: np.dtype[Any]) -> Callable[..., Array]:
         q: Array, k: Array, v: Array, mask: Array | None, scale: float | None, causal: bool = False
     ) -> Array:
         out = None
-        if (
-            q.ndim == 4
-        ):  # with the tokens outside the heads, the Transpose and the Reshape after it copy nothing
+        # With the tokens outside the heads, the Transpose and the Reshape that follow copy nothing.
+        if q.ndim == 4:
             batch, heads, queries, _ = q.shape
             out = np.empty((batch, queries, heads, v.shape[-1]), dtype).swapaxes(1, 2)
         return attention(q, k, v, mask, causal=causal, scale=scale, out=out, threads=threads, target=target)
@@ -56,9 +56,8 @@ def _hides(graph: Graph, name: str) -> bool:
 
 
 def _scaled(x: Expression, name: str) -> Expression:
-    return AnyOf(
-        ("Mul", x, Named(f"{name} times", _is_factor)), ("Div", x, Named(f"{name} over", _is_factor)), x
-    )
+    times, over = (Named(f"{name} {word}", _is_factor) for word in ("times", "over"))
+    return AnyOf(("Mul", x, times), ("Div", x, over), x)
 
 
 def _masked(x: Expression, name: str) -> Expression:
@@ -82,6 +81,8 @@ def spelt_out(context: Context, last: Node) -> list[Step]:
     graph = context.graph
     if not (match := match_at(graph, SPELLING, last)):
         return []
+    if graph.static.issuperset(match.values[name] for name in "kv"):
+        return []  # they are two layers, whose weights can be packed
     product, softmax = match.node("MatMul", FUSED), match.node("Softmax")
     if any(product.attribute(name) for name in ("transA", "transBatchA", "transBatchB")):
         return []
@@ -90,17 +91,23 @@ def spelt_out(context: Context, last: Node) -> list[Step]:
     if axis not in ((-1, rank - 1) if rank else (-1, 2, 3)):
         return []
     dtype = rows.float_type(graph, match.values["q"])
-    reads, writes = tuple(match.values.values()), last.writes
+    reads, writes, roles = tuple(match.values.values()), last.writes, tuple(match.values)
+    count = partial(_count, roles.index("q"), roles.index("v"))
     run = _Spelt(
-        roles=tuple(match.values),
+        roles=roles,
         attend=kernel(context, dtype),
-        stock=remainder.on_demand(graph, match.nodes, reads, writes),
+        stock=remainder.on_demand(context, match.nodes, reads, writes, count),
         alpha=product.attribute("alpha", 1.0),
         transposed=not product.attribute("transB"),
         axis=axis,
     )
     nodes = [product, *(node for node in match.nodes if node is not product)]
-    return [Step(nodes, reads, writes, run, f"spelt out, attention, {dtype}", count=run.count)]
+    return [Step(nodes, reads, writes, run, f"spelt out, attention, {dtype}", count=count)]
+
+
+def _count(q_place: int, v_place: int, result: Array, *operands: Array) -> float:
+    keys = operands[v_place].shape[-2:][0]
+    return float(keys * (operands[q_place].size + result.size))
 
 
 class _Spelt:
@@ -134,7 +141,7 @@ class _Spelt:
 
     def __call__(self, *operands: Array) -> Array:
         q, k, v = operands[self._q], operands[self._k], operands[self._v]
-        scale, mask = self._scale(operands), self._mask(operands) if self._masks else None
+        scale, mask = self._scale(operands), self._mask(operands)
         ranks = q.ndim, k.ndim, v.ndim
         # `attention` would share out fewer heads of k among q's, where MatMul refuses them.
         heads = {x.shape[-3] for x in (q, k, v) if x.ndim > 2} - {1}
@@ -164,7 +171,3 @@ class _Spelt:
             kept = np.zeros_like(filler) if total is None else total
             total = np.where(mask, kept, filler) if kind == "seen" else np.where(mask, filler, kept)
         return total
-
-    def count(self, result: Array, *operands: Array) -> float:
-        q, v = operands[self._q], operands[self._v]
-        return int(v.shape[-2:][0]) * (q.size + result.size)

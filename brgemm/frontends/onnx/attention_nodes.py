@@ -12,15 +12,19 @@ from brgemm.frontends.onnx.node import INTERNAL, Node
 from brgemm.frontends.onnx.steps import Context, Step
 
 ANY = object()  # an attribute that may have any value
+SHORT_MASKS_FROM = 24  # the opset. Since then, a mask hides the keys past its end
 
 
 def _check(
     context: Context, node: Node, attributes: Mapping[str, Any], inputs: int, outputs: int
 ) -> np.dtype[Any]:
-    """The type to compute in, if the node has only these attributes' values, and so many operands."""
+    """The type to compute in, if the node uses no more than its first `inputs` and `outputs`.
+
+    `attributes` has the values that each may take. Any other attribute must be 0.
+    """
     graph = context.graph
     for name in (attribute.name for attribute in node.proto.attribute):
-        if (allowed := attributes.get(name, 0)) is not ANY and node.attribute(name) != allowed:
+        if (allowed := attributes.get(name, (0,))) is not ANY and node.attribute(name) not in allowed:
             raise UnsupportedError(f"there is no kernel for its {name}")
     if extra := next(filter(None, node.inputs[inputs:]), None):
         raise UnsupportedError(f"there is no kernel for its input {extra!r}")
@@ -36,16 +40,15 @@ def _check(
 def _step(
     node: Node, dtype: np.dtype[Any], reads: Sequence[str], run: Callable[..., Sequence[Array]]
 ) -> Step:
-    """`run` gives the result, and then all the keys and values. The step gives those that the node does."""
-    names = [node.output(index) or f"{INTERNAL}{node.writes[0]}/{index}" for index in range(3)]
+    """`run` gives the result, and then all the keys and all the values, whether or not the node does."""
+    writes = tuple(node.output(index) or f"{INTERNAL}{node.writes[0]}/{index}" for index in range(3))
+    return Step([node], tuple(reads), writes, run, f"{node.proto.op_type}, attention, {dtype}", count=_count)
 
-    def count(results: Sequence[Array], *_: Any) -> float:
-        result, keys, values = results
-        return float(result.size * keys.shape[2] * (1 + keys.shape[3] / max(values.shape[3], 1)))
 
-    return Step(
-        [node], tuple(reads), tuple(names), run, f"{node.proto.op_type}, attention, {dtype}", count=count
-    )
+def _count(results: Sequence[Array], *_: Any) -> float:
+    result, keys, values = results
+    rows_of_scores = result.size / max(values.shape[3], 1)
+    return float(rows_of_scores * keys.shape[2] * (keys.shape[3] + values.shape[3]))
 
 
 def _split(x: Array, heads: int) -> Array:
@@ -93,11 +96,8 @@ def standard(context: Context, node: Node) -> list[Step]:
     dtype = _check(context, node, dict.fromkeys(free + windows, ANY), inputs=7, outputs=3)
     if (mask_type := context.graph.dtype(node.input(3))) is not None and mask_type.kind not in "bf":
         raise UnsupportedError(f"its mask is {mask_type}")
-    kernel, scale, causal = (
-        attention.kernel(context, dtype),
-        node.attribute("scale"),
-        node.attribute("is_causal"),
-    )
+    kernel, lengthens_mask = attention.kernel(context, dtype), context.graph.opset >= SHORT_MASKS_FROM
+    scale, causal = node.attribute("scale"), node.attribute("is_causal")
     heads, kv_heads = node.attribute("q_num_heads"), node.attribute("kv_num_heads")
     before, after = (node.attribute(name, -1) for name in windows)
 
@@ -107,7 +107,7 @@ def standard(context: Context, node: Node) -> list[Step]:
         k, v = _after(past_k, _split(k, kv_heads)), _after(past_v, _split(v, kv_heads))
         queries, keys = q.shape[-2], np.arange(k.shape[2])
         past = 0 if past_k is None else past_k.shape[2]
-        if mask is not None and (missing := len(keys) - mask.shape[-1]) > 0:
+        if lengthens_mask and np.ndim(mask) and (missing := len(keys) - mask.shape[-1]) > 0:
             filler = False if mask.dtype == bool else -np.inf
             mask = np.pad(mask, [*[(0, 0)] * (mask.ndim - 1), (0, missing)], constant_values=filler)
         if lengths is not None:
@@ -129,15 +129,8 @@ def _multi_head(
     """What ONNX Runtime's Attention and MultiHeadAttention both do, once they have q, k and v."""
     if mask and len(context.graph.shape(mask)) > 3:
         raise UnsupportedError("its mask has four axes")
-    kernel, heads, scale = (
-        attention.kernel(context, dtype),
-        node.attribute("num_heads"),
-        node.attribute("scale") or None,
-    )
-    causal, filler = (
-        node.attribute("unidirectional"),
-        dtype.type(node.attribute("mask_filter_value", -10000.0)),
-    )
+    kernel, filler = attention.kernel(context, dtype), dtype.type(node.attribute("mask_filter_value", -10000))
+    heads, scale, causal = map(node.attribute, ("num_heads", "scale", "unidirectional"))
 
     def run(
         q: Array, k: Array, v: Array, padding: Any, added: Any, past_k: Any = None, past_v: Any = None
@@ -147,7 +140,8 @@ def _multi_head(
             hidden = np.where(_seen(padding, batch=len(q), keys=k.shape[2]), dtype.type(0), filler)
             added = hidden if added is None else hidden + added
         past = 0 if past_k is None else past_k.shape[2]
-        y = _attend(kernel, _split(q, heads), k, v, added, scale, past if causal and q.shape[1] > 1 else None)
+        is_causal = causal and q.shape[1] > 1
+        y = _attend(kernel, _split(q, heads), k, v, added, scale or None, past if is_causal else None)
         return _join(y), k, v
 
     return run
@@ -190,51 +184,51 @@ def with_projection(context: Context, node: Node) -> list[Step]:
     if past:
         raise UnsupportedError("it has past keys and values")
     attend, found = _multi_head(context, node, dtype, mask), weights.read(graph, name, transposed=True)
-    layer = layers.for_floats(
-        context, found, dtype, bias=weights.required(graph, bias, "its bias is") if bias else None
-    )
+    constant_bias = weights.required(graph, bias, "its bias is") if bias else None
+    project = layers.with_sides(layers.for_floats(context, found, dtype, bias=constant_bias), found.oc)
     width, depth = node.attribute("qkv_hidden_sizes", [found.oc // 3])[0], found.ic
 
     def run(qkv: Array, *masks: Array | None) -> Sequence[Array]:
         return attend(qkv[..., :width], qkv[..., width : 2 * width], qkv[..., 2 * width :], *masks)
 
-    qkv = f"{INTERNAL}{node.writes[0]}/qkv"
-    what = f"Attention, {layers.describe(context, found)}"
-    projection = Step(
-        [node], (src,), (qkv,), layers.with_sides(layer, found.oc), what, count=lambda y, _: y.size * depth
-    )
+    qkv, what = f"{INTERNAL}{node.writes[0]}/qkv", f"Attention, {layers.describe(context, found)}"
+    projection = Step([node], (src,), (qkv,), project, what, count=lambda y, _: y.size * depth)
     return [projection, _step(node, dtype, (qkv, mask, added), run)]
+
+
+GROUPED = {
+    **dict.fromkeys(("num_heads", "kv_num_heads", "scale", "do_rotary", "rotary_interleaved"), ANY),
+    **dict.fromkeys(("local_window_size", "qk_norm_epsilon"), ANY),
+    **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
+    "causal": (1,),
+    "smooth_softmax": (-1, 0),
+}
 
 
 def grouped(context: Context, node: Node) -> list[Step]:
     """GroupQueryAttention. ONNX Runtime gets the runs with padding, or with room to spare in the cache."""
-    free = ("num_heads", "kv_num_heads", "scale", "do_rotary", "rotary_interleaved", "local_window_size")
-    usual = {"causal": 1, "smooth_softmax": -1, "k_quant_type": "NONE", "v_quant_type": "NONE"}
-    if not node.attribute("smooth_softmax"):
-        usual["smooth_softmax"] = 0
-    dtype = _check(
-        context, node, {**dict.fromkeys((*free, "qk_norm_epsilon"), ANY), **usual}, inputs=9, outputs=3
-    )
-    heads, kv_heads, scale, rotates, interleaved, window = map(node.attribute, free)
-    reads, kernel = [node.input(index) for index in range(9)], attention.kernel(context, dtype)
-    stock = remainder.on_demand(context.graph, [node], reads, node.writes[:3])
-    if len(node.writes) < 3:
+    dtype = _check(context, node, GROUPED, inputs=9, outputs=3)
+    if not (node.output(1) and node.output(2)):
         raise UnsupportedError("it does not give its keys and values")
+    heads, kv_heads, scale = map(node.attribute, ("num_heads", "kv_num_heads", "scale"))
+    rotates, interleaved = node.attribute("do_rotary"), node.attribute("rotary_interleaved")
+    window = node.attribute("local_window_size", -1)
+    reads, kernel = [node.input(index) for index in range(9)], attention.kernel(context, dtype)
+    stock = remainder.on_demand(context, [node], reads, node.writes[:3], _count)
 
     def run(*operands: Any) -> Any:
         q, k, v, past_k, past_v, last_positions, total, cos, sin = operands
         past, tokens = 0 if past_k is None else past_k.shape[2], q.shape[1]
         is_plain = total.item() == past + tokens and (last_positions == past + tokens - 1).all()
         # Versions differ by one in the length of a window, so it must not matter.
-        if not is_plain or 0 <= (-1 if window is None else window) < past + tokens:
+        if not is_plain or 0 <= window < past + tokens:
             return stock(*operands)
         if k is None:
             q, k, v = np.split(_split(q, heads + 2 * kv_heads), [heads, heads + kv_heads], axis=1)
         q, k, v = _split(q, heads), _split(k, kv_heads), _split(v, kv_heads)
         if rotates:
-            q, k = (
-                _rotated(x, cos[past : past + tokens], sin[past : past + tokens], interleaved) for x in (q, k)
-            )
+            angles = cos[past : past + tokens], sin[past : past + tokens]
+            q, k = _rotated(q, *angles, interleaved), _rotated(k, *angles, interleaved)
         k, v = _after(past_k, k), _after(past_v, v)
         return _join(_attend(kernel, q, k, v, None, scale or None, past)), k, v
 

@@ -1,7 +1,9 @@
 """Convolutions in one or two dimensions, with constant weights.
 
-Conv or FusedConv   [BatchNormalization]  [Add a bias]  [activation]  [Add]
-ConvTranspose       [BatchNormalization]  [Add a bias]  [activation]
+What can follow one into its step:
+
+    Conv or FusedConv   [BatchNormalization]  [Add a bias]  [activation]  [Add]
+    ConvTranspose       [BatchNormalization]  [Add a bias]  [activation]
 """
 
 import math
@@ -14,6 +16,7 @@ import numpy as np
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx import activations, layers, rows, weights
+from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.node import Node
 from brgemm.frontends.onnx.steps import Chain, Context, Step
 from brgemm.integers import ceil_div
@@ -28,51 +31,57 @@ class _Filters(NamedTuple):
     bias: Array
 
 
-def _filters(chain: Chain, *, transposed: bool = False, may_fold: bool = True) -> _Filters:
-    """With the batch norm and the bias that follow folded in."""
-    graph, node = chain.graph, chain.nodes[0]
-    values, key = weights.required(graph, node.input(1), "its weights are"), [node.input(1)]
+def _filters(graph: Graph, node: Node) -> _Filters:
+    values = weights.required(graph, node.input(1), "its weights are")
     if values.ndim not in (3, 4):
         raise UnsupportedError(f"it is {values.ndim - 2}-D")
-    values = values.swapaxes(0, 1) if transposed else values
-    oc, given = (
-        len(values),
-        node.input(2) and weights.required(graph, node.input(2), "its bias is").astype(np.float32),
-    )
-    bias = given if isinstance(given, np.ndarray) else np.zeros(oc, np.float32)
-    if bias.shape != (oc,):
+    if node.op == "ConvTranspose":
+        values = values.swapaxes(0, 1)
+    bias = weights.required(graph, node.input(2), "its bias is") if node.input(2) else np.zeros(len(values))
+    if bias.shape != (len(values),):
         raise UnsupportedError(f"its bias has the shape {bias.shape}")
-    if not may_fold:
-        return _Filters((*key, transposed), values, bias)
+    return _Filters(node.input(1), values, bias.astype(np.float32))
 
-    norm = chain.next("BatchNormalization")
-    if norm and len(norm.writes) == 1 and not norm.attribute("training_mode") and values.dtype == np.float32:
-        statistics = [
-            x for name in norm.inputs[1:] if (x := graph.constant(name)) is not None and x.shape == (oc,)
-        ]
-        if len(statistics) == 4:
-            weight, shift, mean, variance = (x.astype(np.float32) for x in statistics)
-            gain = weight / np.sqrt(variance + np.float32(norm.attribute("epsilon", 1e-5)))
-            scaled = values * gain.reshape(oc, *[1] * (values.ndim - 1))
-            if np.isfinite(scaled).all():
-                values, bias = scaled, (bias - mean) * gain + shift
-                key.append(norm.writes[0])
-                chain.absorb("batch norm", norm)
-    if add := chain.next("Add"):
-        term = graph.constant(add.other_input(chain.result))
-        if term is not None and layers.fits(term.shape, (1, oc, *[1] * (values.ndim - 2))):
-            bias = bias + term.ravel()
-            chain.absorb("bias", add)
-    return _Filters((*key, transposed), values, bias)
+
+def _with_batch_norm(chain: Chain, filters: _Filters) -> _Filters:
+    """Folds in the one that follows, if that loses nothing."""
+    norm, (key, values, bias) = chain.next("BatchNormalization"), filters
+    if not norm or len(norm.writes) != 1 or norm.attribute("training_mode") or values.dtype != np.float32:
+        return filters
+    given = [chain.graph.constant(name) for name in norm.inputs[1:]]
+    statistics = [x.astype(np.float32) for x in given if x is not None and x.shape == bias.shape]
+    if len(statistics) != len(given):
+        return filters
+    weight, shift, mean, variance = statistics
+    gain = weight / np.sqrt(variance + np.float32(norm.attribute("epsilon", 1e-5)))
+    folded = _Filters((key, norm.writes[0]), (values.T * gain).T, (bias - mean) * gain + shift)
+    if not (np.isfinite(folded.values).all() and np.isfinite(folded.bias).all()):
+        return filters
+    chain.absorb("batch norm", norm)
+    return folded
+
+
+def _with_bias(chain: Chain, filters: _Filters) -> _Filters:
+    """Folds in the Add that follows, if its other operand is a constant for each channel."""
+    if not (add := chain.next("Add")):
+        return filters
+    term, (oc, _, *window) = chain.graph.constant(add.other_input(chain.result)), filters.values.shape
+    if term is None or not layers.fits(term.shape, (1, oc, *[1] * len(window))):
+        return filters
+    chain.absorb("bias", add)
+    return filters._replace(bias=filters.bias + term.ravel())
+
+
+def _reach(window: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """The inputs that a window spans."""
+    return [(size - 1) * step + 1 for size, step in zip(window, dilation, strict=True)]
 
 
 def _packed(context: Context, filters: _Filters, dtype: np.dtype[Any], **options: Any) -> Convolution:
     _, group_ic, *window = filters.values.shape
-    reach = [(size - 1) * step + 1 for size, step in zip(window, options["dilation"], strict=True)]
-    trial = np.empty((1, group_ic * options.get("groups", 1), *reach), dtype)
-    return layers.shared(
-        context, filters.key, partial(Convolution, filters.values), trial, bias=filters.bias, **options
-    )
+    trial = np.empty((1, group_ic * options.get("groups", 1), *_reach(window, options["dilation"])), dtype)
+    make = partial(Convolution, filters.values)
+    return layers.shared(context, filters.key, make, trial, bias=filters.bias, **options)
 
 
 def _describe(values: Array, groups: int = 1) -> str:
@@ -101,12 +110,11 @@ def convolution(context: Context, node: Node) -> list[Step]:
     graph, chain, groups = context.graph, Chain(context, node), node.attribute("group", 1)
     if groups > 1 and graph.shape(node.input(1))[1:2] == (1,):
         raise UnsupportedError("it is depthwise")
-    dtype, activation, residual = (
-        rows.float_type(graph, node.input(0)),
-        activations.inside(node),
-        node.input(3),
-    )
-    filters = _filters(chain, may_fold=not (activation or residual))
+    dtype, filters = rows.float_type(graph, node.input(0)), _filters(graph, node)
+    activation, residual = activations.inside(node), node.input(3)
+    if not (activation or residual):
+        filters = _with_bias(chain, _with_batch_norm(chain, filters))
+        activation = chain.absorb_activation()
     window = filters.values.shape[2:]
     stride, dilation = (tuple(node.attribute(name, [1] * len(window))) for name in ("strides", "dilations"))
     if not len(window) == len(stride) == len(dilation):
@@ -114,15 +122,15 @@ def convolution(context: Context, node: Node) -> list[Step]:
 
     padding, pad_for = _stated_padding(node, len(window)), None
     if (mode := node.attribute("auto_pad", "")).startswith("SAME"):
-        reach = [(size - 1) * step + 1 for size, step in zip(window, dilation, strict=True)]
-        pad_for = partial(_same_padding, reach=reach, stride=stride, upper=mode == "SAME_UPPER")
-        # With a stride, the padding depends on the size.
-        padding, pad_for = (pad_for(window), None) if max(stride) == 1 else (((0, 0),) * len(window), pad_for)
+        pad_for = partial(
+            _same_padding, reach=_reach(window, dilation), stride=stride, upper=mode == "SAME_UPPER"
+        )
+        padding = ((0, 0),) * len(window)
+        if max(stride) == 1:  # so it does not depend on the size
+            padding, pad_for = pad_for(window), None
 
     # FusedConv adds its residual before the activation, and a Convolution after it.
     activate = rows.kernel(context, activation, dtype) if activation and residual else None
-    if not residual:
-        activation = activation or chain.absorb_activation()
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     conv = _packed(context, filters, dtype, activation=None if residual else activation, **options)
     what, depth = _describe(filters.values, groups), math.prod(filters.values.shape[1:])
@@ -154,7 +162,8 @@ def transposed(context: Context, node: Node) -> list[Step]:
     plain = node.attribute("group", 1) == 1 and set(node.attribute("dilations", [1])) == {1}
     if not plain or node.attribute("output_shape") or node.attribute("auto_pad", "").startswith("SAME"):
         raise UnsupportedError("it is transposed, with groups, dilation or padding that follows from a shape")
-    dtype, filters = rows.float_type(graph, node.input(0)), _filters(chain, transposed=True)
+    dtype = rows.float_type(graph, node.input(0))
+    filters = _with_bias(chain, _with_batch_norm(chain, _filters(graph, node)))
     _, ic, *window = filters.values.shape
     rank = len(window)
     stride, extra = node.attribute("strides", [1] * rank), node.attribute("output_padding", [0] * rank)
@@ -165,23 +174,17 @@ def transposed(context: Context, node: Node) -> list[Step]:
     taps = [ceil_div(span, step) for span, step in zip(reach, stride, strict=True)]
 
     by_phase = _Filters(
-        (filters.key, *stride, *taps),
-        _phases(filters.values, stride, taps),
-        filters.bias.repeat(math.prod(stride)),
+        key=(filters.key, *stride, *taps),
+        values=_phases(filters.values, stride, taps),
+        bias=filters.bias.repeat(math.prod(stride)),
     )
-    full = tuple((count - 1, count - 1) for count in taps)
-    conv = _packed(
-        context, by_phase, dtype, padding=full, dilation=(1,) * rank, activation=chain.absorb_activation()
-    )
+    full, activation = tuple((count - 1, count - 1) for count in taps), chain.absorb_activation()
+    conv = _packed(context, by_phase, dtype, padding=full, dilation=(1,) * rank, activation=activation)
 
     def run(src: Array) -> Array:
-        y = _interleaved(conv(np.ascontiguousarray(src)), stride)
-        ends = [
-            (size - 1) * step + span for size, step, span in zip(src.shape[2:], stride, reach, strict=True)
-        ]
-        kept = [
-            slice(before, max(end - after, 0)) for end, (before, after) in zip(ends, padding, strict=True)
-        ]
+        y, kept = _interleaved(conv(np.ascontiguousarray(src)), stride), []
+        for size, step, span, (before, after) in zip(src.shape[2:], stride, reach, padding, strict=True):
+            kept.append(slice(before, max((size - 1) * step + span - after, 0)))
         return np.ascontiguousarray(y[:, :, *kept])
 
     depth = ic * math.prod(window) / math.prod(stride)

@@ -2,28 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import helper
 
 from brgemm.frontends.onnx import inference
 from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.node import INTERNAL, Node
 from brgemm.frontends.onnx.partition import Cut
+from brgemm.frontends.onnx.steps import Tally
 
 Shape: TypeAlias = list[int]
 Formula: TypeAlias = Callable[[Shape, Shape], float]  # of the shapes of a node's first two inputs
 # Parts of the names of the operators that multiply and add.
 PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN", "MoE")
-
-
-@dataclass
-class Tally:
-    taken: float = 0
-    left: float = 0
-    complete: bool = True  # every product that is left has a formula
 
 
 def is_product(node: Node) -> bool:
@@ -55,18 +48,17 @@ FORMULAS: dict[str, Callable[[Node], Formula]] = {
 
 def add_meters(graph: Graph, cut: Cut, tally: Tally) -> Callable[..., float] | None:
     """Make a cut give the shapes of its products' inputs too. Gives a count from the cut's results."""
-    products = [node for node in cut.nodes if is_product(node) or graph.bodies(node)]
-    formulas = {
-        node: FORMULAS[node.proto.op_type](node) for node in products if node.proto.op_type in FORMULAS
-    }
-    tally.complete &= all(
-        node in formulas or not (is_product(node) or products_within(graph, node)) for node in products
-    )
+    formulas = {}
+    for node in cut.nodes:
+        if node.proto.op_type in FORMULAS:
+            formulas[node] = FORMULAS[node.proto.op_type](node)
+        elif is_product(node) or products_within(graph, node):
+            tally.complete = False
     first = len(cut.writes)
     for node in formulas:
         for index in range(2):
             shape = f"{INTERNAL}{node.writes[0]}/shape/{index}"
-            graph.types[shape] = inference.Type(dtype=helper.tensor_dtype_to_np_dtype(TensorProto.INT64))
+            graph.types[shape] = inference.Type(dtype=np.dtype(np.int64))
             cut.nodes.append(Node(helper.make_node("Shape", [node.input(index)], [shape])))
             cut.writes += (shape,)
     counts = list(formulas.values())

@@ -9,6 +9,7 @@
 Identity nodes, and Casts that change nothing, may stand anywhere.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -51,13 +52,20 @@ def is_scalar(graph: Graph, name: str) -> bool:
 
 def match_at(graph: Graph, expression: Expression, last: Node) -> Match | None:
     """The preferred match that ends with this node, and whose inner values nothing else needs."""
-    if len(last.writes) != 1 or graph.does_nothing(last):
+    if last.op not in _last_operators(expression) or len(last.writes) != 1:
         return None
     for match in _matches(graph, expression, last.writes[0], Match()):
         inner = (name for node in match.nodes[:-1] for name in node.writes)
         if all(graph.private(name, match.nodes) for name in inner):
             return match
     return None
+
+
+@functools.cache
+def _last_operators(expression: Any) -> frozenset[str]:
+    if isinstance(expression, tuple):
+        return frozenset(expression[:1])
+    return frozenset().union(*map(_last_operators, expression.choices))
 
 
 def _matches(graph: Graph, expression: Expression, name: str, so_far: Match) -> Iterator[Match]:

@@ -1,9 +1,11 @@
 """Products of 8-bit src and 8-bit weights, whose sums are exact.
 
-dynamic   [DynamicQuantizeLinear]  MatMulInteger  [Cast to float  [Mul]  [Add]]
-          DynamicQuantizeMatMul or MatMulIntegerToFloat, which are the same in one node
-static    DequantizeLinear of both operands, MatMul or Gemm  [activation]  [QuantizeLinear]
-          QLinearMatMul or QGemm, which are the same in one node
+They come in these forms:
+
+    dynamic   [DynamicQuantizeLinear]  MatMulInteger  [Cast to float  [Mul]  [Add]]
+              DynamicQuantizeMatMul or MatMulIntegerToFloat, which are the same in one node
+    static    DequantizeLinear of both operands, MatMul or Gemm  [activation]  [QuantizeLinear]
+              QLinearMatMul or QGemm, which are the same in one node
 """
 
 from collections.abc import Callable
@@ -176,11 +178,8 @@ def qlinear_matmul(context: Context, node: Node) -> list[Step]:
     if node.attribute("transA") or (bias is not None and bias.shape not in ((found.oc,), (1, found.oc))):
         raise UnsupportedError("its input is transposed, or its C is not a row")
     scales = src.scale * np.float32(node.attribute("alpha", 1.0)) * np.asarray(found.scales, np.float32)
-    return [
-        _static_step(
-            Chain(context, node), src, found, scales, result, bias=None if bias is None else bias.ravel()
-        )
-    ]
+    row = None if bias is None else bias.ravel()
+    return [_static_step(Chain(context, node), src, found, scales, result, bias=row)]
 
 
 def static_step(chain: Chain, src: Quantized, found: Weights, bias: Array | None, alpha: float) -> Step:
@@ -221,10 +220,8 @@ def _static_step(
     if result:
         scales, add = scales / result.scale, None if add is None else add / result.scale
         options |= {"out_dtype": result.dtype, "out_zero_point": result.zero_point}
-    layer = layers.for_bytes(
-        chain.context, found, src.dtype, scale=scales, src_zero_point=src.zero_point, **options
-    )
-    run = layers.with_sides(layer, found.oc)
+    options |= {"scale": scales, "src_zero_point": src.zero_point}
+    run = layers.with_sides(layers.for_bytes(chain.context, found, src.dtype, **options), found.oc)
     if result or add is not None:
         return chain.step(str(found), found.ic, (src.name,), lambda levels: run(levels, None, add))
     return chain.step(str(found), found.ic, (src.name, "", ""), run, Mul=1, Add=2)

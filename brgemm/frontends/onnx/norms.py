@@ -63,17 +63,10 @@ def one_node(context: Context, node: Node) -> list[Step]:
         raise UnsupportedError("its statistics are needed")
     wanted = [bool(node.output(index)) for index in range(3)]
 
-    def with_statistics(x: Array, weight: Array, bias: Array | None) -> list[Array]:
-        options: dict[str, Any] = {
-            "axis": tuple(range(axis % x.ndim, x.ndim)),
-            "dtype": np.float32,
-            "keepdims": True,
-        }
-        results = (
-            normalise(x, weight, bias),
-            x.mean(**options),
-            1 / np.sqrt(x.var(**options) + np.float32(epsilon)),
-        )
+    def with_statistics(x: Array, weight: Array, bias: Array | None) -> list[Any]:
+        axes = tuple(range(axis % x.ndim, x.ndim))
+        mean, variance = (moment(x, axes, np.float32, keepdims=True) for moment in (np.mean, np.var))
+        results = normalise(x, weight, bias), mean, 1 / np.sqrt(variance + np.float32(epsilon))
         return [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted]
 
     return [Step([node], reads, node.writes, with_statistics, what)]
@@ -119,9 +112,8 @@ def _normaliser(kernel: Rows, axis: int) -> Callable[[Array, Array | None, Array
             return kernel(np.ascontiguousarray(x), weight, bias)
         matrix = x.reshape(math.prod(x.shape[:axis]), math.prod(shape))
         if fit:
-            return kernel(matrix, *(row if row is None else row.ravel() for row in (weight, bias))).reshape(
-                x.shape
-            )
+            weight, bias = (None if row is None else row.ravel() for row in (weight, bias))
+            return kernel(matrix, weight, bias).reshape(x.shape)
         y = kernel(matrix).reshape(x.shape)  # the others broadcast
         y = y if weight is None else y * weight
         return y if bias is None else y + bias

@@ -36,8 +36,8 @@ def _earliest_times(graph: Graph, steps: Sequence[Step]) -> dict[Unit, int]:
     times: dict[Unit, int] = {}
     for unit in ancestors(graph.outputs, writer):
         time = max((times[writer[name]] for name in unit.reads if name in writer), default=0)
-        suits = not _in_session(time) or unit.cheap if isinstance(unit, Step) else _in_session(time)
-        times[unit] = time if suits else time + 1
+        may_join = isinstance(unit, Step) and unit.cheap
+        times[unit] = time if may_join or _in_session(time) == isinstance(unit, Node) else time + 1
     return times
 
 
@@ -85,15 +85,15 @@ def _postpone_cheap_steps(graph: Graph, times: dict[Unit, int]) -> defaultdict[s
     after_all = 2 * len(times) + 2
     read_at = defaultdict(set, {name: {after_all} for name in graph.outputs})
     for unit in reversed(times):
-        # A session would copy a table of embeddings twice while it loads.
-        if (
-            isinstance(unit, Step)
-            and unit.cheap
-            and not (unit.nodes[0].op == "Gather" and unit.reads[0] in graph.static)
-        ):
+        if isinstance(unit, Step) and unit.cheap and not _reads_a_table(graph, unit):
             first, *others = {time for name in unit.writes for time in read_at[name]}
             if _in_session(first) and not others:
                 times[unit] = first
         for name in unit.reads:
             read_at[name].add(times[unit])
     return read_at
+
+
+def _reads_a_table(graph: Graph, step: Step) -> bool:
+    """A session would hold a table of embeddings twice while it loads."""
+    return step.nodes[0].op == "Gather" and step.reads[0] in graph.static

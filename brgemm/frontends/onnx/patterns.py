@@ -85,11 +85,12 @@ def obstacle(graph: Graph) -> str:
 
 def find(graph: Graph, settings: Settings) -> Findings:
     nodes = [node for node in graph.nodes if graph.static.isdisjoint(node.writes)]
-    spellings = _spellings(graph, nodes)
+    computing = [node for node in nodes if graph.sizes.isdisjoint(node.writes)]
+    spellings = _spellings(graph, computing)
     fusable = {found.x: found for found in spellings.values() if graph.private(found.x, found.nodes)}
     context = Context(graph, settings, fusable)
     findings = Findings(context, [_glue(context, node) for node in nodes if _is_glue(graph, node)])
-    for node in reversed(nodes):  # so that the longest match comes first
+    for node in reversed(computing):  # so that the longest match comes first
         for pattern in ENDS:
             findings.attempt(pattern, node)
     for node in nodes:

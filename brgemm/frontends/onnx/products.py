@@ -1,6 +1,8 @@
 """Products of floats with constant weights, and whatever a layer can do after one.
 
-MatMul, Gemm or one of their like   [Add a bias]  [activation]  [Mul]  [Add]
+The pattern is:
+
+    MatMul, Gemm or one of their like   [Add a bias]  [activation]  [Mul]  [Add]
 """
 
 from collections.abc import Callable

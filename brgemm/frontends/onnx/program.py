@@ -9,10 +9,9 @@ import numpy as np
 
 from brgemm.errors import BrgemmError, ExecutionError, InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx import counting, partition, sizes
-from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.partition import Cut
 from brgemm.frontends.onnx.remainder import RUN_OPTIONS, Remainder
-from brgemm.frontends.onnx.steps import Step
+from brgemm.frontends.onnx.steps import Context, Step
 
 REMEMBERED = 64  # routes
 
@@ -29,32 +28,26 @@ class _Stop(NamedTuple):
     is_session: bool
     dead: tuple[str, ...] = ()  # the values that nothing needs after it
 
+    @classmethod
+    def of(cls, step: Step) -> "_Stop":
+        is_session = RUN_OPTIONS in step.reads
+        return cls(step.run, step.reads, step.writes, step.name, step.cheap, step.count, is_session)
+
 
 class Program:
     """Raises a BrgemmError if the graph cannot be cut round these steps."""
 
-    def __init__(self, graph: Graph, ours: Sequence[Step], remainder: Remainder) -> None:
+    def __init__(self, context: Context, ours: Sequence[Step], remainder: Remainder) -> None:
+        graph, self._tally = context.graph, context.tally
         order = partition.schedule(graph, ours)
         cuts = [unit for unit in order if isinstance(unit, Cut)]
         for name in (name for cut in cuts for name in cut.reads if name not in graph.inputs):
             if name not in graph.types or graph.types[name].portable is None:
                 raise UnsupportedError(f"the type of {name!r} cannot pass between ONNX Runtime sessions")
-        self.tally = counting.Tally()
-        counts = {cut: counting.add_meters(graph, cut, self.tally) for cut in cuts}
+        counts = {cut: counting.add_meters(graph, cut, self._tally) for cut in cuts}
         sessions = {cut: replace(step, count=counts[cut]) for cut, step in remainder.steps(cuts).items()}
         steps = sizes.remembered(graph, [sessions[unit] if isinstance(unit, Cut) else unit for unit in order])
-        self._stops = [
-            _Stop(
-                step.run,
-                step.reads,
-                step.writes,
-                step.name,
-                step.cheap,
-                step.count,
-                RUN_OPTIONS in step.reads,
-            )
-            for step in steps
-        ]
+        self._stops = [_Stop.of(step) for step in steps]
         self._routes: dict[tuple[str, ...], list[_Stop]] = {}
 
         wanted = [*graph.outputs, *(name for step in steps for name in step.reads)]
@@ -67,7 +60,7 @@ class Program:
 
     def run(self, names: tuple[str, ...], feeds: Mapping[str, Any], options: Any) -> list[Any]:
         values = {**self._constants, **feeds, RUN_OPTIONS: options}
-        value_of, tally = values.__getitem__, self.tally
+        value_of, tally = values.__getitem__, self._tally
         route = self._routes.get(names) or self._route(names)
         with np.errstate(all="ignore"):
             for run, reads, writes, node, is_glue, multiply_adds, is_session, dead in route:

@@ -27,7 +27,7 @@ from brgemm.frontends.onnx.graph import Graph, ancestors
 from brgemm.frontends.onnx.model import NUMERIC, Model
 from brgemm.frontends.onnx.node import INTERNAL, Node
 from brgemm.frontends.onnx.partition import Cut
-from brgemm.frontends.onnx.steps import Step
+from brgemm.frontends.onnx.steps import Context, Step
 from brgemm.runtime import cpus
 
 RUN_OPTIONS = f"{INTERNAL}run_options"  # the value that a cut reads first
@@ -132,9 +132,17 @@ def _step(cut: Cut, session: Any, ports: Ports) -> Step:
 
 
 def on_demand(
-    graph: Graph, nodes: Sequence[Node], reads: Sequence[str], writes: Sequence[str]
+    context: Context,
+    nodes: Sequence[Node],
+    reads: Sequence[str],
+    writes: Sequence[str],
+    count: Callable[..., float],
 ) -> Callable[..., Any]:
-    """Runs nodes that a step stands for, on operands that it cannot take. The session opens on first use."""
+    """Runs the nodes that a step stands for, on operands that it cannot take. The session opens on first use.
+
+    The other arguments are the step's.
+    """
+    graph, tally = context.graph, context.tally
     model, given = graph.model.emptied(), [name for name in dict.fromkeys(reads) if name]
     made = {name for node in nodes for name in node.writes}
     others = {name for node in nodes for name in node.reads}.difference(made, given)
@@ -154,7 +162,11 @@ def on_demand(
 
     def run(*operands: Array) -> Any:
         feeds = dict(zip(reads, operands, strict=True))
-        return _run(session(), Ports(given, writes), None, *(feeds[name] for name in given))
+        result = _run(session(), Ports(given, writes), None, *(feeds[name] for name in given))
+        multiply_adds = count(result, *operands)  # which the program is about to count as taken
+        tally.taken -= multiply_adds
+        tally.left += multiply_adds
+        return result
 
     return run
 

@@ -9,12 +9,11 @@ import onnxruntime
 
 from brgemm.errors import BrgemmError, InvalidArgumentError, UnsupportedError, choice, invalid
 from brgemm.frontends.onnx import options, patterns, remainder, summary
-from brgemm.frontends.onnx.counting import Tally
 from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.model import OVERRIDES_FROM, load
 from brgemm.frontends.onnx.program import Program
 from brgemm.frontends.onnx.signature import Argument, Input, Metadata
-from brgemm.frontends.onnx.steps import Settings
+from brgemm.frontends.onnx.steps import Settings, Tally
 from brgemm.frontends.report import Report
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.primitives.gemm.options import Options
@@ -102,8 +101,10 @@ class OnnxSession:
             reasons = findings.reasons
             if any(step.what for step in findings.steps):
                 try:
-                    program = Program(graph, findings.steps, remainder.Remainder(graph, given, threads))
-                    return _Prepared(program.run, summary.describe(findings), program.tally)
+                    program = Program(
+                        findings.context, findings.steps, remainder.Remainder(graph, given, threads)
+                    )
+                    return _Prepared(program.run, summary.describe(findings), findings.context.tally)
                 except BrgemmError as error:
                     obstacle = str(error)
             del findings  # with its layers

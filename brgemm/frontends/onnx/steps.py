@@ -40,6 +40,15 @@ class Settings:
     compute: str | None = None
 
 
+@dataclass
+class Tally:
+    """The multiply-adds of all runs so far."""
+
+    taken: float = 0
+    left: float = 0
+    complete: bool = True  # every product that is left can be counted
+
+
 @dataclass(frozen=True)
 class Spelling:
     """The nodes that apply an activation to the value `x`. The last gives the result."""
@@ -58,6 +67,7 @@ class Context:
     activations: dict[str, Spelling] = field(default_factory=dict)  # by `x`, if nothing else needs it
     layers: dict[Hashable, Any] = field(default_factory=dict)  # nodes that do the same thing share one
     kernels: dict[Hashable, Any] = field(default_factory=dict)  # the same, for those with no weights
+    tally: Tally = field(default_factory=Tally)
 
 
 class Chain:

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from brgemm.frontends.onnx import glue
-from brgemm.frontends.onnx.counting import Tally, is_product, products_within
+from brgemm.frontends.onnx.counting import is_product, products_within
 from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.node import Node
 from brgemm.frontends.onnx.patterns import Findings
+from brgemm.frontends.onnx.steps import Tally
 from brgemm.frontends.report import Fusion, Left, Report, Taken
 
 MOVING = (*glue.OPERATORS, "Pad")  # operators that do no work worth a row, whatever constants they read

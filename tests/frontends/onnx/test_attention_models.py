@@ -82,6 +82,11 @@ def test_a_lookalike_is_left(middle):
     assert not compare(model, operands()).report.taken
 
 
+def test_layers_round_a_softmax_stay_layers():
+    report = compare(model_of("s = MatMul(x, w) p = Softmax(s) y = MatMul(p, w)")).report
+    assert [row.what for row in report.taken] == 2 * ["MatMul, 8 -> 8, float32"]
+
+
 def model_with_inputs(body, feed, outputs="float[] y", **constants):
     def declare(name, x):
         shape = f"[{', '.join('?' * x.ndim)}]" if x.ndim else ""
@@ -145,5 +150,5 @@ def test_group_query_attention(flags, inputs, remainder):
     model = model_with_inputs(body, feed_for(1, 1), outputs, cos=floats(16, 8), sin=floats(16, 8))
     assert compare(model, feed_for(5, 0), feed_for(1, 5), feed_for(3, 6)).report.taken
     assert not remainder
-    compare(model, feed_for(1, 5, unused=1))
+    assert compare(model, feed_for(1, 5, unused=1)).report.share == 0
     assert remainder == [["GroupQueryAttention"]]
