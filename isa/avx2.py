@@ -1,6 +1,7 @@
 """The back end for x86-64 with AVX2, FMA and F16C."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 from brgemm.isa.backend import Backend, Relocation
 from brgemm.isa.elements import ELEMENTS
@@ -19,6 +20,7 @@ class Avx2Dot(ByteDot):
 
     DEPTH = 4
     BYTES, PAIRS, SUMS = "<32 x i8>", "<16 x i16>", "<8 x i32>"
+    MULTIPLY_BYTES = "@llvm.x86.avx2.pmadd.ub.sw"
 
     def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
         super().__init__(lanes, bits, start, alongside)
@@ -36,11 +38,18 @@ class Avx2Dot(ByteDot):
 
     def add(self, src: Value, levels: Value) -> None:
         f = src.f
-        src = f.emit(self.BYTES, f"bitcast {f.value(src, self.SUMS)} to {self.BYTES}")
+        src = self.lanes.reinterpreted(f.value(src, self.SUMS), "i8")
         if self.bits == 8:  # the level's sign moves to src, which is never -128
-            src = f.call(self.BYTES, "@llvm.x86.avx2.psign.b", src, levels)
+            src = self._with_signs(src, levels)
             levels = f.call(self.BYTES, "@llvm.abs", levels, "i1 false")
-        pairs = f.call(self.PAIRS, "@llvm.x86.avx2.pmadd.ub.sw", levels, src)
+        self._add_products(levels, src)
+
+    def _with_signs(self, src: Value, levels: Value) -> Value:
+        return src.f.call(self.BYTES, "@llvm.x86.avx2.psign.b", src, levels)
+
+    def _add_products(self, unsigned: Value, signed: Value) -> None:
+        f = signed.f
+        pairs = f.call(self.PAIRS, self.MULTIPLY_BYTES, unsigned, signed)
         self._pairs = pairs if self._pairs is None else self._pairs + pairs
         self._terms += 2
 
@@ -50,8 +59,8 @@ class Avx2Dot(ByteDot):
 
     def _widen(self) -> None:
         if (pairs := self._pairs) is not None:
-            sums = pairs.f.call(self.SUMS, "@llvm.x86.avx2.pmadd.wd", pairs, pairs.like(1))
-            self._sums, self._pairs, self._terms = sums if self._sums is None else self._sums + sums, None, 0
+            total = self.lanes.zero("int32") if self._sums is None else self._sums
+            self._sums, self._pairs, self._terms = self.lanes.dot_pairs(total, pairs, pairs.like(1)), None, 0
 
     def result(self) -> Value:
         self._widen()
@@ -61,19 +70,44 @@ class Avx2Dot(ByteDot):
 
 class Avx2Lanes(Lanes):
     COLUMNS = 8
-    DOT = Avx2Dot
+    DOT: ClassVar[type[ByteDot]] = Avx2Dot
+    MULTIPLY_PAIRS = "@llvm.x86.avx2.pmadd.wd"
 
     @property
     def _mask(self) -> Value:
         assert self.length is not None
-        lane = Value(self.f, "<8 x i32>", _indices(range(8)))
+        lane = Value(self.f, self.type("int32"), _indices(range(self.width)))
         return lane < self.f.value(self.length).cast("trunc", "i32")
 
-    def _shuffle(self, a: Value, b: Value, indices: Iterable[int]) -> Value:
-        return self.f.emit(a.type, f"shufflevector {a}, {b}, <8 x i32> {_indices(indices)}")
+    def shuffle(self, a: Value, b: Value, indices: Sequence[int]) -> Value:
+        type, picks = (
+            f"<{len(indices)} x {element_of(a.type)}>",
+            f"<{len(indices)} x i32> {_indices(indices)}",
+        )
+        return self.f.emit(type, f"shufflevector {a}, {b}, {picks}")
 
     def type(self, element: str) -> str:
-        return f"<8 x {ELEMENTS[element].ir}>"
+        return f"<{self.width} x {ELEMENTS[element].ir}>"
+
+    def reinterpreted(self, x: Value, element: str) -> Value:
+        type = f"<{self.width * 4 // BYTES[element]} x {element}>"
+        return x if x.type == type else self.f.emit(type, f"bitcast {x} to {type}")
+
+    def pinned(self, x: Value) -> Value:
+        return self.f.emit(x.type, f'call {x.type} asm sideeffect "", "=v,0"({x})')
+
+    def join(self, rows: list[Value], source: str, to: str) -> Value:
+        count = self.width
+        while len(rows) > 1:  # zipping the list's halves together, again and again, interleaves them all
+            half = len(rows) // 2
+            picks = [lane for i in range(count) for lane in (i, count + i)]
+            rows = [self.shuffle(a, b, picks) for a, b in zip(rows[:half], rows[half:], strict=True)]
+            count *= 2
+        return self.reinterpreted(self.widen(rows[0], source, to), "i32")
+
+    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        a, b = (self.reinterpreted(x, "i16") for x in (a, b))
+        return total + self.f.call(total.type, self.MULTIPLY_PAIRS, a, b)
 
     def load(self, address: Value, element: str) -> Value:
         if self.length is None:
@@ -93,20 +127,22 @@ class Avx2Lanes(Lanes):
                 done.set(done + count * size)
 
     def store_columns(self, address: Value, stride: Int, columns: list[Value]) -> None:
-        def interleave(rows: list[Value], step: int, low: list[int], high: list[int]) -> list[Value]:
-            pairs = [(rows[i], rows[i + step]) for i in range(8) if not i & step]
-            return [self._shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
-
-        rows = interleave(columns, 1, [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15])
-        rows = interleave(rows, 2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15])
-        rows = interleave(rows, 4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
-        for lane in range(8):
-            row = rows[lane % 4 * 2 + lane // 4]
+        for lane, row in enumerate(self._transposed(columns)):
             if self.length is None:
                 (address + lane * stride).store(row)
             else:
                 with self.f.when(self.f.value(self.length) > lane):
                     (address + lane * stride).store(row)
+
+    def _transposed(self, rows: list[Value]) -> list[Value]:
+        def interleave(rows: list[Value], step: int, low: list[int], high: list[int]) -> list[Value]:
+            pairs = [(rows[i], rows[i + step]) for i in range(8) if not i & step]
+            return [self.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
+
+        rows = interleave(rows, 1, [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15])
+        rows = interleave(rows, 2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15])
+        rows = interleave(rows, 4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
+        return [rows[lane % 4 * 2 + lane // 4] for lane in range(8)]
 
     def fma(self, total: Value, a: Value, b: Value, operand: str, *, keep_tail: bool = False) -> Value:
         # Masked loads fill inactive lanes with zeros, which keeps the tail as it is.
@@ -116,16 +152,14 @@ class Avx2Lanes(Lanes):
             return self.f.call(
                 total.type, "@llvm.experimental.constrained.fma", total.like(a), b, total, *modes
             )
-        # With the high half of each lane of b zero, pmaddwd is a widening multiply.
-        pairs = "<16 x i16>"
-        if a.type.startswith("<"):
-            a = self.f.emit(pairs, f"bitcast {a.cast('zext', 'i32')} to {pairs}")
-        b = self.f.emit(pairs, f"bitcast {b.cast('zext', 'i32')} to {pairs}")
-        return total + self.f.call(total.type, "@llvm.x86.avx2.pmadd.wd", b.like(a), b)
+        # With the high half of each lane of b zero, a product of pairs is a widening multiply.
+        a = a.cast("zext", "i32") if a.type.startswith("<") else self.f.value(a, f"<{2 * self.width} x i16>")
+        return self.dot_pairs(total, a, b.cast("zext", "i32"))
 
     def sum(self, x: Value) -> Value:
-        for half in (4, 2, 1):
-            x = x + self._shuffle(x, x, (lane ^ half for lane in range(8)))
+        half = self.width
+        while half := half // 2:
+            x = x + self.shuffle(x, x, [lane ^ half for lane in range(self.width)])
         return self.f.emit(element_of(x.type), f"extractelement {x}, i64 0")
 
     def largest(self, x: Value) -> Value:
@@ -138,10 +172,11 @@ class Avx2Lanes(Lanes):
 class Avx2(Backend):
     arch = "x86_64"
     extensions = frozenset(["avx2", "fma", "f16c"])
-    vector = Avx2Lanes
+    vector: ClassVar[type[Lanes]] = Avx2Lanes
     broadcast_registers = 1
     memory_operands = True
     prefetches = True
+    dots_pairs = True
     first_slice = 2**29
     futex, sched_yield, sched_getaffinity = 202, 24, 204
 

@@ -31,6 +31,7 @@ class Backend:
     memory_operands: ClassVar[bool] = False  # a multiply-add can read its vector from memory
     hand_scheduled: ClassVar[bool] = False  # LLVM must keep the order in which a tile is emitted
     prefetches: ClassVar[bool] = False  # by default
+    dots_pairs: ClassVar[bool] = False  # it has `Lanes.dot_pairs`
     emulated: ClassVar[bool] = False  # other machines run its code under QEMU
     first_slice: ClassVar[int] = 0  # multiply-adds that a thread may do before Python looks for Ctrl-C
     idle_yields: ClassVar[int] = 300  # before a worker sleeps: enough to span Python between two layers
@@ -45,6 +46,10 @@ class Backend:
     def tile_shape(self, vlen: int, *, in_order: bool) -> tuple[int, int]:
         """The LMUL of the default tile, and its width in register groups."""
         return 1, 2
+
+    def dots_quads(self, extensions: frozenset[str]) -> bool:
+        """Whether a CPU with those extensions has `Lanes.dot_quads`."""
+        return False
 
     def llvm_options(self, vlen: int, extensions: frozenset[str]) -> dict[str, str]:
         """The arguments of llvmlite's `create_target_machine` that depend on the architecture."""

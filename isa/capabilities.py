@@ -48,7 +48,9 @@ def _either(names: list[str]) -> str:
 
 def spelt(extension: str) -> str:
     """As the vendors' manuals do."""
-    return extension.capitalize() if extension.startswith("z") else extension.upper()
+    return (
+        extension.capitalize() if extension.startswith("z") else extension.upper().replace("X512", "X-512 ")
+    )
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,13 @@ def _half(packed: str) -> Way:
     return Way("conversion", "float32", packed, any_of=("zvfh", "zvfhmin", "f16c"))
 
 
+def _integer_ways(packed: str) -> tuple[Way, ...]:
+    return (
+        Way("dot product", "int16", packed, ("avx512vnni",), ("avx2",)),
+        Way("widening multiply-add", "int16", packed),
+    )
+
+
 _SHIFTS = Way("shifts", "float32", "bfloat16x2")
 _ROWS = [
     Capability("float32", "float32", ("float32",), (Way("multiply-add", "float32", "float32"),)),
@@ -101,7 +110,7 @@ _ROWS = [
     Capability("float32", "float16", ("float32",), (_half("float16"),)),
     Capability("float32", "bfloat16", ("float32",), (_SHIFTS,)),
     *(
-        Capability(src, wei, ("int32", "float32", *BYTES), (Way("widening multiply-add", "int16", wei),))
+        Capability(src, wei, ("int32", "float32", *BYTES), _integer_ways(wei))
         for src in BYTES
         for wei in BYTES
     ),

@@ -160,5 +160,8 @@ FORMATS: dict[str, Format] = {
     **{name: Format(name, name, operations=0 if name in ("float32", "int16") else 1) for name in ELEMENTS},
     # Two steps in each word, so that integer operations build the floats: converting is slow on RVV cores.
     "bfloat16x2": Format("bfloat16x2", "int32", steps=2, operations=1.5),
+    # Staged for `WordDots`. No layer keeps these.
+    "int16x2": Format("int16x2", "int32", steps=2),
+    "int8x4": Format("int8x4", "int32", steps=4),
     **BLOCK_FORMATS,
 }

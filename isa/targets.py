@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from brgemm.isa.avx2 import Avx2
+from brgemm.isa.avx512 import VNNI, Avx512
 from brgemm.isa.backend import Backend, Isa
 from brgemm.isa.rvv import Rvv
 
@@ -161,6 +162,8 @@ X86 = Costs(
     bus=0.5,
     sure_streams=16,
 )
+# Not fitted: from the same figures for each register, but for a transpose of twice the lanes.
+AVX512 = replace(X86, transpose=5, reduce=4)
 
 
 def _core(name: str, isa: Isa, costs: Costs, caches: Caches | None = None) -> Target:
@@ -219,6 +222,12 @@ TARGETS = {
         _rvv("sifive-x280", 512, "zvfh", Caches(l2=128 * KIB)),
         _rvv("sifive-p670", 128, in_order=False),
         _core("avx2", Isa(Avx2(), 256, frozenset(["avx2", "fma", "f16c"])), X86, Caches(ways=8, tlb=64)),
+        _core(
+            "avx512",
+            Isa(Avx512(), 512, Avx512.extensions - {VNNI}),
+            AVX512,
+            Caches(ways=8, l2=1024 * KIB, tlb=64),
+        ),
         _core("numpy", Isa(Backend(), 0, frozenset()), X86),
     )
 }

@@ -95,6 +95,27 @@ class Lanes(ABC):
     def round(self, x: Value) -> Value:
         """To int32, half to even, whatever rounding mode the caller has set."""
 
+    # For a back end that sets `dots_pairs` or `dots_quads`.
+    def reinterpreted(self, x: Value, element: str) -> Value:
+        """The bits of a whole register as a vector of that IR type."""
+        raise NotImplementedError
+
+    def pinned(self, x: Value) -> Value:
+        """`x`, computed before anything that follows. LLVM would put off integer sums until they spill."""
+        raise NotImplementedError
+
+    def join(self, rows: list[Value], source: str, to: str) -> Value:
+        """int32 lanes, each of which holds the same lane of every row, widened to the type `to`."""
+        raise NotImplementedError
+
+    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        """Adds to each lane the products of its two int16 in `a` and in `b`."""
+        raise NotImplementedError
+
+    def dot_quads(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        """Adds to each lane the products of its four uint8 and its four int8."""
+        raise NotImplementedError
+
     def prefetch(self, address: Value) -> None:
         self.f.call("void", "@llvm.prefetch", address, "i32 0", "i32 2", "i32 1")
 

@@ -96,6 +96,8 @@ class Parameters(Struct):
     format_shift: Word  # log2 of the steps in a block of the weights' format
     pack_weights: Word
     staged: Word  # their offset in the thread's scratch
+    staged_ldb: Word
+    staged_column_bytes: Word  # over all of IC
     keep_staged: Word  # staged weights serve every block of rows
     prefetch_distance: Word  # from a strip's own weights
     prefetch_rate: Word  # bytes for each row and step, with RATE_BITS fractional bits
@@ -427,7 +429,7 @@ class _Loops:
         ldb = f.variable(strip.kernels.ldb)
         with f.when(job.pack_weights.ne(0)):
             pitch = job.tile_columns * job.operand_size
-            kept_at = strip.block_column * job.depth * job.operand_size + step * pitch
+            kept_at = strip.block_column * job.staged_column_bytes + step * pitch
             staged = self.share.scratch + job.staged + job.keep_staged * kept_at
             with f.when(block.first_group.eq(0) | job.keep_staged.eq(0)):
                 zero = _moved(at.wei_zero, strip.column * ELEMENTS[ZERO_POINT].size)
@@ -435,7 +437,7 @@ class _Loops:
                     job.pack_weights, src=b, stride=ldb, dst=staged, k=steps, n=strip.columns, zero=zero
                 )
             b.set(staged)
-            ldb.set(pitch)
+            ldb.set(job.staged_ldb)
         return b, ldb
 
     def _finish(self, strip: _Strip, at: Operands[Value], sums: Value, row: Value, rows: Value) -> None:

@@ -14,6 +14,7 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function, Int, Value, Variable
 from brgemm.isa.vector import Lanes
 from brgemm.kernels.block_products import PartProduct
+from brgemm.kernels.integer_products import WordDots
 from brgemm.kernels.product import Product, StepProduct
 from brgemm.kernels.schedules import AsNeeded, ByParts, Factors, Prefetcher, Registers, StepAhead
 
@@ -69,11 +70,11 @@ class Nest:
             address = address + stride
 
     def multiply(self, factors: Factors, k: Int, prefetcher: Prefetcher | None = None) -> None:
-        """Add one product over k >= 1 steps. k must be a multiple of the block of b's format."""
+        """Add one product over k >= 1 steps. Unless b is staged, k must be whole blocks of its format."""
         f, shape = self.f, self.shape
-        left = f.variable(k)
-        schedule = self._schedule(factors, left, prefetcher)
         block = shape.product.format.steps
+        left = f.variable((k + (block - 1)) & -block if isinstance(shape.product, WordDots) else k)
+        schedule = self._schedule(factors, left, prefetcher)
         counts = sorted({max(count, block) for count in (shape.unroll, SHORT_RUN, 1)}, reverse=True)
         with f.block() as stop_if:
             for count in counts:

@@ -104,6 +104,7 @@ class PackWeights(Routine):
     operand: str
     width: int
     transposed: bool  # the source is IC-contiguous
+    together: int = 1  # steps of a column in each word of the panel. The last word is filled with zeros
 
     def emit(self, isa: Isa) -> Function:
         given = PackWeightsArguments()
@@ -140,11 +141,22 @@ class PackWeights(Routine):
         with f.when(given.zero.ne(0)):
             for zero, (first, lanes) in zip(zeros, loaded, strict=True):
                 zero.set(lanes.load(given.zero + ELEMENTS[ZERO_POINT].size * first, ZERO_POINT))
-        with f.loop(given.k) as k:
-            src, dst = given.src + k * given.stride, given.dst + k * (self.width * self._size)
+
+        def copy_steps(k: Value, steps: int) -> None:
+            sources = [given.src + (k + step) * given.stride for step in range(steps)]
+            dst = given.dst + k * (self.width * self._size)
             for zero, (first, lanes), (_, whole) in zip(zeros, loaded, stored, strict=True):
-                x = self._load(lanes, src, first)
-                whole.store(dst + first * self._size, self._shifted(x, zero))
+                rows = [self._shifted(self._load(lanes, src, first), zero) for src in sources]
+                rows += [lanes.zero(self.operand)] * (self.together - steps)
+                x = lanes.join(rows, self.operand, self.operand) if self.together > 1 else rows[0]
+                whole.store(dst + first * self._size * self.together, x)
+
+        done = f.variable(0)
+        with f.loop(given.k - (self.together - 1), self.together, done) as k:
+            copy_steps(k, self.together)
+        for rest in range(1, self.together):
+            with f.when((given.k - done).eq(rest)):
+                copy_steps(done.get(), rest)
 
     def _decode(self, given: PackWeightsArguments, row: Vectors, isa: Isa) -> None:
         """Only a layer has blocks of several steps, and its panels are padded to their full width."""

@@ -12,6 +12,7 @@ from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import LINE, PAGE, Miss, Target
 from brgemm.kernels.block_products import BlockSums
 from brgemm.kernels.dot import Dot
+from brgemm.kernels.integer_products import WordDots
 from brgemm.kernels.nest import SUM_BYTES
 from brgemm.primitives.gemm.blocks import STREAMS, Blocks, Part
 from brgemm.primitives.gemm.layout import Columns, Panels
@@ -120,6 +121,8 @@ class _Model:
         registers = shape.vectors * shape.lmul
         arithmetic = registers * (rows * costs.fma + (0 if self.tiling.pack_weights else self.decode))
         step = max(arithmetic, registers * costs.load, costs.latency, rows * costs.fma * ROW_ISSUE)
+        if isinstance(shape.product, WordDots):
+            step /= shape.product.depth
         if isinstance(shape.product, BlockSums):
             step = registers * costs.fma * shape.product.step_cost(self.isa, rows)
         load_and_store_sums = 2 * rows * registers * costs.load + costs.tile

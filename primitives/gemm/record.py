@@ -48,7 +48,8 @@ def scratch_for(problem: Problem, schedule: Schedule) -> Scratch:
     if tiling.gather_src:
         gathered = tiling.tile.rows * _gather_steps(problem, schedule) * ELEMENTS[problem.src].size
     if tiling.pack_weights:
-        staged = (columns * depth if blocks.keep_staged else tiling.width * blocks.inner_steps) * operand_size
+        kept, steps = (columns, depth) if blocks.keep_staged else (tiling.width, blocks.inner_steps)
+        staged = kept * round_up(steps, tiling.pack_weights.together) * operand_size
     if blocks.outer_steps < depth:
         sums = rows * columns * SUM_BYTES
     elif blocks.inner_steps < depth or schedule.finish:
@@ -110,6 +111,10 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
     # While a strip is computed the next is prefetched. A lone group uses weights as fast as they come, so it
     # only runs a little ahead in its own panel.
     lone_group = isinstance(tiling.layout, Panels) and blocks.rows <= tallest
+    operand_size, together = (
+        ELEMENTS[tiling.operand].size,
+        tiling.pack_weights.together if tiling.pack_weights else 1,
+    )
     _, first, second = activations.split(problem.activation)
     pieces = b"".join(Piece.pack(**piece._asdict()) for piece in schedule.pieces)
     rounded_row = int(problem.depth * tiling.a_size(problem.src)) if tiling.round_src else 0
@@ -134,7 +139,7 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         a_stride=rounded_row or problem.src_stride,
         a_bits=int(8 * tiling.a_size(problem.src)),
         centre=format.centre if isinstance(format, BlockFormat) else 0,
-        operand_size=ELEMENTS[tiling.operand].size,
+        operand_size=operand_size,
         run=schedule.target.tuning.unroll,
         pack_src=address(tiling.pack_src),
         packed_src=0,
@@ -146,6 +151,8 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         format_shift=format.steps.bit_length() - 1,
         pack_weights=address(tiling.pack_weights),
         staged=scratch.staged,
+        staged_ldb=tiling.width * together * operand_size,
+        staged_column_bytes=round_up(problem.depth, together) * operand_size,
         keep_staged=blocks.keep_staged,
         prefetch_distance=PREFETCH_BYTES if lone_group else tiling.width * column_bytes,
         prefetch_rate=int(2**RATE_BITS * tiling.width * format.size / blocks.rows) if tiling.pace else 0,

@@ -12,6 +12,7 @@ from brgemm.jit.routine import Routine
 from brgemm.kernels.block_products import BlockSums, Dequantized, PartProduct, RoundedPart
 from brgemm.kernels.copy import CopyRows
 from brgemm.kernels.dot import Dot
+from brgemm.kernels.integer_products import WordDots
 from brgemm.kernels.nest import TileShape, edge
 from brgemm.kernels.packing import PackSrc, PackWeights
 from brgemm.kernels.product import StepProduct, product_for
@@ -24,6 +25,7 @@ DOT_GROUPS = 16  # register groups for a dot tile's sums and operands
 WIDENING_GROUPS = 3  # of those, for operands on their way to the operand type
 WIDE_REGISTERS = 8  # sums that hide a multiply-add's latency
 PACES = (0, 1, 2, 4)  # the values of Tile.prefetch
+ZERO_POINTS = ("src_zero", "wei_zero")
 
 Shape: TypeAlias = TileShape | Dot
 
@@ -115,9 +117,27 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
     if not must_stage:
         yield from _tiles(problem, target, layout, operand, None)
     if must_stage or (in_panels and layout.format != operand):
-        width = panels_for(target, layout.format).width
-        stage = PackWeights(layout.format, operand, width, transposed=isinstance(layout, Rows))
+        width, transposed = panels_for(target, layout.format).width, isinstance(layout, Rows)
+        pairs = _in_words(target, operand) and not transposed
+        stage = PackWeights(layout.format, operand, width, transposed, together=2 if pairs else 1)
         yield from _tiles(problem, target, layout, operand, stage)
+        plain_bytes = (problem.src, layout.format) == ("uint8", "int8") and problem.operands.isdisjoint(
+            ZERO_POINTS
+        )
+        if pairs and plain_bytes and target.isa.backend.dots_quads(target.extensions):
+            yield from _tiles(problem, target, layout, "uint8", replace(stage, operand="int8", together=4))
+
+
+def _in_words(target: Target, operand: str) -> bool:
+    return target.isa.backend.dots_pairs and ELEMENTS[operand].is_integer
+
+
+def _step_product(target: Target, layout: Layout, operand: str, stage: PackWeights | None) -> StepProduct:
+    if not stage:
+        b = layout.format
+    else:
+        b = stage.operand if stage.together == 1 else f"{stage.operand}x{stage.together}"
+    return (WordDots if _in_words(target, operand) else product_for)(operand, b, operand)
 
 
 def _dots(problem: Problem, target: Target, layout: Layout, operand: str) -> Iterator[Tiling]:
@@ -142,10 +162,10 @@ def _tiles(
     problem: Problem, target: Target, layout: Layout, operand: str, stage: PackWeights | None
 ) -> Iterator[Tiling]:
     isa, tuning, mb = target.isa, target.tuning, problem.mb
-    product = product_for(operand, operand if stage else layout.format, operand)
+    product = _step_product(target, layout, operand, stage)
     panel, spare = panel_vectors(target, layout.format), product.temporaries(isa)
     tallest = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, isa.tile_rows(panel, tuning.lmul, spare))
-    if tallest < 1 or (product.format.steps > 1 and mb > tallest):
+    if tallest < 1 or (not stage and product.format.steps > 1 and mb > tallest):
         return  # decoding in registers pays only if it is done once
     vectors = panel if stage else _widened(problem, target, layout, product)
     width = vectors * tuning.lmul * isa.lanes
@@ -166,6 +186,7 @@ def _with_src(problem: Problem, target: Target, in_place: Tiling) -> Iterator[Ti
     """With src packed, and as it lies, as far as each is possible and worth pricing."""
     operand = in_place.operand
     converts = problem.src != operand or "src_zero" in problem.operands or problem.depth != problem.ic
+    converts |= _in_words(target, operand)
     if converts or (problem.mb > 1 and problem.ic >= target.limits.small_ic):
         # Packing reads a stream for each row, and writes one.
         gather = CopyRows(problem.src) if in_place.tile.rows >= target.costs.sure_streams else None
