@@ -133,7 +133,10 @@ def main():
     args = parser.parse_args()
     peers = csv.DictReader((Path(__file__).parent / "meter/peers.csv").read_text().splitlines())
     with torch.inference_mode():
-        results = measure(args.shapes or list(dict.fromkeys(row["shape"] for row in peers)), args.rounds)
+        results = measure(
+            args.shapes or list(dict.fromkeys(row["shape"] for row in peers if row["subject"] == "openblas")),
+            args.rounds,
+        )
 
     for threads in (1, 2):
         print(f"\n{threads} thread(s), microseconds")

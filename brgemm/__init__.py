@@ -21,6 +21,7 @@ from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.inner_product import explain, inner_product
 from brgemm.primitives.layer import InnerProduct
 from brgemm.primitives.matmul import matmul
+from brgemm.primitives.quantized_weights import QuantizedWeights
 from brgemm.runtime.selection import capabilities, host, targets
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ __all__ = [
     "Kernel",
     "LeakyRelu",
     "Plan",
+    "QuantizedWeights",
     "UnsupportedError",
     "attention",
     "capabilities",

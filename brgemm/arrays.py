@@ -77,7 +77,7 @@ def view(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array
                 and array.dtype.kind in "biuf"
             ):
                 array = cast(array, list_type)
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+    except (TypeError, ValueError, RuntimeError, BufferError, AttributeError) as error:
         raise InvalidArgumentError(
             f"{name} is a {type(value).__name__} that is not a CPU array: {error}"
         ) from error
