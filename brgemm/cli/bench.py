@@ -28,6 +28,7 @@ SHAPES = """
 """
 EMULATED_SHAPES = "mb1ic256oc256 mb16ic128oc128"
 MEANINGLESS = "this ran under emulation, so its times mean nothing"
+ALONE = "layer on one thread"
 BURST = 0.03  # seconds: long enough for sleeping threads and cold caches not to count
 QUIET = 0.15  # seconds for which OpenBLAS's idle threads may spin, and take CPUs from whoever is next
 
@@ -45,7 +46,7 @@ def declare(parser: ArgumentParser) -> None:
 
 
 def bench(args: Namespace) -> None:
-    """Time a layer and a one-off call beside NumPy's float32 product."""
+    """Time a layer and a one-off call beside NumPy's float32 product, and show how the layer scales."""
     target = Options.check(target=args.target, threads=args.threads, impl=args.impl).target
     threads, meaningless = cpus.available(args.threads), emulated(target)
     shapes = [*map(benchdnn.parse, args.problems or (EMULATED_SHAPES if meaningless else SHAPES).split())]
@@ -89,6 +90,8 @@ def _measure(args: Namespace, shape: Shape, threads: int) -> dict[str, Any]:
         call, plan = subject.prepare()
         reference.check(subject, plan.problem, call())
         calls[name], plans[name] = call, plan
+    if threads > 1:
+        calls[ALONE], _ = replace(layer, settings=layer.settings | {"threads": 1}).prepare()
     assert layer.bias is not None
     src, wei, bias = (arrays.cast(x, np.dtype(np.float32)) for x in (layer.src, layer.wei, layer.bias))
     calls["numpy"] = lambda: src @ wei.T + bias
@@ -102,6 +105,8 @@ def _measure(args: Namespace, shape: Shape, threads: int) -> dict[str, Any]:
         "seconds": seconds,
         "gflops": {name: 2e-9 * shape.mb * shape.ic * shape.oc / time for name, time in seconds.items()},
         "speedup": {name: seconds["numpy"] / seconds[name] for name in subjects},
+        "threads": plans["layer"].threads,
+        "scaling": seconds.get(ALONE, seconds["layer"]) / seconds["layer"],
     }
 
 
@@ -110,6 +115,7 @@ def _table(report: dict[str, Any]) -> str:
     lines = [
         f"{'problem':24}{'numpy':>12}"
         + "".join(f"{name:>12}{'GFLOPS':>8}{'speed-up':>10}  impl  " for name in names)
+        + f"{'threads':>8}{'scaling':>9}"
     ]
     for result in report["results"]:
         cells = (
@@ -117,6 +123,7 @@ def _table(report: dict[str, Any]) -> str:
             f"{result['speedup'][name]:9.2f}x  {result['impl'][name]:6}"
             for name in names
         )
-        lines.append(f"{result['problem']:24}{1e6 * result['seconds']['numpy']:9.1f} us{''.join(cells)}")
+        numpy, scaling = f"{1e6 * result['seconds']['numpy']:9.1f} us", f"{result['scaling']:8.2f}x"
+        lines.append(f"{result['problem']:24}{numpy}{''.join(cells)}{result['threads']:8}{scaling}")
     lines.append(f"{'geometric mean':28}" + "".join(f"{report['speedup'][name]:37.2f}x" for name in names))
     return "\n".join(line.rstrip() for line in lines)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from statistics import geometric_mean, median
 
 import numpy as np
@@ -15,6 +16,7 @@ from brgemm.primitives.gemm.arrange import arrange
 from brgemm.primitives.gemm.checks import check_call
 from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.gemm.weights import Weights
+from brgemm.runtime import cpus
 from brgemm.runtime.job import Job
 
 # From one row to many, with ragged edges, and whether each is a layer or a one-off call.
@@ -42,10 +44,11 @@ class Trial:
             self._problems.append((src, Weights.check(wei, bias), expected, layer))
 
     def prepare(self, tuning: Tuning) -> list[Callable[[], object]] | None:
-        """The workload's calls on one thread, compiled and run once. None if a result is wrong."""
-        options = Options(replace(self._target, tuning=tuning), self._target.name, 1, "jit")
+        """The workload's calls, on one thread and on all, each run once. None if a result is wrong."""
+        target = replace(self._target, tuning=tuning)
         calls: list[Callable[[], object]] = []
-        for src, raw, expected, layer in self._problems:
+        for threads, (src, raw, expected, layer) in product(sorted({1, cpus.available()}), self._problems):
+            options = Options(target=target, named=target.name, threads=threads, impl="jit")
             weights, impl = arrange(raw, options, owned=False) if layer else (raw, None)
             out = np.full_like(expected, np.nan)
             call = check_call(src, weights, options, out=out)

@@ -136,6 +136,16 @@ class _Worker:
             self.base = self._map(0, self.size, mmap.PROT_WRITE, self.data)
 
 
+def _side_by_side(arrays: Sequence[Array | None]) -> tuple[list[int], int]:
+    """The offset of each array's first element in the shared memory, and the room that they all take."""
+    offsets, size = [], 0
+    for array in arrays:
+        low, high = extent(array) if array is not None and array.size else (0, 0)
+        offsets.append(size - low)
+        size += (high - low) // 64 * 64 + 64
+    return offsets, size
+
+
 class Emulator(Machine):
     pool_address = POOL
 
@@ -167,11 +177,7 @@ class Emulator(Machine):
 
     @contextmanager
     def mapped(self, arrays: Sequence[Array | None]) -> Iterator[list[int]]:
-        offsets, size = [], 0
-        for array in arrays:
-            low, high = extent(array) if array is not None and array.size else (0, 0)
-            offsets.append(size - low)
-            size += (high - low) // 64 * 64 + 64
+        offsets, size = _side_by_side(arrays)
         with self._lock:
             if self._in_use:
                 raise interrupted("running under QEMU")

@@ -288,6 +288,13 @@ def test_bench_reports_as_a_table_and_as_json(cli, tmp_path):
     assert "mean nothing" not in table
 
 
+@needs_kernels
+def test_bench_shows_how_a_layer_scales(cli):
+    (result,) = json.loads(cli("bench mb64ic256oc256 --seconds 0.01 --threads 2 --json"))["results"]
+    assert result["threads"] == 2
+    assert result["scaling"] == result["seconds"]["layer on one thread"] / result["seconds"]["layer"]
+
+
 def test_bench_disowns_its_times_under_emulation(cli, monkeypatch):
     quick = "--seconds 0.01 --threads 1"
     assert "mean nothing" in cli(f"bench ic8oc8 --target rvv256 --quantize int8 {quick}")

@@ -81,6 +81,14 @@ def test_a_fast_but_wrong_candidate_is_passed_over(monkeypatch):
 
 
 @needs_kernels
+def test_a_trial_times_one_thread_and_all(monkeypatch):
+    monkeypatch.setattr(trial, "WORKLOAD", [(Shape(64, 256, 256), True)])
+    monkeypatch.setenv("BRGEMM_NUM_THREADS", "3")
+    calls = trial.Trial(brgemm.host()).prepare(brgemm.host().tuning)
+    assert [call.func.work.threads for call in calls] == [1, 3]
+
+
+@needs_kernels
 def test_a_trial_notices_a_wrong_result(monkeypatch):
     monkeypatch.setattr(trial, "WORKLOAD", [(Shape(5, 40, 40), True)])
     host = brgemm.host()

@@ -5,6 +5,7 @@ import gc
 import os
 import pwd
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +78,13 @@ def test_another_machine_or_generator_misses(builds, monkeypatch):
     monkeypatch.setattr(cache, "generator", lambda: "another")
     cache.blob(ROUTINE, ISA)
     assert len(builds) == len(entries()) == 4
+
+
+@pytest.mark.parametrize("source", ["errors.py", "isa/rvv.py", "kernels/nest.py", "primitives/gemm/plan.py"])
+def test_every_source_is_part_of_the_generators_version(source, monkeypatch):
+    read, before = Path.read_bytes, cache.generator()
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"brgemm/{source}"))
+    assert cache.generator.__wrapped__() != before
 
 
 @pytest.mark.parametrize("fault", ["writable by others", "another user's"])

@@ -94,6 +94,19 @@ def test_other_types(target, batch):
     assert_exact(matmul(a, b, target=target, out=out), exact)  # as in inner_product
 
 
+def test_it_is_called_as_numpys_is():
+    v, a, b, out = ints(19), ints(3, 5, 19), ints(3, 19, 21), ints(3, 5, 21)
+    assert (type(matmul(v, v)), matmul(v, v)) == (np.float32, v @ v)
+    assert matmul(a, b, out) is out
+    for right in (b, b[0]):
+        assert_exact(matmul(a, right, activation="relu"), np.maximum(wide(a) @ wide(right), 0))
+
+
+def test_a_stack_may_have_more_axes_than_the_driver_reads():
+    a, b = ints(2, 1, 2, 1, 2, 3, 5), ints(2, 1, 2, 1, 5, 4)
+    assert_exact(matmul(a, b), wide(a) @ wide(b))
+
+
 def test_lists_and_tensors():
     assert matmul([[1, 2]], np.float32([[3], [4]])).dtype == np.float32
     torch = pytest.importorskip("torch")

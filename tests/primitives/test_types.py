@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -206,3 +207,19 @@ def test_bfloat16_tensors_need_no_ml_dtypes():
     """
     printed = run_python(code, before="import sys; sys.modules['ml_dtypes'] = None")
     assert printed == "[[70.0, 70.0], [70.0, 70.0]] torch.bfloat16"
+
+
+@pytest.mark.parametrize("target", EVERYWHERE)
+def test_a_new_integer_type_is_one_row(target, monkeypatch):
+    """The manual's recipe, followed for int16 src."""
+    row = replace(TABLE["int8", "int8"], src="int16")
+    monkeypatch.setitem(TABLE, ("int16", "int8"), row)
+    src, wei = ints(9, 300, dtype=np.int16) * 8191, ints(37, 300, dtype=np.int8)
+    for y in (inner_product(src, wei, target=target), InnerProduct(wei, target=target)(src)):
+        assert y.dtype == np.int32
+        assert_exact(y, product(src, wei))
+    assert_exact(inner_product(src // 512, wei, scale=0.5, target=target), product(src // 512, wei) / 2)
+    with pytest.raises(brgemm.InvalidArgumentError, match="overflow"):
+        inner_product(np.tile(src, 2), np.tile(wei, 2), target=target)
+    with pytest.raises(brgemm.InvalidArgumentError, match="only for int8 and uint8"):
+        inner_product(src, wei, src_zero_point=1, target=target)
