@@ -13,6 +13,7 @@ from torch import Tensor, fx, jit, nn
 from torch.compiler import is_dynamo_compiling
 
 from brgemm.frontends.torch import programs, standins, threads
+from brgemm.frontends.torch.operands import is_transformed
 from brgemm.frontends.torch.operations import heard, unheard
 from brgemm.frontends.torch.released import Released
 from brgemm.frontends.torch.sites import Site, running
@@ -58,9 +59,14 @@ def _subclass(stock: Any) -> type[nn.Module]:
                 result = unheard(programs.run, site, self, args)
                 if result is not None:
                     return result
-            if running.intercepting:
-                return (special or stock.forward)(self, *args, **kwargs)
-            return heard(site, special or stock.forward, self, *args, **kwargs)
+            body = special or stock.forward
+            if running.intercepting or not site.listens:
+                result = body(self, *args, **kwargs)
+            else:
+                result = heard(site, body, self, *args, **kwargs)
+            if not (site.settled or is_transformed()):
+                site.listens, site.settled = _must_listen(self), True
+            return result
         finally:
             del modules[depth:]
 
@@ -68,6 +74,12 @@ def _subclass(stock: Any) -> type[nn.Module]:
     home = __name__ if stock.__module__.startswith("torch.") else stock.__module__
     names = {"__module__": home, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     return type(stock.__name__, (Offloaded, stock), {"forward": forward, "_stock_class": stock, **names})
+
+
+def _must_listen(module: nn.Module) -> bool:
+    """Where only products by weights are taken, the mode just slows down a module that has shown none."""
+    has_matrix = any(x is not None and x.ndim > 1 for x in module._parameters.values())
+    return has_matrix or isinstance(module, nn.TransformerEncoderLayer)  # which would take its fast path
 
 
 def _on_pytorchs_threads(forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -142,7 +154,8 @@ def obstacle(module: nn.Module) -> str:
     return ""
 
 
-def install(module: nn.Module, site: Site) -> None:
+def install(module: nn.Module, site: Site, *, wrap: bool = True) -> None:
+    """Without `wrap`, the module keeps its class, and runs as its parent does."""
     stock = stock_class(module)
     own = vars(module)
     # Tools that wrap `forward` leave the class's own bound to the instance when they are removed.
@@ -150,7 +163,7 @@ def install(module: nn.Module, site: Site) -> None:
     if isinstance(bound, MethodType) and bound.__self__ is module and bound.__func__ is stock.forward:
         del own["forward"]
     own[SITE] = site
-    if not issubclass(stock, Offloaded):
+    if wrap and not issubclass(stock, Offloaded):
         module.__class__ = _subclass(stock)
 
 

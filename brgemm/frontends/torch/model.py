@@ -99,17 +99,17 @@ def offload(
         packed.forget(parameter)
     for module, site in sites.items():
         mixin.uninstall(module)
-        if _is_wrapped(module, site):
-            mixin.install(module, site)
+        if site.target.isa.arch and not mixin.obstacle(module):
+            mixin.install(module, site, wrap=module is model or _is_wrapped(module, sites))
     sizes = [weight.parameter.numel() for weight in weights]
     with _Progress(sum(sizes)) as bar:
         for weight, size in zip(weights, sizes, strict=True):
             _pack(weight, model, release=weight in releasable)
             bar.update(size)
     for module, site in sites.items():
-        if site_of(module) and standins.is_harmless(stock_class(module).forward):
+        if isinstance(module, mixin.Offloaded) and standins.is_harmless(stock_class(module).forward):
             _foresee(module, site)
-    return LiveReport(list(sites.values()))
+    return LiveReport(list(sites.values()), counted=sites[model].scalar_peer)
 
 
 def _settings(quantize: str | None, target: str | None, compute: str | None) -> Settings:
@@ -149,16 +149,16 @@ def _roles(module: nn.Module) -> dict[str, Role]:
     return {}
 
 
-def _is_wrapped(module: nn.Module, site: Site) -> bool:
-    """Whether the module gets a site. PyTorch's own leaves keep their class if we take nothing of theirs."""
-    if not site.target.isa.arch or mixin.obstacle(module):
-        return False
-    stock = stock_class(module)
-    if not stock.__module__.startswith("torch.nn.") or (
-        stock.forward is not nn.Module.forward and module._modules
-    ):
-        return True
-    return bool(site.records) or (site.scalar_peer and stock in rowwise.MODULES)
+def _is_wrapped(module: nn.Module, sites: dict[nn.Module, Site]) -> bool:
+    """Whether the module gets our `forward`. Every call of that costs a little, so it must have a use."""
+    site, stock = sites[module], stock_class(module)
+    is_pytorchs = stock.__module__.startswith("torch.nn.")
+    if is_pytorchs and stock.forward is nn.Module.forward:
+        return False  # a container
+    if site.scalar_peer:
+        return not is_pytorchs or bool(module._modules or site.records) or stock in rowwise.MODULES
+    may_be_formula = not is_pytorchs and not module._modules
+    return may_be_formula or any(PRODUCT in sites[part].records for part in module.modules())
 
 
 def _survey(module: nn.Module, site: Site) -> Iterator[_Weight]:
@@ -188,8 +188,11 @@ def _survey(module: nn.Module, site: Site) -> Iterator[_Weight]:
             else:
                 record.reason = "its weight is computed, not a parameter"
     elif matrices:
-        record = site.record(CONVOLUTION if isinstance(module, nn.modules.conv._ConvNd) else PRODUCT)
-        record.reason = f"{stock_class(module).__name__} is not a linear layer"
+        is_convolution = isinstance(module, nn.modules.conv._ConvNd)
+        record, name = site.record(CONVOLUTION if is_convolution else PRODUCT), stock_class(module).__name__
+        record.reason = (
+            f"{name} has no kernel" if is_convolution else f"no product by {name}'s weights has been seen"
+        )
         record.weights = sum(matrices.values())
 
 
@@ -201,7 +204,7 @@ def _foresee(module: nn.Module, site: Site) -> None:
     dtype = parameters[0].dtype if parameters else torch.float32
     trace = tracing.trace(module, dtype)
     modules = standins.locate(module, trace.parts)
-    if not trace.steps and (kind := rowwise.MODULES.get(stock_class(module))):
+    if site.scalar_peer and not trace.steps and (kind := rowwise.MODULES.get(stock_class(module))):
         site.record(kind).what = kind  # the function mode will take it
     if not modules or programs.is_hooked(modules) or not programs.is_worthwhile(site, trace):
         return

@@ -97,7 +97,7 @@ _multi_head_steps = FunctionType(
     argdefs=functional.multi_head_attention_forward.__defaults__,
 )
 
-# What has multiply-adds is looked at on every target, so that the report can count them.
+# What has multiply-adds is looked at on every target, so that the report can list it.
 EVERYWHERE = _table(
     {
         "linear": Operation(PRODUCT, products.linear, _product_size),

@@ -1,6 +1,8 @@
 """Packed copies of a model's weights, found from whichever view of a parameter an operation is given."""
 
 import math
+import os
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,7 +10,6 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled, nn
 from torch._C import _is_cow_tensor  # type: ignore[attr-defined]
 
-from brgemm import once
 from brgemm.arrays import Array
 from brgemm.errors import BrgemmError
 from brgemm.frontends.torch import memory, threads
@@ -20,6 +21,8 @@ from brgemm.kernels.activations import Activation
 
 MOST_COPIES = 3  # of a storage, in all its packed views. Further views are multiplied as they lie
 Role: TypeAlias = bool | Window  # for a matrix, whether it is (IC, OC); or a convolution's window
+_packing = threading.RLock()
+os.register_at_fork(after_in_child=_packing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Use:
@@ -76,7 +79,7 @@ def find(site: Site, weight: Any, role: Role, module: nn.Module | None = None) -
     try:
         use = copies.uses[key]
     except (AttributeError, KeyError):
-        with once.LOCK:
+        with _packing:
             use = _first_use(weight, role, key, running.modules[-1] if module is None else module)
     if type(use) is str:
         raise Declined(use)
@@ -91,7 +94,7 @@ def forget(parameter: Tensor) -> None:
 
 def prepare(owner: Owner, role: Role, model: nn.Module) -> Use | None:
     """Pack a whole parameter ahead of its first call. Raises Declined if there is no kernel for it."""
-    with once.LOCK:
+    with _packing:
         return _pack(owner, owner.parameter, role, model)
 
 

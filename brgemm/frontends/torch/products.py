@@ -123,11 +123,13 @@ def einsum(site: Site, equation: str, first: Tensor, second: Tensor) -> Tensor:
 
 
 def _is_packed(site: Site, weight: Tensor, transposed: bool) -> bool:
+    site.settled = True
     return weight.ndim == 2 and packed.find(site, weight, transposed) is not None
 
 
 def _product(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None, *, transposed: bool) -> Tensor:
     """`input @ weight.T + bias`, or `input @ weight + bias` if the weight is `transposed`."""
+    site.settled = True
     src = read(input)
     if weight.ndim != 2 or weight.dtype is not input.dtype or not src.ndim:
         raise Declined("its weight is not a matrix of the input's type")

@@ -49,6 +49,8 @@ class Site:
         self.target = selection.resolve(settings.target)
         # PyTorch has only scalar code for the target, so that nearly anything is worth taking.
         self.scalar_peer = self.target.isa.arch == "riscv64"
+        self.listens = True  # the function mode is turned on for the module's own code ...
+        self.settled = self.scalar_peer  # ... and that is no longer in question
 
     def record(self, kind: str) -> Record:
         return self.records.get(kind) or self.records.setdefault(kind, Record())

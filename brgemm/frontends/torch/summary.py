@@ -16,10 +16,12 @@ class LiveReport(Report):
     """Before the model's first call, `taken` lists what is ready. From then on it lists what has run."""
 
     _sites: Sequence[Site]
+    _counted: bool
     taken, fusions, left, nbytes, share, share_of = (_live(field.name) for field in fields(Report))
 
-    def __init__(self, sites: Sequence[Site]) -> None:
-        vars(self)["_sites"] = sites
+    def __init__(self, sites: Sequence[Site], *, counted: bool) -> None:
+        """`counted` says that the function mode sees every call, so that multiply-adds can be counted."""
+        vars(self).update(_sites=sites, _counted=counted)
 
     def snapshot(self) -> Report:
         """The report as it stands now."""
@@ -37,11 +39,12 @@ class LiveReport(Report):
                 elif record.what and not record.absorbed:
                     left.append(Left(site.name, "it is ready, but has not run"))
 
-        if called:
+        by_multiply_adds = called and self._counted
+        if by_multiply_adds:
             part = sum(record.taken for record in records)
             whole = part + sum(record.left for record in records)
         else:
-            part = sum(record.weights for record in records if record.what)
+            part = sum(record.weights for record in records if record.ran or (record.what and not called))
             whole = sum(record.weights for record in records)
         return Report(
             taken=tuple(taken),
@@ -49,7 +52,7 @@ class LiveReport(Report):
             left=tuple(left),
             nbytes=sum(sum(record.nbytes.values()) for record in records),
             share=part / whole if whole else None,
-            share_of="multiply-adds" if called else "weights",
+            share_of="multiply-adds" if by_multiply_adds else "weights",
         )
 
     def __repr__(self) -> str:

@@ -27,7 +27,7 @@ from models import (
     transformers,
     watched,
 )
-from support import needs_kernels
+from support import needs_avx2, needs_kernels
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
@@ -401,20 +401,37 @@ def test_report_prints_a_table_and_counts_the_memory():
 
 def test_report_claims_only_what_ran(x):
     model = Calling(
-        lambda self, x: torch.einsum("...i,oi,o->...o", self.used(x), self.read.weight, self.w), w=OC
+        lambda self, x: torch.einsum("bti,oi,o->bto", self.used(x), self.read.weight, self.w), w=OC
     )
     model.used, model.read, model.idle = nn.Linear(IC, 3 * OC), nn.Linear(3 * OC, OC), nn.Linear(IC, OC)
-    report = offload(model)
+    report = offload(model, target=RVV)
     assert names(report.taken) == ["used", "read", "idle"]
     with torch.enable_grad():
         model(x)
     assert (report.taken, report.share) == ((), 0)
     assert "gradients" in str(report)
-    report = offload(model)
+    report = offload(model, target=RVV)
     model(x)
     assert (names(report.taken), names(report.left)) == (["used"], ["(model)", "read", "idle"])
-    assert report.share == IC / (IC + OC)
+    assert (report.share, report.share_of) == (IC / (IC + OC), "multiply-adds")
     assert pickle.loads(pickle.dumps(report)) == report
+
+
+@needs_avx2
+def test_on_x86_code_with_no_product_by_weights_is_left_alone(x):
+    heard = []
+
+    def forward(self, x):
+        heard.append(torch.overrides.has_torch_function((x,)))
+        return self.inner(x.cos())
+
+    model = Calling(forward)
+    model.inner = Calling(lambda self, x: x @ self.layer.weight.T)
+    model.inner.layer = nn.Linear(IC, OC)
+    offload(model)
+    for _ in range(2):
+        on_kernels(model, x)
+    assert heard == [True, False]
 
 
 def test_a_long_offload_shows_progress_on_a_terminal_only(monkeypatch):
