@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Self
+from typing import ClassVar, Self
 
 from brgemm.isa.backend import Backend, Relocation
 from brgemm.isa.elements import ELEMENTS, widen_small_float
@@ -75,7 +75,7 @@ class RvvDot(ByteDot):
 
         So rows are split one by one until enough have been loaded to make a batch, if there is room for one.
         """
-        type, sixteen = lanes.type("uint8"), lanes.f.value(16, "i8")
+        type, sixteen = lanes.type("uint8"), lanes.constant("sixteen")
         room, waiting = cls.WAITING[alongside - 1], deque(islice(rows, 2))
         while waiting:
             if len(waiting) < cls.LEAST_BATCH:
@@ -130,6 +130,7 @@ class RvvDot(ByteDot):
 class RvvLanes(Lanes):
     COLUMNS = 1
     DOT = RvvDot
+    CONSTANTS: ClassVar = {"one": (1, "half"), "sixteen": (16, "i8")}
     CODED_ORIGIN, CODED_UNIT = 1.75, 2**-9
 
     @property
@@ -174,15 +175,13 @@ class RvvLanes(Lanes):
             if self.lmul == 1:
                 return self._halved(self._wider.widen(self._doubled(x), source, to))
             # As exact as vfwcvt, and twice as fast on SpacemiT's cores.
-            type, one = self.type(to), self.f.value(1, "half")
+            type, one = self.type(to), self.constant("one")
             return self._op("vfwmul", type, f"{type} poison", x, one, DYNAMIC, self.vl)
         return super().widen(x, source, to)
 
-    def widen_finite_half(self, x: Value, *, once: bool = False) -> Value:
+    def widen_finite_half(self, x: Value) -> Value:
         if not self.extensions & {"zvfh", "zvfhmin"}:
             return widen_small_float(x, exponent_bits=5)
-        if once and self.lmul > 1:  # making the factor that `widen` needs would take longer than it saves
-            return x.cast("bitcast", "half").cast("fpext", "float")
         return super().widen_finite_half(x)
 
     def half_times_byte(self, half: Value, byte: Value) -> Value:

@@ -1,7 +1,7 @@
 """The vector operations that an instruction set must supply. Lane-wise arithmetic is plain IR."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -20,6 +20,7 @@ class Lanes(ABC):
 
     COLUMNS: ClassVar[int]  # how many vectors `store_columns` takes
     DOT: ClassVar[type["ByteDot"]]
+    CONSTANTS: ClassVar[Mapping[str, tuple[float, str]]] = {}  # scalars that decoders need, and their types
     CODED_ORIGIN: ClassVar[float] = 0
     CODED_UNIT: ClassVar[float] = 1
 
@@ -28,6 +29,7 @@ class Lanes(ABC):
     extensions: frozenset[str]
     lmul: int
     length: "Int | None" = None
+    held: tuple[tuple[str, Value], ...] = ()  # see `holding_constants`
 
     @property
     def width(self) -> int:
@@ -36,14 +38,25 @@ class Lanes(ABC):
     def first(self, length: "Int | None") -> Self:
         return replace(self, length=length)
 
+    def holding_constants(self) -> Self:
+        """With CONSTANTS put into registers now. In a hand-scheduled loop LLVM would make them at each use."""
+        f = self.f
+        held = (
+            (name, f.emit(type, f"freeze {f.value(x, type)}")) for name, (x, type) in self.CONSTANTS.items()
+        )
+        return replace(self, held=tuple(held))
+
+    def constant(self, name: str) -> Value:
+        return dict(self.held)[name] if self.held else self.f.value(*self.CONSTANTS[name])
+
     def zero(self, element: str) -> Value:
         return self.f.value(0, self.type(element))
 
     def widen(self, x: Value, source: str, to: str) -> Value:
         return elements.widen(x, source, to)
 
-    def widen_finite_half(self, x: Value, *, once: bool = False) -> Value:
-        """float16, given as its bits, to float32. It needs no extension. `once`: no others follow."""
+    def widen_finite_half(self, x: Value) -> Value:
+        """float16, given as its bits, to float32. It needs no extension."""
         return self.widen(x.cast("bitcast", "half"), "float16", "float32")
 
     def half_times_byte(self, half: Value, byte: Value) -> Value:

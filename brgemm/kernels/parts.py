@@ -85,11 +85,7 @@ class StoredPart:
     def _field(self, name: str) -> Value:
         """As float32."""
         x, type = self._numbers[name].get(), self.format.fields[name].type
-        return (
-            self.lanes.widen_finite_half(x, once=True)
-            if type == "float16"
-            else self.lanes.widen(x, type, "float32")
-        )
+        return self.lanes.widen_finite_half(x) if type == "float16" else self.lanes.widen(x, type, "float32")
 
     def _both_tiers(self, name: str) -> Value:
         if f"part_{name}" not in self._numbers:

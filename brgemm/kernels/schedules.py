@@ -240,7 +240,7 @@ class ByParts:
     ) -> None:
         self.f, self.product, self.factors, self.left = left.f, product, factors, left
         self.registers, self.prefetcher, self.isa = registers, prefetcher, isa
-        self.lanes = registers.lanes[0].first(None)
+        self.lanes = registers.lanes[0].first(None).holding_constants()
         self.panel = registers.panel * self.lanes.width  # columns
         self.a_pointers = row_pointers(factors.a, factors.lda, len(registers.sums))
         self.b_pointer = self.f.variable(factors.b)

@@ -70,7 +70,9 @@ class _Candidates:
         m, n, k, width, height = self.part.rows, self.part.columns, self.k, self.width, self.tiling.tile.rows
         strip_bytes = width * self.column_bytes
         shallow = isinstance(self.tiling.tile, Dot) or strip_bytes <= self.tuning.inner_bytes
-        if shallow and n > width and not self.stage:
+        # Block sums are so quick that, for a lone group, the driver's work for each strip would show.
+        lone_group = bool(self.tiling.round_src) and m <= height
+        if (shallow or lone_group) and n > width and not self.stage:
             for room in (self.l1 / 4, self.l1 / 2, self.weights_room):
                 columns = even_blocks(n, room / max(self.column_bytes, SUM_BYTES * height), width)
                 yield Blocks(min(m, height), columns, k, k, across=True)
