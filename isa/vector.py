@@ -39,7 +39,7 @@ class Lanes(ABC):
         return replace(self, length=length)
 
     def holding_constants(self) -> Self:
-        """With CONSTANTS put into registers now. In a hand-scheduled loop LLVM would make them at each use."""
+        """With CONSTANTS in registers from now on. In a hand-scheduled loop LLVM makes one at each use."""
         f = self.f
         held = (
             (name, f.emit(type, f"freeze {f.value(x, type)}")) for name, (x, type) in self.CONSTANTS.items()

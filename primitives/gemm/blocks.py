@@ -73,11 +73,13 @@ class _Candidates:
         # Block sums are so quick that, for a lone group, the driver's work for each strip would show.
         lone_group = bool(self.tiling.round_src) and m <= height
         if (shallow or lone_group) and n > width and not self.stage:
-            for room in (self.l1 / 4, self.l1 / 2, self.weights_room):
+            for room in (4 * self.l2,) if lone_group else (self.l1 / 4, self.l1 / 2, self.weights_room):
                 columns = even_blocks(n, room / max(self.column_bytes, SUM_BYTES * height), width)
                 yield Blocks(min(m, height), columns, k, k, across=True)
 
-        for rows in dict.fromkeys(even_blocks(m, limit, height) for limit in ROW_LIMITS):
+        # Rounded src is read in place, a stream for each row, which leaves too few for the output.
+        limits = [limit for limit in ROW_LIMITS if limit > STREAMS or not self.tiling.round_src]
+        for rows in dict.fromkeys(even_blocks(m, limit, height) for limit in limits):
             for outer, inner in self._depths(rows):
                 if outer == k:
                     yield Blocks(rows, n, outer, inner)

@@ -73,7 +73,7 @@ def from_records(stored: Iterable[Array]) -> tuple[Weights, dict[str, Any]]:
 
 
 def _activation(stored: Any) -> activations.Activation:
-    if not (isinstance(stored, list) and len(stored) == 3 and stored[0] in activations.FUNCTIONS):
+    if not (isinstance(stored, list) and len(stored) == 3 and stored[0] in [*activations.FUNCTIONS]):
         raise invalid("its activation", stored, "must be a known name and two numbers")
     return activations.join(*stored)
 
@@ -83,6 +83,8 @@ def _weights(header: dict[str, Any], data: Array) -> Weights:
     if not isinstance(shape, list) or not 2 <= len(shape) <= 5:
         raise invalid("its shape", shape, "must have 2 to 5 dimensions")
     shape = tuple(integer("a size in its shape", size, 0, LONGEST_AXIS) for size in shape)
+    if not isinstance(type, str) or not isinstance(format, str):
+        raise invalid("its type and format", (type, format), "must be names")
     if format == "bfloat16" and data.dtype == np.uint16:
         data = data.view(arrays.BFLOAT16)
     weights = Weights(data, shape, type, format)
@@ -94,7 +96,7 @@ def _weights(header: dict[str, Any], data: Array) -> Weights:
         agrees = type == type_in_blocks(BLOCK_FORMATS[format])
     else:
         agrees = type == format or (type, format) in (OLD_INT8, ("bfloat16", "bfloat16x2"))
-    if not agrees or not isinstance(type, str):
+    if not agrees:
         raise invalid("its format", format, f"does not match its header's type, {type!r}")
     if known := FORMATS.get(format):
         _check_data(weights, known.stored, known.rows_for(weights.ic))

@@ -11,6 +11,7 @@ from support import run_python
 from brgemm import arrays
 from brgemm.cli import main
 from brgemm.isa.capabilities import BYTES, QUANTIZED
+from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache, profiles
 from brgemm.kernels import activations
@@ -19,9 +20,11 @@ from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.checks import check_call
 from brgemm.primitives.gemm.inventory import routines
 from brgemm.primitives.gemm.options import Options
-from brgemm.primitives.gemm.weights import Weights
+from brgemm.primitives.gemm.weights import Weights, type_in_blocks
 from brgemm.primitives.layer import InnerProduct
+from brgemm.primitives.quantized_weights import QuantizedWeights
 from brgemm.runtime import selection
+from brgemm.runtime.job import Job
 from brgemm.runtime.native import Native
 
 X60 = TARGETS["spacemit-x60"]
@@ -33,7 +36,7 @@ class Recorder(Native):
     """A machine that runs nothing, and notes which routines are asked of it."""
 
     def __init__(self):
-        self.asked = set()
+        self.asked, self.pool_address = set(), 0
 
     def address(self, routine, isa):
         self.asked.add(routine)
@@ -69,6 +72,15 @@ def random_plan(rng, target, row):
 
     if quantize or rng.random() < 0.5:
         settings = {"threads": threads, "impl": impl, "activation": activation, "out_dtype": out}
+        if quantize:
+            formats = [
+                x for x in BLOCK_FORMATS.values() if x.together == 1 and type_in_blocks(x) == row.weights
+            ]
+            format = rng.choice(formats) if rng.random() < 0.8 else None
+            settings["compute"] = rng.choice([None, "int8"]) if not format or format.has_integers else None
+            if format:
+                wei, quantize = QuantizedWeights.__new__(QuantizedWeights), None
+                wei._hold(np.zeros((oc, format.rows_for(ic)), np.uint8), format, ic)
         return InnerProduct(wei, target=target.name, quantize=quantize, **settings, **integers).explain(
             src, add=add
         )
@@ -90,6 +102,7 @@ def test_no_random_call_needs_a_routine_that_is_not_listed(target, monkeypatch):
     monkeypatch.setattr(selection, "resolve", lambda _: target)
     monkeypatch.setattr(selection, "check_runnable", lambda _: None)
     monkeypatch.setattr(selection, "machine", lambda *_: machine)
+    monkeypatch.setattr(Job, "__call__", lambda *_: True)  # the quantiser's
     for row in inventory.table_rows(target):
         if row.src in BYTES and (row.src, row.weights) != ("uint8", "int8"):
             continue  # these rows are alike, and are slow to list

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import runpy
 import tracemalloc
 
 import gguf
@@ -14,6 +15,7 @@ from support import (
     AVX2,
     BOTH,
     EVERYWHERE,
+    ROOT,
     assert_accurate,
     assert_exact,
     assert_same_bits,
@@ -25,10 +27,9 @@ from support import (
 )
 
 import brgemm
-from brgemm import InnerProduct, InvalidArgumentError
+from brgemm import InnerProduct, InvalidArgumentError, QuantizedWeights
 from brgemm.isa.formats import GROUPED
 from brgemm.isa.targets import TARGETS
-from brgemm.primitives.quantized_weights import QuantizedWeights
 
 # Where each type's float16 scales lie in its block.
 GGUF = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
@@ -391,3 +392,8 @@ def test_numpy_works_in_bounded_pieces(dtype, options):
         tracemalloc.stop()
     np.testing.assert_allclose(y, expected, atol=1e-6 * abs(expected).max())
     assert peak < wei.size
+
+
+def test_the_gguf_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "gguf_layer.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("agrees with float64") == 2

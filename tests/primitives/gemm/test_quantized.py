@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import BOTH, EVERYWHERE, IMPLS, assert_exact, assert_within, floats, ints, product, wide
+from support import AVX2, BOTH, EVERYWHERE, IMPLS, assert_exact, assert_within, floats, ints, product, wide
 
 from brgemm import InnerProduct, InvalidArgumentError, inner_product
+from brgemm.primitives.gemm import codec, quantize
 
 BYTES = [np.int8, np.uint8]
 
@@ -124,6 +125,22 @@ def test_quantised_weights_are_within_half_a_step(target, kind, ic):
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("target", ["rvv128", "spacemit-x60", "spacemit-a100", AVX2])
+def test_generated_code_gives_numpys_levels(target, kind, variant, short_slices, monkeypatch):
+    wei = floats(150, 75) * np.exp2(ints(150, 1) * 20)
+    half = floats(11, 75, dtype=np.float16)[::-1]
+    wei[:9] = ints(9, 75) * 2 + 0.5  # ties, at a scale of 1
+    wei[:9, ::32], wei[9], wei[10, 32:] = 127 if kind == "int8" else -8, 0, 1e-42
+    sources = [wei, wei.astype(bfloat16), np.asfortranarray(wei), half]
+    expected = [InnerProduct(x, quantize=kind, target="numpy").dequantize() for x in sources]
+    monkeypatch.setattr(quantize, "_in_numpy", None)
+    monkeypatch.setattr(codec, "CHUNK", 1)
+    options = {"quantize": kind, "target": variant(target, tiny=True), "threads": 3}
+    for x, levels, compute in zip(sources, expected, ["int8", None] * 2, strict=True):
+        assert_exact(InnerProduct(x, compute=compute, **options).dequantize(), levels)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize("target", EVERYWHERE)
 def test_any_float_weights_can_be_quantised(target, kind):
     wei, bias, src = ints(37, 2, 35), ints(37), ints(3, 2, 35)
@@ -144,8 +161,9 @@ def test_any_float_weights_can_be_quantised(target, kind):
 def test_weights_that_cannot_be_quantised_are_refused_by_name(value, fault, kind):
     wei = np.zeros((600, 1000))
     wei[555, 7] = value
-    with pytest.raises(InvalidArgumentError, match=f"wei .* channel 555 .*{fault}"):
-        InnerProduct(wei, quantize=kind)
+    for source in [wei] if value == 1e300 else [wei, wei.astype(np.float32)]:
+        with pytest.raises(InvalidArgumentError, match=f"wei .* channel 555 .*{fault}"):
+            InnerProduct(source, quantize=kind)
 
 
 @pytest.mark.parametrize(("dtype", "kind"), [(np.float32, "int2"), (np.float32, True), (np.int8, "int4")])

@@ -15,7 +15,8 @@ from support import DATA, EVERYWHERE, assert_exact, assert_same_bits, floats, in
 
 import brgemm
 from brgemm import BrgemmError, InnerProduct, InvalidArgumentError, UnsupportedError
-from brgemm.primitives.gemm import storage
+from brgemm.primitives.gemm import archive, storage
+from brgemm.primitives.gemm.layout import Panels
 
 KINDS = {
     "float32": ("f4", {"activation": brgemm.Clamp(-np.inf, 9)}),
@@ -144,16 +145,69 @@ def test_a_newer_format_is_named(path, monkeypatch):
         InnerProduct.load(path)
 
 
-@pytest.mark.parametrize("change", [{"shape": [37, 71]}, {"shape": [65, 70]}, {"format": "int8"}], ids=str)
-def test_a_header_that_does_not_fit_its_records_is_refused(change, path, monkeypatch):
-    def altered(*arguments, to_records=storage.to_records):
-        header, *rest = to_records(*arguments)
-        return [np.frombuffer(json.dumps(json.loads(header.tobytes()) | change).encode(), np.uint8), *rest]
+def save_altered(layer, path, change, **replaced):
+    """With a right checksum, but with some of the header and the records changed."""
+    header, *records = layer.__getstate__()["records"]
+    header = json.loads(header.tobytes())
+    records = dict(zip(header["records"], records, strict=True)) | replaced
+    records = {name: x for name, x in records.items() if x is not None}
+    text = json.dumps(header | {"records": list(records)} | change)
+    archive.save(path, [np.frombuffer(text.encode(), np.uint8), *records.values()])
 
-    monkeypatch.setattr(storage, "to_records", altered)
-    InnerProduct(ints(37, 70), target="rvv256").save(path)
-    with pytest.raises(InvalidArgumentError, match="does not match its header"):
-        InnerProduct.load(path, target="rvv256")
+
+@pytest.mark.parametrize(
+    ("kind", "change", "records", "named"),
+    [
+        *(("f4", {"shape": x}, {}, "shape") for x in ([], [37], 37, [37, -70], [37, 70.0], [37, *[1] * 5])),
+        *(("f4", {"shape": x}, {}, "data record") for x in ([37, 71], [65, 70], [37, 2**40, 2**40])),
+        *(("f4", {"format": x}, {}, "format") for x in ("int8", "bfloat16x2", "q4_k", "q2_k", None, [])),
+        *(("f4", {"type": x}, {}, "type") for x in ("float16", "quantized-int8", 4, [])),
+        ("f4", {"type": "float64", "format": "float64"}, {"data": np.zeros((2, 70, 32))}, "format"),
+        ("f4", {"type": "str32", "format": "str32"}, {"data": np.full((37, 70), "a")}, "format"),
+        *(("f4", {}, {"data": np.zeros(x, "f4")}, "data record") for x in ((), (37, 70, 0), (1, 70, 32))),
+        *(("f4", {"records": x}, {}, "records") for x in ([], ["bias", "data"], ["data", "data"], "data")),
+        *(("f4", {}, {"bias": x}, "bias") for x in (np.zeros(36, "f4"), np.full(37, "a"))),
+        ("f4", {}, {"scale": np.ones(37, "f4")}, "scale"),
+        ("f4", {"src_zero_point": 3}, {}, "src_zero_point"),
+        *(
+            ("f4", {"activation": x}, {}, "activation")
+            for x in ("relu", ["swish", 0, 0], ["relu"], [[], 0, 0])
+        ),
+        ("f4", {"out_dtype": "float33"}, {}, "out_dtype"),
+        ("f4", {"compute": "int8"}, {}, "compute"),
+        *(("f4", {"brgemm_layer": x}, {}, "version") for x in (0, "1", None)),
+        *(("i1", {name: 256}, {}, name) for name in ("src_zero_point", "out_zero_point")),
+        ("i1", {}, {"zero_point": np.full(37, 300, "i2")}, "zero_point"),
+        ("i1", {}, {"scale": np.full(37, np.nan, "f4")}, "scale"),
+        ("int8", {}, {"scale": None}, "scale"),
+        ("int8", {}, {"scale": np.ones(1, "f4")}, "scale"),
+        ("int4", {"format": "q4_1"}, {}, "data record"),
+        ("int4", {"format": "int4x64"}, {}, "data record"),
+        ("int4", {"compute": "int4"}, {}, "compute"),
+    ],
+)
+def test_a_header_is_not_trusted(kind, change, records, named, path):
+    dtype, quantize = ("f4", kind) if kind.startswith("int") else (kind, None)
+    layer = InnerProduct(ints(37, 70, dtype=dtype), ints(37, dtype=dtype), quantize=quantize, target="numpy")
+    save_altered(layer, path, change, **records)
+    with pytest.raises(InvalidArgumentError, match=f"saved layer: .*{named}"):
+        InnerProduct.load(path)
+
+
+@pytest.mark.parametrize("width", [1, 5, 100])
+def test_panels_of_any_width_are_repacked(width, path):
+    src, wei = ints(3, 70), ints(37, 70)
+    layout = Panels("float32", width)
+    panels = np.resize(wei, (layout.shape(37, 70)[0], width, 70)).transpose(0, 2, 1).copy()
+    layout.close_up(panels, 37)
+    save_altered(InnerProduct(wei, target="numpy"), path, {}, data=panels)
+    assert_exact(InnerProduct.load(path)(src), product(src, wei))
+
+
+def test_only_block_formats_need_version_2():
+    for quantize, version in ((None, 1), ("int8", 2), ("int4", 2)):
+        header = InnerProduct(ints(2, 3), quantize=quantize, target="numpy").__getstate__()["records"][0]
+        assert json.loads(header.tobytes())["brgemm_layer"] == version
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
