@@ -103,7 +103,8 @@ class _Candidates:
         weights_reused = rows > self.tiling.tile.rows or self.stage
         inner = even_blocks(outer, self.tuning.inner_bytes / (width * self.weight_size), self.unit)
         yield outer, inner if weights_reused else outer
-        if self.part.neighbours > 1 and weights_reused and rows * inner * size <= self.tuning.inner_bytes:
+        packed_fits_l1 = self.tiling.pack_src and rows * inner * size <= self.tuning.inner_bytes
+        if self.part.neighbours > 1 and weights_reused and packed_fits_l1:
             yield inner, inner  # where L2 is short, src can stay in L1 from strip to strip
         if self.stage and self.stage.transposed:
             # Each block starts every row of weights afresh, so a deeper one can be worth its misses.
