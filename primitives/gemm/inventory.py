@@ -53,7 +53,8 @@ def _packers(target: Target, row: Capability) -> list[Routine]:
     layouts = (
         block_panels(target, format, compute) for format, compute in product(formats, (None, *COMPUTES))
     )
-    return [QuantizeWeights(row.src, layout.format) for layout in layouts]
+    # Weights whose rows are not contiguous reach the quantiser as float32.
+    return [QuantizeWeights(source, x.format) for x, source in product(layouts, (row.src, "float32"))]
 
 
 def _shapes(target: Target) -> Iterator[tuple[int, int, int]]:
