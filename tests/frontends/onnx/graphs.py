@@ -2,6 +2,7 @@
 
 import importlib
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -59,9 +60,10 @@ def activated(tail, signature=XY, **keywords):
 
 def node_cases(*modules, only=lambda case: True):
     """ONNX's own cases of one node, from these modules. Its public collector makes every operator's."""
-    cases = onnx.backend.test.case.node._NodeTestCases
+    cases = importlib.import_module("onnx.backend.test.case.node")._NodeTestCases
     for module in modules:
-        importlib.import_module(f"onnx.backend.test.case.node.{module}")
+        with suppress(ModuleNotFoundError):  # an older onnx lacks the operator
+            importlib.import_module(f"onnx.backend.test.case.node.{module}")
     single = [case for case in cases if len(case.model.graph.node) == 1]
     names = {module.replace("_", "") for module in modules}
     chosen = [case for case in single if case.model.graph.node[0].op_type.lower() in names]
