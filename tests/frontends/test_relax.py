@@ -1,8 +1,11 @@
 """offload_relax, against what TVM itself computes."""
 
+import runpy
+import sys
+
 import numpy as np
 import pytest
-from support import floats, needs_kernels, run_python
+from support import ROOT, floats, needs_kernels, run_python
 
 from brgemm import InvalidArgumentError
 
@@ -186,6 +189,12 @@ def test_a_saved_module_runs_in_another_process(tmp_path):
         print(*machine["main"](tvm.runtime.tensor(ones(1, 8))).numpy()[0])
     """
     np.testing.assert_allclose(np.array(run_python(code).split(), float), weights.sum(axis=0), atol=1e-5)
+
+
+def test_the_example(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["offload_tvm.py"])
+    runpy.run_path(ROOT / "examples/offload_tvm.py")
+    assert "2 taken" in capsys.readouterr().out
 
 
 def test_bad_arguments():

@@ -1,6 +1,7 @@
 """Makes the layers that products run on, and calls them as ONNX's operators would."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,9 +11,11 @@ from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx.steps import Context
 from brgemm.frontends.onnx.weights import Weights
+from brgemm.isa.capabilities import TABLE
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.layer import InnerProduct
 from brgemm.primitives.quantized_weights import QuantizedWeights
+from brgemm.runtime import selection
 
 T = TypeVar("T")
 
@@ -45,6 +48,8 @@ def for_floats(context: Context, weights: Weights, src_type: np.dtype[Any], **op
     if weights.scales is None:
         if settings.quantize:
             options |= {"quantize": settings.quantize, "compute": settings.compute}
+        if weights.values.dtype != src_type and not _has_kernel(context, src_type, weights.values.dtype):
+            weights = replace(weights, values=weights.values.astype(src_type))  # as the model's Cast would
         return shared(context, weights.key, partial(InnerProduct, weights.values), trial, **options)
 
     def make(**all_options: Any) -> InnerProduct:
@@ -57,6 +62,11 @@ def for_floats(context: Context, weights: Weights, src_type: np.dtype[Any], **op
     if settings.compute and weights.values.dtype.kind in "iu":
         options["compute"] = settings.compute
     return shared(context, weights.key, make, trial, **options)
+
+
+def _has_kernel(context: Context, src_type: np.dtype[Any], weights_type: np.dtype[Any]) -> bool:
+    row = TABLE.get((src_type.name, weights_type.name))
+    return bool(row and row.on(selection.resolve(context.settings.target)).way)
 
 
 def for_bytes(context: Context, weights: Weights, src_type: np.dtype[Any], **options: Any) -> InnerProduct:

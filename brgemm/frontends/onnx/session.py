@@ -1,13 +1,21 @@
 """`OnnxSession`: ONNX Runtime's `InferenceSession`, with most of the work on generated kernels."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
 import onnxruntime
 
-from brgemm.errors import BrgemmError, InvalidArgumentError, UnsupportedError, choice, invalid
+from brgemm.errors import (
+    BrgemmError,
+    FallbackWarning,
+    InvalidArgumentError,
+    UnsupportedError,
+    choice,
+    invalid,
+)
 from brgemm.frontends.onnx import options, patterns, remainder, summary
 from brgemm.frontends.onnx.graph import Graph
 from brgemm.frontends.onnx.model import OVERRIDES_FROM, load
@@ -16,7 +24,10 @@ from brgemm.frontends.onnx.signature import Argument, Input, Metadata
 from brgemm.frontends.onnx.steps import Settings, Tally
 from brgemm.frontends.report import Report
 from brgemm.isa.capabilities import QUANTIZED
+from brgemm.isa.targets import Target
+from brgemm.jit import cache
 from brgemm.primitives.gemm.options import Options
+from brgemm.runtime import job
 
 QUANTIZED_WEIGHTS = ("DequantizeLinear", "com.microsoft.MatMulNBits")  # the operators that may read some
 
@@ -77,6 +88,8 @@ class OnnxSession:
         if compute and not quantize and not any(node.op in QUANTIZED_WEIGHTS for node in graph.nodes):
             raise invalid("compute", compute, "needs quantised weights: pass quantize= as well")
         self._prepared = self._prepare(graph)
+        if not self.report.taken and self.report.left:
+            _warn_without_kernels(checked.target)
 
         declared = model.proto.graph
         overrides = model.proto.ir_version >= OVERRIDES_FROM
@@ -202,6 +215,14 @@ class OnnxSession:
         if missing := self._required.difference(checked):
             raise InvalidArgumentError(f"input_feed lacks {', '.join(sorted(missing))}")
         return checked
+
+
+def _warn_without_kernels(target: Target) -> None:
+    """If the target could run kernels, but there is neither a compiler nor a bundle."""
+    try:
+        cache.require(job.ROUTINES if target.isa.arch else (), target.isa)
+    except UnsupportedError as error:
+        warnings.warn(f"ONNX Runtime runs the whole model: {error}", FallbackWarning, stacklevel=3)
 
 
 class _Lacking(UnsupportedError, AttributeError):

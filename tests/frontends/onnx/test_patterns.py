@@ -212,6 +212,12 @@ def test_float16_weights_behind_a_cast_stay_float16(remainder):
     assert not remainder
 
 
+def test_float16_weights_are_widened_for_a_target_that_cannot_read_them(variant, remainder):
+    model = model_of("c = Cast<to=1>(w) y = MatMul(x, c)", w=floats(8, 8, dtype=np.float16))
+    assert compare(model, target=variant("rvv256", extensions={"v"})).report.taken
+    assert not remainder
+
+
 @pytest.mark.parametrize(("alpha", "w", "x"), [(1e30, 1e10, 1e-20), (1e-30, 1e-20, 1e30)])
 def test_alpha_is_not_folded_into_the_weights(alpha, w, x, remainder):
     model = model_of(f"y = Gemm<alpha={alpha:e}>(x, w)", w=np.full((8, 8), w, np.float32))

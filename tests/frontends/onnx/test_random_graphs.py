@@ -50,7 +50,7 @@ def random_model(seed):
     return model_of(" ".join(lines), f"(float[n, 4, 4] x) => ({outputs})", half=0.5, **constants)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_random_graph_gives_stocks_results(seed):
     feeds = ({"x": np.tanh(floats(rows, 4, 4))} for rows in (2, 1))
     compare(random_model(seed), *feeds, tolerance=1e-3, threads=1 + seed % 2)

@@ -16,7 +16,7 @@ from graphs import (
     onnx,
     onnxruntime,
 )
-from support import ROOT, assert_exact, floats, needs_kernels
+from support import ROOT, assert_exact, finish, floats, needs_kernels, start_python
 
 from brgemm import ExecutionError, InvalidArgumentError, UnsupportedError
 
@@ -298,6 +298,20 @@ def test_bad_arguments(tmp_path):
             OnnxSession(path)
     with pytest.raises(InvalidArgumentError, match="target is"):
         OnnxSession(model_of("y = Neg(x)"), "z80")
+
+
+def test_a_lack_of_kernels_is_not_silent(tmp_path):
+    onnx.save(model_of("p = MatMul(x, w) y = Add(p, x)"), path := tmp_path / "m.onnx")
+    code = f"print(brgemm.OnnxSession('{path}').run(None, {{'x': ones(2, 8)}})[0].shape)"
+    without_compiler = "import sys; sys.modules['llvmlite'] = None"
+    printed, complaints = finish(start_python(code, before=without_compiler, BRGEMM_CACHE_DIR=tmp_path))
+    assert printed == "(2, 8)"
+    assert complaints.count("FallbackWarning: ONNX Runtime runs the whole model") == 1
+
+
+def test_the_example(capsys):
+    runpy.run_path(ROOT / "examples/offload_onnx.py")
+    assert "2 taken" in capsys.readouterr().out
 
 
 @pytest.fixture
