@@ -29,7 +29,7 @@ from brgemm.runtime.shortcuts import Variation
 
 # Roughly the vector instructions that an element takes, in the cheapest operations and in the others.
 LIGHT_STEPS, HEAVY_STEPS = 6, 24
-LIGHT = (*BINARY, "relu", "clamp", "leaky_relu")
+LIGHT = (*BINARY, "scale_rows", "relu", "clamp", "leaky_relu")
 
 
 class Rows:
@@ -39,6 +39,7 @@ class Rows:
     |---|---|
     | "layer_norm", "rms_norm" | that norm of the last axis, times `other + weight_offset`, plus `bias` |
     | "softmax" | the softmax of the last axis |
+    | "scale_rows" | `src * other[:, None] + bias[:, None]`, as in a batch norm |
     | "add", "multiply" | `src` with `other`, which has its shape or no axes |
     | an activation | that activation |
 
@@ -94,11 +95,12 @@ class Rows:
         assert src is not None
         if arrays.type_name(src.dtype) not in FLOATS:
             raise invalid("the type of src", src.dtype, f"must be one of {', '.join(FLOATS)}")
-        if self.operation in WHOLE_ROW and not src.ndim:
-            raise invalid("the shape of src", src.shape, "must have an axis")
+        if src.ndim < (self.operation in WHOLE_ROW) + (self.operation == "scale_rows"):
+            raise invalid("the shape of src", src.shape, "must have more axes")
         per_column = [None, src.shape[-1:]] if self.operation in NORMS else [None]
-        others = [src.shape, ()] if self.operation in BINARY else per_column
-        allowed = Operands([None, src.shape], [src.shape], others, per_column)
+        vectors = [src.shape[-2:-1]] if self.operation == "scale_rows" else per_column
+        others = [src.shape, ()] if self.operation in BINARY else vectors
+        allowed = Operands([None, src.shape], [src.shape], others, vectors)
         for name, array, shapes in zip(Operands._fields, given, allowed, strict=True):
             shape = None if array is None else array.shape
             if shape not in shapes:
@@ -121,6 +123,8 @@ class Rows:
         if job.native:
             present = ((position, x) for position, x in enumerate(operands) if x is not None)
             labels = {(position, axis): axis for position, x in present for axis in range(-x.ndim, 0)}
+            if self.operation == "scale_rows":
+                labels |= {(Operands._fields.index(name), -1): -2 for name in ("other", "bias")}
             # NumPy gives an axis of size 1 any stride, so the sample is made afresh.
             sample = [None if x is None else np.empty((2,) * x.ndim, x.dtype) for x in operands]
             assert sample[0] is not None

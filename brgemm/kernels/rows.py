@@ -16,7 +16,7 @@ from brgemm.runtime.shares import Share
 
 T = TypeVar("T")
 NORMS = ("layer_norm", "rms_norm")
-WHOLE_ROW = (*NORMS, "softmax")  # the others treat each element alone
+WHOLE_ROW = (*NORMS, "softmax", "scale_rows")  # the others treat each element alone
 BINARY = ("add", "multiply")
 OPERATIONS = (*WHOLE_ROW, *BINARY, *(name for name in activations.FUNCTIONS if name))
 RUN = 512  # elements in a "row" of an element-wise operation
@@ -30,8 +30,8 @@ class Operands(NamedTuple, Generic[T]):
 
     out: T
     src: T
-    other: T  # a norm's weight, which may be absent; or the second operand, like src or with no axes
-    bias: T  # of a norm. It may be absent
+    other: T  # a norm's weight, if any; each row's scale; or a second operand, like src or with no axes
+    bias: T  # a norm's, if any; or each row's shift
 
 
 class Parameters(Struct):
@@ -92,6 +92,10 @@ class _Row:
             self._norm(centred=operation == "layer_norm")
         elif operation == "softmax":
             self._softmax()
+        elif operation == "scale_rows":
+            channel = self.offset / self.length % self.other.size(-1)
+            scale, shift = (self._number(x.data + channel * self.size) for x in (self.other, self.bias))
+            self._map(lambda x, *_: x * scale + shift)
         elif operation in BINARY:
             self._binary(Value.__add__ if operation == "add" else Value.__mul__)
         else:
@@ -99,6 +103,11 @@ class _Row:
 
     def _load(self, lanes: Lanes, row: Value, column: Value) -> Value:
         return lanes.widen(lanes.load(row + column * self.size, self.type), self.type, "float32")
+
+    def _number(self, address: Value) -> Value:
+        """One element, in every lane."""
+        stored = self.f.value(address.load(ELEMENTS[self.type].ir), self.lanes.type(self.type))
+        return self.lanes.widen(stored, self.type, "float32")
 
     def _map(self, function: Callable[[Value, Lanes, Value], Value]) -> None:
         """Write `function(x, lanes, column)` for each vector x of the row."""
@@ -160,8 +169,7 @@ class _Row:
 
     def _binary(self, combine: Callable[[Value, Value], Value]) -> None:
         with self.f.when(self.other.ndim.eq(0)):
-            stored = self.f.value(self.other.data.load(ELEMENTS[self.type].ir), self.lanes.type(self.type))
-            number = self.lanes.widen(stored, self.type, "float32")
+            number = self._number(self.other.data)
             self._map(lambda x, *_: combine(x, number))
         with self.f.when(self.other.ndim.ne(0)):
             row = self.other.data + self.offset * self.size

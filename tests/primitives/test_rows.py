@@ -72,7 +72,7 @@ def test_softmax(target):
 def test_activations(activation, target):
     operation = Rows(activation, target=target)
     for shape in [(), *SHAPES]:
-        x = np.asarray(floats(*shape) * 4)
+        x = np.asarray(floats(*shape) * 4, np.float32)
         assert_within(operation(x), ACTIVATIONS[activation](wide(x)), 5e-6)
 
 
@@ -84,6 +84,14 @@ def test_arithmetic_is_exact(name, reference, target):
         for other in (floats(*shape), np.asarray(floats())):
             x = floats(*shape)
             assert_same_bits(operation(x, other), reference(x, other))
+
+
+@pytest.mark.parametrize("target", BOTH)
+def test_scale_rows(target):
+    operation = Rows("scale_rows", target=target)
+    for shape in SHAPES[1:] * 2:
+        x, scale, shift = floats(*shape), floats(shape[-2]), floats(shape[-2])
+        assert_within(operation(x, scale, shift), wide(x) * scale[:, None] + shift[:, None], 2e-6)
 
 
 @pytest.mark.parametrize("target", ["spacemit-x60", AVX2])

@@ -84,8 +84,9 @@ class Recipe(NamedTuple):
             except UnsupportedError as error:
                 raise Declined(str(error)) from error
             return Convolution(weights, **self.window._asdict(), target=settings.target)
-        options: dict[str, Any] = {"compute": settings.compute} if settings.compute else {}
-        layer = InnerProduct(weights, target=settings.target, quantize=settings.quantize, **options)
+        layer = InnerProduct(
+            weights, target=settings.target, quantize=settings.quantize, compute=settings.compute
+        )
         plan = layer.explain(np.zeros((1, self.shape[1]), FLOAT_TYPES[self.dtype]))
         if plan.impl == "numpy":
             raise Declined(plan.declined["packed"])

@@ -34,7 +34,7 @@ T = TypeVar("T")
 class Operation(NamedTuple):
     """`run` takes the running module's site and the call's own arguments. It may raise Declined."""
 
-    kind: str | None  # under which a declined call is reported
+    kind: str | None  # under which a declined call is reported. None for what is taken only if it is large
     run: Callable[..., Tensor | None]
     count: Callable[..., int] = lambda *_, **__: 0  # its multiply-adds, from its result and its arguments
 
@@ -122,6 +122,7 @@ WHERE_PYTORCH_IS_SCALAR = EVERYWHERE | _table(
     {
         "layer_norm": Operation("layer_norm", rowwise.layer_norm),
         "rms_norm": Operation("rms_norm", rowwise.rms_norm),
+        "contiguous": Operation(None, rowwise.contiguous),
         "softmax": Operation("softmax", rowwise.softmax),
         **{
             name: Operation(rowwise.KINDS.get(name, name), rowwise.activation(name))
@@ -132,6 +133,9 @@ WHERE_PYTORCH_IS_SCALAR = EVERYWHERE | _table(
         "mul __mul__ __rmul__": Operation(None, rowwise.binary("multiply")),
     }
 )
+WHERE_PYTORCH_IS_SCALAR[functional.batch_norm] = Operation(
+    "batch_norm", rowwise.batch_norm
+)  # torch's differs
 
 
 class Interceptor(TorchFunctionMode):
@@ -145,7 +149,7 @@ class Interceptor(TorchFunctionMode):
         if func not in self._table:
             return func(*args, **kwargs) if kwargs else func(*args)
         operation, kwargs = self._table[func], kwargs or {}
-        if is_transformed() or not running.modules:
+        if _is_slight(operation, args) or is_transformed() or not running.modules:
             return func(*args, **kwargs)
         if operation is _multi_head_steps:
             with self:
@@ -164,6 +168,13 @@ class Interceptor(TorchFunctionMode):
         if operation.kind:
             _note_left(site, operation, reason, result, args, kwargs)
         return result
+
+
+def _is_slight(operation: Any, args: Any) -> bool:
+    """Sums, products and copies of small tensors are common, and quickest in PyTorch."""
+    if operation is _multi_head_steps or operation.kind:
+        return False
+    return not args or type(args[0]) is not Tensor or args[0].numel() < rowwise.LEAST_ELEMENTS
 
 
 def _note_left(site: Site, operation: Operation, reason: str, result: Any, args: Any, kwargs: Any) -> None:

@@ -22,7 +22,9 @@ from brgemm.kernels.activations import Activation
 MOST_COPIES = 3  # of a storage, in all its packed views. Further views are multiplied as they lie
 Role: TypeAlias = bool | Window  # for a matrix, whether it is (IC, OC); or a convolution's window
 _packing = threading.RLock()
-os.register_at_fork(after_in_child=_packing._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(
+    before=_packing.acquire, after_in_parent=_packing.release, after_in_child=_packing.release
+)
 
 
 class Use:

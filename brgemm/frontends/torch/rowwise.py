@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
+from brgemm.arrays import Array
 from brgemm.frontends.torch import threads
 from brgemm.frontends.torch.operands import PLAIN, new, read
 from brgemm.frontends.torch.sites import Declined, Site
 from brgemm.kernels.activations import Activation, Clamp, LeakyRelu, split
 from brgemm.primitives.rows import Rows
+from brgemm.tensors import borrow
 
 Call = tuple[Any, Activation, bool]  # an input, an activation, and whether it is applied in place
-LEAST_ELEMENTS = 1 << 14  # for a sum or a product. PyTorch's scalar loop is quicker than our call on fewer
+LEAST_ELEMENTS = 1 << 13  # for a sum or a copy. PyTorch's scalar loop is quicker than our call on fewer
 # Their checks cost too much for every call.
 _leaky_relu, _clamp = functools.lru_cache(LeakyRelu), functools.lru_cache(Clamp)
 
@@ -101,6 +104,61 @@ def _each(site: Site, rows: Rows, input: Tensor, other: Any = None) -> Tensor:
     return result
 
 
+def _copy(to: Array, source: Array) -> None:
+    """NumPy moves whole rows, where PyTorch's scalar code takes some fifteen cycles for each element."""
+    bits = f"u{to.itemsize}"
+    np.copyto(to.view(bits), source.view(bits))
+
+
+def _overwrite(input: Tensor, result: Tensor) -> Tensor:
+    if not input.is_contiguous() or input.is_inference() != torch.is_inference_mode_enabled():
+        return input.copy_(result)
+    _copy(borrow(input), borrow(result))
+    increment_version(input)
+    return input
+
+
+def contiguous(site: Site, input: Tensor) -> Tensor | None:
+    if input.is_contiguous():
+        return input
+    if input.stride(-1) != 1:
+        return None
+    source = read(input)
+    result, out = new(source.shape, input.dtype)
+    _copy(out, source)
+    return result
+
+
+def batch_norm(
+    site: Site,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    src = read(input)
+    if training or input.dtype is not torch.float32 or src.ndim < 3 or not src.flags.c_contiguous:
+        raise Declined("it is taken only out of training, on float32 with the channels first")
+    given = [None if x is None else read(x) for x in (running_mean, running_var, weight, bias)]
+    if any(x is not None and (x.shape, x.dtype) != (src.shape[1:2], src.dtype) for x in given):
+        raise Declined("its shapes or types do not match")
+    mean, variance, gain, offset = given
+    if mean is None or variance is None:
+        raise Declined("it has no running statistics")
+    with np.errstate(all="ignore"):
+        scale = (1 if gain is None else gain) / np.sqrt(variance + np.float32(eps))
+        shift = (0 if offset is None else offset) - mean * scale
+    result, out = new(src.shape, input.dtype)
+    planes = *src.shape[:2], -1
+    rows_for(site, "scale_rows")(src.reshape(planes), scale, shift, out.reshape(planes))
+    site.note("batch_norm")
+    return result
+
+
 def _plain(activation: str, *, inplace: bool = False) -> Callable[..., Call]:
     return lambda input, inplace=inplace: (input, activation, inplace)
 
@@ -135,6 +193,7 @@ KINDS = {"relu_": "relu", "hardtanh": "clamp", "relu6": "clamp"}  # of record, w
 MODULES = {
     nn.LayerNorm: "layer_norm",
     nn.RMSNorm: "rms_norm",
+    nn.BatchNorm2d: "batch_norm",
     nn.Softmax: "softmax",
     nn.ReLU: "relu",
     nn.SiLU: "silu",
@@ -153,7 +212,7 @@ def activation(name: str) -> Callable[..., Tensor]:
     def run(site: Site, *args: Any, **kwargs: Any) -> Tensor:
         input, which, inplace = ACTIVATIONS[name](*args, **kwargs)
         result = _each(site, rows_for(site, which), input)
-        return input.copy_(result) if inplace else result
+        return _overwrite(input, result) if inplace else result
 
     return run
 
@@ -170,11 +229,9 @@ def _numbers(*settings: object) -> tuple[Any, ...]:
 
 
 def binary(operation: str, *, inplace: bool = False) -> Callable[..., Tensor | None]:
-    """The operation for "add" or "multiply". Small and odd cases are too many to report, so it gives None."""
+    """The operation for "add" or "multiply". Odd cases are too many to report, so it gives None."""
 
     def run(site: Site, input: Any, other: Any) -> Tensor | None:
-        if type(input) not in PLAIN or input.numel() < LEAST_ELEMENTS:
-            return None
         if type(other) in (int, float) and input.dtype is torch.float32:
             with np.errstate(over="ignore"):
                 second = np.array(other, np.float32)
@@ -185,6 +242,6 @@ def binary(operation: str, *, inplace: bool = False) -> Callable[..., Tensor | N
         else:
             return None
         result = _each(site, rows_for(site, operation), input, second)
-        return input.copy_(result) if inplace else result
+        return _overwrite(input, result) if inplace else result
 
     return run

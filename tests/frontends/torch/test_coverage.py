@@ -23,6 +23,7 @@ from models import (
     nn,
     on_kernels,
     pair,
+    reloaded,
     torch,
     transformers,
     watched,
@@ -156,6 +157,8 @@ def test_norms_and_activations_are_taken_on_rvv(original, x):
         lambda self, x: functional.layer_norm(x, x.shape[-1:], self.w, eps=1e-3).relu_(),
         lambda self, x: x.softmax(dim=2, dtype=torch.float32) * 3,
         lambda self, x: (x * x).add_(x) + 0.5,
+        lambda self, x: x.transpose(0, 1).contiguous().view(-1) * 2,
+        lambda self, x: functional.batch_norm(x.mT.contiguous(), self.w, self.w.exp(), -self.w, self.w),
         lambda self, x: x.mT + x.mT.contiguous() + torch.add(x, x, alpha=2).mT + self.w[:, None],
     ],
 )
@@ -379,6 +382,22 @@ def test_int4_keeps_the_head_at_int8(ids):
         close(on_kernels(layer, x), brgemm.InnerProduct(layer.weight, quantize=kind)(x), 0)
     logits = on_kernels(model, ids).logits
     assert torch.cosine_similarity(logits.flatten(), stock(ids).logits.flatten(), 0) > 0.9
+
+
+@pytest.mark.parametrize("keep_weights", [True, False])
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_int8_compute(quantize, keep_weights, x):
+    model = mlp()
+    first, second = (
+        brgemm.InnerProduct(
+            layer.weight, layer.bias, quantize=quantize, compute="int8", activation=activation
+        )
+        for layer, activation in ((model[0], "gelu"), (model[2], None))
+    )
+    report = offload(model, quantize, compute=" INT8 ", keep_weights=keep_weights)
+    for each in (model, reloaded(model)):
+        close(on_kernels(each, x), second(first(x)), 0)
+    assert "int8 compute" in report.taken[0].what
 
 
 def test_a_tied_layer_is_a_head_whatever_its_name():
