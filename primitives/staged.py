@@ -10,11 +10,13 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, UnsupportedError, choice, invalid
 from brgemm.integers import ceil_div, round_up
+from brgemm.isa.backend import Isa
 from brgemm.isa.capabilities import FLOATS, TABLE, Way, way_for
-from brgemm.isa.targets import LINE, MAX_ROWS, Target
+from brgemm.isa.targets import LINE, MAX_ROWS, MOST_PLANNED_L2, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.nest import TileShape, edge
 from brgemm.kernels.product import product_for
+from brgemm.kernels.stage import FLOAT
 from brgemm.kernels.strips import StripTiles, Tiles
 from brgemm.kernels.tile import Tile
 from brgemm.primitives.gemm.dispatch import ATTEMPTS, tolerate
@@ -25,6 +27,8 @@ from brgemm.runtime.job import Arrays, Job
 
 T = TypeVar("T")
 SCRATCH_ALIGNMENT = 128
+L2_SHARE = 0.6  # for a thread's scratch. The operands pass through the rest
+INNER_SLACK = 4 / 3  # an inner block may be this much too large, rather than leave a small one over
 
 
 @dataclass(frozen=True)
@@ -126,18 +130,16 @@ def run_fresh(find_job: Callable[[], Job | Fallback], operands: Arrays, multiply
 def whole_tile(target: Target, operand: str = "float32") -> TileShape:
     """The tallest tile of one panel, as layers use it."""
     tuning, product = target.tuning, product_for(operand, operand, operand)
-    rows = min(
-        tuning.rows, target.isa.tile_rows(tuning.vectors, tuning.lmul, product.temporaries(target.isa))
-    )
+    rows = min(tuning.rows, product.most_rows(target.isa, tuning.vectors, tuning.lmul))
     return TileShape(rows, tuning.vectors, tuning.lmul, tuning.vectors, tuning.unroll, product)
 
 
-def tail_tile(target: Target, columns: int, operand: str = "float32") -> TileShape:
-    """For fewer columns than a panel's. Where ragged ends are free, its spare registers hold more rows."""
-    tail = edge(whole_tile(target, operand), target.isa, columns)
-    if not target.isa.backend.free_tails:
+def _tail_tile(isa: Isa, whole: TileShape, columns: int) -> TileShape:
+    """For the last few columns. Where ragged ends are free, its spare registers hold more rows."""
+    tail = edge(whole, isa, columns)
+    if not isa.backend.free_tails:
         return tail
-    return replace(tail, rows=max(tail.rows, min(MAX_ROWS, target.isa.tile_rows(tail.vectors, tail.lmul))))
+    return replace(tail, rows=max(tail.rows, min(MAX_ROWS, isa.tile_rows(tail.vectors, tail.lmul))))
 
 
 @dataclass(frozen=True)
@@ -151,21 +153,28 @@ class TileChoice:
     @classmethod
     def of(
         cls,
-        target: Target,
+        isa: Isa,
+        whole: TileShape,
         columns: Collection[int],
         heights: Callable[[int], Iterable[int]],
-        operand: str = "float32",
+        *,
+        plane: int = 0,
     ) -> "TileChoice":
-        """For matrices with these numbers of columns. `heights` lists those in use, given the tallest."""
+        """For matrices with these numbers of columns. `heights` lists those in use, given the tallest.
+
+        `plane` is as for a `Tile`. A tail must then be exactly one plane wide.
+        """
 
         def by_height(shape: TileShape) -> dict[int, Tile]:
-            return {height: Tile(replace(shape, rows=height)) for height in heights(shape.rows)}
+            cut = plane if shape.vectors * shape.lmul * isa.lanes > plane else 0
+            return {height: Tile(replace(shape, rows=height), plane=cut) for height in heights(shape.rows)}
 
-        rest = max(count % target.panel for count in columns)
+        width = whole.vectors * whole.lmul * isa.lanes
+        rest = max(count % width for count in columns)
         return cls(
-            width=target.panel,
-            whole=by_height(whole_tile(target, operand)) if max(columns) >= target.panel else {},
-            tail=by_height(tail_tile(target, rest, operand)) if rest else {},
+            width=width,
+            whole=by_height(whole) if max(columns) >= width else {},
+            tail=by_height(_tail_tile(isa, whole, rest)) if rest else {},
         )
 
     @property
@@ -187,17 +196,38 @@ class TileChoice:
         return f"up to {shape.rows} x {self.width}, LMUL {shape.lmul}"
 
 
-def every_tile(target: Target, operand: str = "float32") -> set[Routine]:
-    """All that any `TileChoice` can hold."""
-    lanes = target.isa.lanes
-    widths = [*range(1, target.panel, lanes), *range(lanes, target.panel + 1, lanes)]
-    choices = (TileChoice.of(target, [width], lambda most: range(1, most + 1), operand) for width in widths)
+def every_tile(
+    isa: Isa, whole: TileShape, columns: Iterable[int] | None = None, *, plane: int = 0
+) -> set[Routine]:
+    """All that a `TileChoice` can hold, for these numbers of columns or else for any."""
+    width = whole.vectors * whole.lmul * isa.lanes
+    counts = columns or [*range(1, width, isa.lanes), *range(isa.lanes, width + 1, isa.lanes)]
+    choices = (
+        TileChoice.of(isa, whole, [count], lambda most: range(1, most + 1), plane=plane) for count in counts
+    )
     return {routine for choice in choices for routine in choice.routines}
+
+
+def size_class(size: int, per_octave: int) -> range:
+    """The sizes that share a plan with this one. `per_octave` is a power of two."""
+    step = max(1, 2 ** (size - 1).bit_length() // (2 * per_octave))
+    top = round_up(size, step)
+    return range(top - step + 1, top + 1)
 
 
 def float_types(target: Target) -> list[str]:
     """Those that the target can stage."""
     return [type for type in FLOATS if TABLE[type, type].on(target).way]
+
+
+def l2_room(target: Target, threads: int) -> float:
+    """The bytes of scratch that each of so many threads can keep in L2."""
+    return min(target.caches.l2_for(threads), MOST_PLANNED_L2) * L2_SHARE
+
+
+def inner_steps(target: Target) -> int:
+    """Of a panel that stays in L1."""
+    return max(target.tuning.unroll, target.tuning.inner_bytes // (target.panel * FLOAT))
 
 
 def lay_out(**sizes: int) -> tuple[dict[str, int], int]:

@@ -20,7 +20,7 @@ from brgemm.isa.ir import Function, Value
 from brgemm.isa.records import Struct, Word, Words
 from brgemm.jit.routine import Routine
 from brgemm.kernels.epilogue import FinishArguments, FinishSettings
-from brgemm.kernels.stage import FLOAT, StageArguments, fill
+from brgemm.kernels.stage import FLOAT, StageArguments, fill, stage_matrix
 from brgemm.kernels.strips import Matrix, Strip, StripTiles
 from brgemm.kernels.tile import Hop
 from brgemm.runtime.shares import Share
@@ -246,8 +246,8 @@ class _Loops:
                         planes + offsets[tap],
                         job.width.step * job.pixel_bytes,
                         job.height.step * job.line_bytes,
+                        job.a_run,
                     ),
-                    a_run=job.a_run,
                     b=Matrix(weights + (tap * job.depth + step) * ldb, ldb),
                     init=sums.unless((step | tap).eq(0), bias),
                     c=sums,
@@ -284,22 +284,8 @@ class _Loops:
             with f.when(job.band.eq(0)):
                 finish(line_sums, pixels, channels.count, line=line, pixel=f.value(0), last=True)
             with f.when(job.band > 0), f.loop(pixels, job.band) as pixel:
-                turned, band = (
-                    Matrix(self.share.scratch + job.turned, job.ld_turned),
-                    f.min(job.band, pixels - pixel),
-                )
-                StageArguments.call(
-                    job.turn,
-                    lines=1,
-                    rows=channels.count,
-                    columns=band,
-                    src=line_sums.start + pixel * sums.row,
-                    src_line=0,
-                    src_row=FLOAT,
-                    src_column=sums.row,
-                    dst=turned.start,
-                    dst_line=0,
-                    dst_row=turned.row,
-                    dst_run=job.tiles.width * FLOAT,
-                )
+                band = f.min(job.band, pixels - pixel)
+                turned = Matrix(self.share.scratch + job.turned, job.ld_turned, plane=job.tiles.width * FLOAT)
+                by_channel = Matrix(line_sums.start + pixel * sums.row, FLOAT)
+                stage_matrix(job.turn, by_channel, sums.row, turned, rows=channels.count, columns=band)
                 finish(turned, channels.count, band, line=line, pixel=pixel, last=False)

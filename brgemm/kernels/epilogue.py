@@ -1,6 +1,7 @@
-"""What happens to accumulators on their way to the output."""
+"""What happens to sums on their way to the output."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
@@ -9,7 +10,51 @@ from brgemm.isa.ir import Function, Operand, Value
 from brgemm.isa.records import Float, Pointer, Signature, Struct, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
-from brgemm.kernels.activations import FUNCTIONS
+from brgemm.kernels.activations import FUNCTIONS, X
+
+PIECEWISE_LINEAR = ("", "relu", "clamp")
+
+
+@dataclass(frozen=True)
+class Perhaps:
+    """An operand of the epilogue whose presence is known only at run time."""
+
+    present: Value
+    load: Callable[[], Value]
+
+
+def post_ops(
+    sums: X,
+    activation: tuple[str, X, X],
+    *,
+    row_scale: X = None,
+    scale: X = None,
+    old: X = None,
+    bias: X = None,
+    mul: X = None,
+    add: X = None,
+) -> X:
+    """The one epilogue: `activation(sums * row_scale * scale + old + bias) * mul + add`.
+
+    Like an activation, it both emits vector code and computes on NumPy arrays. An operand is a number, a
+    vector, an array, a `Perhaps` or None. `activation` is as `activations.split` gives it.
+    """
+    name, *parameters = activation
+    y = _combined(sums, operator.mul, row_scale, scale)
+    y = FUNCTIONS[name](_combined(y, operator.add, old, bias), *parameters)
+    return _combined(_combined(y, operator.mul, mul), operator.add, add)
+
+
+def _combined(y: X, operation: Callable[[X, X], X], *operands: X) -> X:
+    for operand in operands:
+        if isinstance(operand, Perhaps):
+            result = y.f.variable(y)
+            with y.f.when(operand.present):
+                result.set(operation(y, operand.load()))
+            y = result.get()
+        elif operand is not None:
+            y = operation(y, operand)
+    return y
 
 
 def convert(lanes: Lanes, y: Value, to: str, zero_point: Operand) -> Value:
@@ -40,6 +85,9 @@ class FinishArguments(Signature):
     ld_out: Word
     rows: Word
     n: Word
+    settings: Pointer  # to FinishSettings
+    row_scale: Pointer  # float32, one for each row
+    ld_row_scale: Word
     scale: Pointer  # float32, one for each column
     bias: Pointer  # the same
     mul: Pointer  # (rows, n)
@@ -48,20 +96,18 @@ class FinishArguments(Signature):
     add: Pointer
     ld_add: Word
     add_size: Word
-    settings: Pointer  # to FinishSettings
 
     @classmethod
     def call(cls, callee: Value, **arguments: Operand) -> Value:
-        """A call need not name the operands that it skips."""
-        skipped = dict.fromkeys(
-            ["scale", "bias", "mul", "ld_mul", "mul_size", "add", "ld_add", "add_size"], 0
-        )
+        """A call need not name the operands that it skips, which are those after `settings`."""
+        names = list(cls.types())
+        skipped = dict.fromkeys(names[names.index("settings") + 1 :], 0)
         return super().call(callee, **{**skipped, **arguments})
 
 
 @dataclass(frozen=True)
 class Finish(Routine):
-    """out = activation(sums * scale + bias) * mul + add, on a few tiles that are still in L1."""
+    """`post_ops`, on a few tiles that are still in the cache. It writes each row from end to end."""
 
     sums: str
     out: str
@@ -70,32 +116,53 @@ class Finish(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = FinishArguments()
-        f, settings = given.f, FinishSettings(given.settings)
-        first, second, zero_point = settings.first.get(), settings.second.get(), settings.zero_point.get()
-        for column, lanes in isa.vector(f, self.lmul).sweep(given.n):
-            with f.loop(given.rows) as row:
-                sums = lanes.load(given.sums + row * given.ld_sums + 4 * column, self.sums)
-                y = f.variable(widen(sums, self.sums, "float32"))
-                with f.when(given.scale.ne(0)):
-                    y.set(y * lanes.load(given.scale + 4 * column, "float32"))
-                with f.when(given.bias.ne(0)):
-                    y.set(y + lanes.load(given.bias + 4 * column, "float32"))
-                y.set(FUNCTIONS[self.activation](y.get(), first, second))
-                with f.when(given.mul.ne(0)):
-                    for x in self._floats(lanes, given.mul + row * given.ld_mul, column, given.mul_size):
-                        y.set(y * x)
-                with f.when(given.add.ne(0)):
-                    for x in self._floats(lanes, given.add + row * given.ld_add, column, given.add_size):
-                        y.set(y + x)
-                address = given.out + row * given.ld_out + ELEMENTS[self.out].size * column
-                lanes.store(address, convert(lanes, y.get(), self.out, zero_point))
+        f = given.f
+        if self.activation in PIECEWISE_LINEAR:
+            # So little arithmetic would be outweighed by asking, for each vector, about four absent operands.
+            with f.when(given.scale.eq(0) & given.bias.eq(0) & given.mul.eq(0) & given.add.eq(0)):
+                self._loop(given, isa, only="row_scale")
+                f.leave()
+        self._loop(given, isa)
         return f
 
-    def _floats(self, lanes: Lanes, row: Value, column: Value, size: Value) -> Iterator[Value]:
-        """Emit the caller's loop body for each type that `mul` or `add` can have, with its values."""
+    def _loop(self, given: FinishArguments, isa: Isa, *, only: str | None = None) -> None:
+        f, settings = given.f, FinishSettings(given.settings)
+        activation = self.activation, settings.first.get(), settings.second.get()
+        zero_point = settings.zero_point.get()
+        with f.loop(given.rows) as row:
+            for column, lanes in isa.vector(f, self.lmul).sweep(given.n):
+                sums = lanes.load(given.sums + row * given.ld_sums + 4 * column, self.sums)
+                operands = self._operands(given, lanes, row, column)
+                operands = {only: operands[only]} if only else operands
+                y = post_ops(widen(sums, self.sums, "float32"), activation, **operands)
+                address = given.out + row * given.ld_out + ELEMENTS[self.out].size * column
+                lanes.store(address, convert(lanes, y, self.out, zero_point))
+
+    def _operands(
+        self, given: FinishArguments, lanes: Lanes, row: Value, column: Value
+    ) -> dict[str, Perhaps]:
+        def by_column(start: Value) -> Perhaps:
+            return Perhaps(start.ne(0), lambda: lanes.load(start + 4 * column, "float32"))
+
+        def by_cell(start: Value, stride: Value, size: Value) -> Perhaps:
+            return Perhaps(start.ne(0), lambda: self._floats(lanes, start + row * stride, column, size))
+
+        return {
+            "row_scale": Perhaps(
+                given.row_scale.ne(0), lambda: (given.row_scale + row * given.ld_row_scale).load("float")
+            ),
+            "scale": by_column(given.scale),
+            "bias": by_column(given.bias),
+            "mul": by_cell(given.mul, given.ld_mul, given.mul_size),
+            "add": by_cell(given.add, given.ld_add, given.add_size),
+        }
+
+    def _floats(self, lanes: Lanes, row: Value, column: Value, size: Value) -> Value:
+        """Part of `mul` or `add`, of either type that they can have."""
         if ELEMENTS[self.out].size != 2:
-            yield lanes.load(row + 4 * column, "float32")
-            return
+            return lanes.load(row + 4 * column, "float32")
+        x = lanes.f.variable(lanes.zero("float32"))
         for type in ("float32", self.out):
             with lanes.f.when(size.eq(ELEMENTS[type].size)):
-                yield lanes.widen(lanes.load(row + ELEMENTS[type].size * column, type), type, "float32")
+                x.set(lanes.widen(lanes.load(row + ELEMENTS[type].size * column, type), type, "float32"))
+        return x.get()

@@ -5,10 +5,12 @@ their total. When the peak rises, that total and the row's weighted sum of value
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Value
+from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Float, Pointer, Signature, Struct, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
@@ -16,24 +18,26 @@ from brgemm.kernels.activations import EXP2, ROUNDER, power_of_two
 from brgemm.kernels.stage import FLOAT
 
 VECTORS = 2  # in flight at once, so that an in-order core need not wait for each result
+MOST_LMUL = 2  # larger groups would leave no registers for the polynomial's coefficients
 LEAST_POWER = -127.0  # of two. Its exponent field is 0, so it gives exactly 0
 
 
 class RowState(Struct):
     peak: Float
     total: Float
+    reciprocal: Float  # of the total; or 0 if every key was masked
 
 
 class SoftmaxArguments(Signature):
-    """Strides are in bytes."""
+    """Strides are in bytes. Scores and mask have room for a whole number of steps."""
 
-    scores: Pointer  # (rows, keys), replaced by their weights. A row has `room` floats of padding
-    ld_scores: Word
+    scores: Pointer  # (rows, keys), in planes. They are replaced by their weights
+    scores_plane: Word
     rows: Word
     keys: Word
-    visible: Word  # keys that the first row may see. It may be negative, or more than `keys`
+    visible: Word  # keys that the first row may see: at least 1
     rows_alike: Word  # after each so many rows, one more key is visible
-    mask: Pointer  # null, or float32 to add to the scaled scores
+    mask: Pointer  # null, or rows of float32 to add to the scaled scores
     ld_mask: Word
     scale: Float  # positive, unless there is a mask
     first: Word  # this is the rows' first block
@@ -43,59 +47,80 @@ class SoftmaxArguments(Signature):
     depth: Word
 
 
-def _lmul(isa: Isa) -> int:
-    """Larger groups would leave no registers for the polynomial's coefficients."""
-    return min(2, isa.lmuls[-1])
+def _larger(a: Value, b: Value) -> Value:
+    """One instruction everywhere, since it may give anything for a NaN."""
+    return a.f.emit(a.type, f"call nnan {a.type} @llvm.maxnum({a}, {b})")
 
 
-def room(isa: Isa) -> int:
-    """The floats that one step of the softmax covers, and that it may write past the end of a row."""
-    return VECTORS * _lmul(isa) * isa.lanes
+class _Exp2:
+    """2**power, for a power up to 0. It is 0 for -inf.
 
+    Its constants are made once, here. Each operation is emitted for all the powers before the next.
+    """
 
-def scale_row(whole: Lanes, row: Value, count: Value, factor: Value) -> None:
-    for index, lanes in whole.sweep(count):
-        lanes.store(row + index * FLOAT, lanes.load(row + index * FLOAT, "float32") * factor)
+    def __init__(self, f: Function, type: str) -> None:
+        self.f = f
+        self.least, *self.coefficients = (
+            f.value(f.value(x, "float"), type) for x in (LEAST_POWER, *EXP2[:-2])
+        )
 
-
-def _exp2(power: Value) -> Value:
-    """For a power up to 0. It is 0 for -inf, and NaN for NaN."""
-    f = power.f
-    power = f.where(power < LEAST_POWER, LEAST_POWER, power)
-    whole = power + ROUNDER
-    fraction = power - (whole - ROUNDER)
-    total = power.like(EXP2[-1])
-    for coefficient in EXP2[-2::-1]:
-        total = f.call(power.type, "@llvm.fma", total, fraction, power.like(coefficient))
-    return total * power_of_two(whole)
+    def __call__(self, powers: list[Value]) -> list[Value]:
+        powers = [_larger(power, self.least) for power in powers]
+        wholes = [power + ROUNDER for power in powers]
+        rounded = [whole - ROUNDER for whole in wholes]
+        fractions = [power - x for power, x in zip(powers, rounded, strict=True)]
+        totals = [fraction * EXP2[-1] for fraction in fractions]
+        totals = [total + EXP2[-2] for total in totals]
+        for coefficient in reversed(self.coefficients):
+            pairs = zip(totals, fractions, strict=True)
+            totals = [self.f.call(total.type, "@llvm.fma", total, x, coefficient) for total, x in pairs]
+        scales = [power_of_two(whole) for whole in wholes]
+        return [total * scale for total, scale in zip(totals, scales, strict=True)]
 
 
 @dataclass(frozen=True)
 class Softmax(Routine):
+    run: int  # keys in a plane: one vector, or two
+
+    def lmul(self, isa: Isa) -> int:
+        return min(MOST_LMUL, isa.least_lmul(self.run))
+
+    def step(self, isa: Isa) -> int:
+        """The keys that one iteration of a pass covers."""
+        return VECTORS * self.lmul(isa) * isa.lanes
+
     def emit(self, isa: Isa) -> Function:
         given = SoftmaxArguments()
-        f, lanes = given.f, isa.vector(given.f, _lmul(isa))
+        f, lanes = given.f, isa.vector(given.f, self.lmul(isa))
+        exp2, scalar_exp2 = _Exp2(f, lanes.type("float32")), _Exp2(f, "float")
         # Without a mask, scaling can wait until the peak has been subtracted, where it costs nothing.
         to_power = f.where(given.mask.eq(0), given.scale, 1.0) * math.log2(math.e)
         alike = f.variable(given.rows_alike)
         with f.loop(given.rows) as index:
-            row = _Row(lanes, given.scores + index * given.ld_scores, given.keys.get())
-            visible = f.max(f.min(given.visible, given.keys), 0)
+            visible = f.min(given.visible, given.keys)
+            row = _Row(
+                lanes, self.run, given.scores + index * (self.run * FLOAT), given.scores_plane.get(), visible
+            )
             with f.when(given.mask.ne(0)):
-                row.add_mask(given.mask + index * given.ld_mask, given.scale.get(), visible)
-            row.hide_from(visible)
+                row.add_mask(given.mask + index * given.ld_mask, given.scale.get())
+            row.pad(given.keys.get())
 
-            state, first = RowState.at(given.states, index), given.first.ne(0)
-            old_peak = f.where(first, -math.inf, state.peak)
-            total = f.variable(f.where(first, 0.0, state.total))
-            peak = row.peak(old_peak)
-            with f.when(given.first.eq(0) & (peak > old_peak)):
-                shrink = _exp2((old_peak - peak) * to_power)
-                total.set(total * shrink)
-                scale_row(lanes, given.sums + index * given.ld_sums, given.depth.get(), shrink)
+            state, (own_peak, nans) = RowState.at(given.states, index), row.peak()
+            peak, total = f.variable(own_peak), f.variable(f.value(0, "float"))
+            with f.when(given.first.eq(0)):
+                total.set(state.total)
+                with f.when(peak > state.peak):
+                    [shrink] = scalar_exp2([(state.peak - peak) * to_power])
+                    total.set(total * shrink)
+                    _scale(lanes, given.sums + index * given.ld_sums, given.depth.get(), shrink)
+                peak.set(_larger(own_peak, state.peak))
             state.peak.set(peak)
             # While every key is masked the weights are 0, and not the NaN of -inf less -inf.
-            state.total.set(total + row.weigh(f.where(peak.eq(-math.inf), 0.0, peak), to_power))
+            base = f.where(peak.eq(-math.inf), 0.0, peak)
+            nan_if_infinite = base - base
+            total.set(total + nan_if_infinite + row.weigh(exp2, base, to_power, nans))
+            state.total.set(total)
+            state.reciprocal.set(f.where(total.eq(0.0), 0.0, f.value(1, "float") / total))
 
             alike.set(alike - 1)
             with f.when(alike.eq(0)):
@@ -104,47 +129,78 @@ class Softmax(Routine):
         return f
 
 
+def _scale(whole: Lanes, row: Value, count: Value, factor: Value) -> None:
+    for index, lanes in whole.sweep(count):
+        lanes.store(row + index * FLOAT, lanes.load(row + index * FLOAT, "float32") * factor)
+
+
 class _Row:
-    """Emits the passes over one row. Its padding scores -inf, so that most passes need only whole steps."""
+    """Emits the passes over a row's visible scores. They are padded with -inf to whole steps."""
 
-    def __init__(self, lanes: Lanes, scores: Value, keys: Value) -> None:
-        self.f, self.lanes, self.scores, self.keys = lanes.f, lanes, scores, keys
-        self.type, self.step = lanes.type("float32"), VECTORS * lanes.width
+    def __init__(self, lanes: Lanes, run: int, scores: Value, plane: Value, visible: Value) -> None:
+        self.f, self.lanes, self.type = lanes.f, lanes, lanes.type("float32")
+        self.run, self.scores, self.plane, self.visible = run, scores, plane, visible
+        self.step = VECTORS * lanes.width
+        self.firsts = range(0, self.step, lanes.width)  # the first key of each vector in a step
+        assert self.step % run == 0
 
-    def _vectors(self, key: Value) -> list[Value]:
-        """The addresses in the step that starts at `key`."""
-        start = self.scores + key * FLOAT
-        return [start + i * self.lanes.width * FLOAT for i in range(VECTORS)]
+    def _addresses(self, start: Value) -> list[Value]:
+        return [start + first // self.run * self.plane + first % self.run * FLOAT for first in self.firsts]
 
-    def add_mask(self, mask: Value, scale: Value, count: Value) -> None:
-        for key, lanes in self.lanes.sweep(count):
-            score, added = (lanes.load(row + key * FLOAT, "float32") for row in (self.scores, mask))
-            lanes.store(self.scores + key * FLOAT, score * scale + added)
+    def _step_at(self, key: Int) -> Value:
+        return self.scores + (self.f.value(key) >> self.run.bit_length() - 1) * self.plane
 
-    def hide_from(self, first: Value) -> None:
-        stop = (self.keys + (self.step - 1)) & -self.step
+    @contextmanager
+    def _steps(self, first: Int, stop: Value) -> Iterator[tuple[Value, list[Value]]]:
+        """A loop that gives each step's first key, and its vectors' addresses."""
+        start = self.f.variable(self._step_at(first))
         with self.f.loop(stop, self.step, self.f.variable(first)) as key:
-            for address in self._vectors(key):
-                self.lanes.store(address, self.f.value(-math.inf, self.type))
+            yield key, self._addresses(start.get())
+            start.set(start + self.step // self.run * self.plane)
 
-    def peak(self, least: Value) -> Value:
-        """It passes over a NaN, which reaches the result through its own weight."""
+    def _load(self, address: Value) -> Value:
+        return self.lanes.load(address, "float32")
+
+    def add_mask(self, mask: Value, scale: Value) -> None:
+        with self._steps(0, self.visible) as (key, addresses):
+            for first, address in zip(self.firsts, addresses, strict=True):
+                self.lanes.store(
+                    address, self._load(address) * scale + self._load(mask + (key + first) * FLOAT)
+                )
+
+    def pad(self, keys: Value) -> None:
+        """Past the padded scores, the rest of the `keys` get their weights of 0 at once."""
+        f, rest = self.f, self.visible & (self.step - 1)
+        with f.when(rest > 0):
+            lane = f.call(self.lanes.type("int32"), "@llvm.stepvector")
+            for first, address in zip(
+                self.firsts, self._addresses(self._step_at(self.visible - rest)), strict=True
+            ):
+                with f.when(rest < first + self.lanes.width):
+                    seen = lane < (rest - first).cast("trunc", "i32")
+                    self.lanes.store(address, f.where(seen, self._load(address), -math.inf))
+        with self._steps((self.visible + (self.step - 1)) & -self.step, keys) as (_, addresses):
+            for address in addresses:
+                self.lanes.store(address, self.lanes.zero("float32"))
+
+    def peak(self) -> tuple[Value, Value]:
+        """The largest score; and a vector that is 0, unless a score is NaN, which the other passes lose."""
         f = self.f
-        peaks = f.variable(f.value(least, self.type))
-        with f.loop(self.keys, self.step) as key:
-            first, second = (self.lanes.load(address, "float32") for address in self._vectors(key))
-            peaks.set(
-                f.call(self.type, "@llvm.maxnum", peaks, f.call(self.type, "@llvm.maxnum", first, second))
-            )
-        return f.call("float", "@llvm.vector.reduce.fmax", peaks)
+        peaks, squares = f.variable(f.value(-math.inf, self.type)), f.variable(self.lanes.zero("float32"))
+        with self._steps(0, self.visible) as (_, addresses):
+            first, second = map(self._load, addresses)
+            peaks.set(_larger(peaks.get(), _larger(first, second)))
+            for scores in (first, second):
+                squares.set(f.call(self.type, "@llvm.fma", scores, scores, squares))
+        peak = f.emit("float", f"call nnan float @llvm.vector.reduce.fmax({peaks})")
+        return peak, f.where(squares.eq(squares), 0.0, squares)
 
-    def weigh(self, peak: Value, to_power: Value) -> Value:
-        """Replace the scores by their weights, and give the total."""
-        total = self.f.variable(self.lanes.zero("float32"))
-        with self.f.loop(self.keys, self.step) as key:
-            addresses = self._vectors(key)
-            first, second = (_exp2((self.lanes.load(x, "float32") - peak) * to_power) for x in addresses)
-            for address, weights in zip(addresses, (first, second), strict=True):
+    def weigh(self, exp2: _Exp2, peak: Value, to_power: Value, start: Value) -> Value:
+        """Replace the scores by their weights, and give their total and that of the vector `start`."""
+        total = self.f.variable(start)
+        with self._steps(0, self.visible) as (_, addresses):
+            below_peak = [scores - peak for scores in [*map(self._load, addresses)]]
+            for address, weights in zip(addresses, exp2([x * to_power for x in below_peak]), strict=True):
                 self.lanes.store(address, weights)
-            total.set(total + (first + second))
+                total.set(total + weights)
         return self.lanes.sum(total.get())

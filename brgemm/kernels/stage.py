@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, widen
-from brgemm.isa.ir import Function, Value
+from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Pointer, Signature, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
 from brgemm.kernels.packing import Vectors, clipped, covering
+from brgemm.kernels.strips import Matrix
 
 FLOAT = 4  # bytes
 BAND_BYTES = 12288  # of the copy, which stay in L1 while they are filled column by column
@@ -135,7 +136,25 @@ class Stage(Routine):
                 dst.set(dst + given.dst_row)
 
 
-def fill(whole: Lanes, address: Value, count: Value, number: float = 0.0) -> None:
-    """Emit the stores of `count` floats."""
+def stage_matrix(stage: Value, src: Matrix, src_column: Int, dst: Matrix, *, rows: Int, columns: Int) -> None:
+    """Emit a call of the `Stage` at that address, for one matrix."""
+    StageArguments.call(
+        stage,
+        lines=1,
+        rows=rows,
+        columns=columns,
+        src=src.start,
+        src_line=0,
+        src_row=src.row,
+        src_column=src_column,
+        dst=dst.start,
+        dst_line=0,
+        dst_row=dst.row,
+        dst_run=dst.plane,
+    )
+
+
+def fill(whole: Lanes, address: Value, count: Value) -> None:
+    """Emit the stores of `count` float32 zeros."""
     for index, lanes in whole.sweep(count):
-        lanes.store(address + index * FLOAT, whole.f.value(number, whole.type("float32")))
+        lanes.store(address + index * FLOAT, whole.zero("float32"))

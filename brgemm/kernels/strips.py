@@ -34,6 +34,7 @@ class Matrix:
     start: Value
     row: Int
     line: Int = 0  # to the next matrix, if a strip has several
+    plane: Int = 0  # from one run of a row's columns to the next
 
     def unless(self, condition: Value, other: "Matrix") -> "Matrix":
         """This matrix, or `other` where the condition holds."""
@@ -42,6 +43,7 @@ class Matrix:
             where(condition, other.start, self.start),
             where(condition, other.row, self.row),
             where(condition, other.line, self.line),
+            where(condition, other.plane, self.plane),
         )
 
 
@@ -61,7 +63,6 @@ class Strip:
         self,
         *,
         a: Matrix,
-        a_run: Int,
         b: Matrix,
         init: Matrix,
         c: Matrix,
@@ -103,7 +104,7 @@ class Strip:
                     ldb=b.row,
                     ld_init=init.row,
                     ldc=c.row,
-                    a_run=a_run,
+                    a_run=a.plane,
                     b_panel=0,
                     a_move=move(a),
                     b_move=0,
@@ -113,4 +114,6 @@ class Strip:
                     ahead_step=0,
                     hop_count=hop_count,
                     hops=hops,
+                    init_plane=init.plane,
+                    c_plane=c.plane,
                 )

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Operand, Value
+from brgemm.isa.ir import Function, Operand, Value, Variable
 from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
-from brgemm.kernels.nest import Nest, TileShape
+from brgemm.kernels.nest import SUM_BYTES, Nest, TileShape
 from brgemm.kernels.schedules import Factors, Prefetcher
 
 
@@ -43,11 +43,14 @@ class TileArguments(Signature):
     ahead_step: Word  # how far it moves on for each step
     hop_count: Word  # products in the batch, less one. Only a `Tile` takes more than one
     hops: Pointer  # to that many Hops
+    init_plane: Word  # from one plane of columns to the next, if the `Tile` has planes
+    c_plane: Word
 
     @classmethod
     def call(cls, callee: Value, **arguments: Operand) -> Value:
-        """A call that names no hops has a batch of one product."""
-        return super().call(callee, **{"hop_count": 0, "hops": 0, **arguments})
+        """A call of one product, whose sums lie in rows, need not name the last four arguments."""
+        unused = dict.fromkeys(["hop_count", "hops", "init_plane", "c_plane"], 0)
+        return super().call(callee, **{**unused, **arguments})
 
     @contextmanager
     def each_tile(self) -> Iterator[None]:
@@ -79,17 +82,64 @@ class Tile(Routine):
 
     shape: TileShape
     prefetch: int = 0  # steps from one prefetch to the next, or 0 for none
+    plane: int = 0  # columns of init and c that lie together, in a whole tile; or 0 for all
 
     def emit(self, isa: Isa) -> Function:
         given = TileArguments()
         prefetcher = Prefetcher(given.ahead, given.ahead_step, self.prefetch) if self.prefetch else None
         nest = Nest(given.f, isa, self.shape, given.n)
         with given.each_tile():
-            nest.load(given.init, given.ld_init)
+            if self.plane:
+                _Planes(nest, self.plane, given.init, given.ld_init, given.init_plane).load()
+            else:
+                nest.load(given.init, given.ld_init)
             with given.each_product() as (a, b):
                 factors = Factors(
                     a=a, lda=given.lda, a_run=given.a_run, b=b, ldb=given.ldb, b_panel=given.b_panel
                 )
                 nest.multiply(factors, given.k, prefetcher)
-            nest.store(given.c, given.ldc)
+            if self.plane:
+                _Planes(nest, self.plane, given.c, given.ldc, given.c_plane).store()
+            else:
+                nest.store(given.c, given.ldc)
         return given.f
+
+
+class _Planes:
+    """A nest's sums in memory, with each `columns` of them in a plane of their own.
+
+    A register group that is wider than a plane goes in parts, each of which is whole registers.
+    """
+
+    def __init__(
+        self, nest: Nest, columns: int, start: Value, row_stride: Value, plane_stride: Value
+    ) -> None:
+        self.nest, self.columns, self.start = nest, columns, start
+        self.row_stride, self.plane_stride = row_stride, plane_stride
+        self.part = nest.isa.vector(nest.f, min(nest.shape.lmul, columns // nest.isa.lanes))
+        self.type = self.part.type(nest.type)
+
+    def _parts(self) -> Iterator[tuple[Variable, int, Value]]:
+        """Each part's vector of sums, its first element there as LLVM counts them, and its address."""
+        width, row_start = self.nest.lanes[0].width, self.start
+        elements = int(self.type.strip("<>").split()[-3])  # for a scalable type, at the least VLEN
+        for row in self.nest.sums:
+            plane_start = row_start
+            for column in range(0, len(row) * width, self.part.width):
+                if column and column % self.columns == 0:
+                    plane_start = plane_start + self.plane_stride
+                first = column % width // self.part.width * elements
+                yield row[column // width], first, plane_start + column % self.columns * SUM_BYTES
+            row_start = row_start + self.row_stride
+
+    def load(self) -> None:
+        for total, first, address in self._parts():
+            others, part = (
+                str(total) if first else f"{total.type} poison",
+                self.part.load(address, self.nest.type),
+            )
+            total.set(self.nest.f.call(total.type, "@llvm.vector.insert", others, part, first))
+
+    def store(self) -> None:
+        for total, first, address in self._parts():
+            self.part.store(address, self.nest.f.call(self.type, "@llvm.vector.extract", total, first))

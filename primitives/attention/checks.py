@@ -13,7 +13,7 @@ from brgemm.errors import InvalidArgumentError, invalid, real
 from brgemm.isa.capabilities import FLOATS
 from brgemm.kernels.activations import FLOAT32_MAX
 from brgemm.kernels.attention import FEATURES, HEADS, POSITIONS
-from brgemm.primitives.staged import check_out, read_floats
+from brgemm.primitives.staged import check_out, read_floats, size_class
 from brgemm.runtime.operands import MOST_AXES
 
 
@@ -23,7 +23,7 @@ class Problem:
 
     heads: int  # of the result, over the whole batch
     group: int  # heads that share their keys and values
-    queries: int
+    queries: int  # the most in their class
     depth: int
     value_depth: int
     q: str  # types
@@ -47,7 +47,7 @@ class Problem:
 
     def __str__(self) -> str:
         notes = [f"{self.mask} mask"] * bool(self.mask) + ["causal"] * self.causal
-        sizes = f"{self.heads} heads in groups of {self.group}, {self.queries} queries, depth {self.depth}"
+        sizes = f"{self.heads} heads in groups of {self.group}, depth {self.depth}"
         return ", ".join([sizes, self.q, *notes])
 
 
@@ -64,6 +64,20 @@ class Call:
     @property
     def keys(self) -> int:
         return int(self.k.shape[POSITIONS])
+
+    @property
+    def queries(self) -> int:
+        return self.shape[POSITIONS]
+
+    @property
+    def is_square(self) -> bool:
+        """As in an encoder or a prompt, where the next call is likely to have another length for both."""
+        return self.queries == self.keys > 1
+
+
+def query_class(queries: int) -> range:
+    """The numbers of queries that share their jobs with this one."""
+    return size_class(queries, per_octave=2)
 
 
 def check_call(q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: object, out: Any) -> Call:
@@ -91,7 +105,7 @@ def check_call(q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: obje
     problem = Problem(
         heads=math.prod(leading),
         group=group,
-        queries=shape[POSITIONS],
+        queries=query_class(shape[POSITIONS])[-1],
         depth=depth,
         value_depth=shape[FEATURES],
         q=arrays.type_name(q.dtype),

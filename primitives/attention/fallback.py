@@ -9,7 +9,7 @@ MOST_SCORES = 1 << 18  # at a time, unless one query has more
 
 
 def compute(call: Call, result: Array) -> None:
-    problem, keys = call.problem, call.problem.seen(call.keys)
+    problem, keys = call.problem, min(call.keys, call.queries) if call.problem.causal else call.keys
     working = np.dtype(np.float64 if "float64" in problem.types else np.float32)
     heads = result if result.ndim > 2 else result[None]
     *batch, count = heads.shape[:-2]
@@ -25,7 +25,7 @@ def compute(call: Call, result: Array) -> None:
         for index in np.ndindex(*batch, count):
             q = cast(of_head(call.q, index), working)
             k, v = (cast(of_head(x, index)[:keys], working) for x in (call.k, call.v))
-            for first in range(0, problem.queries, step):
+            for first in range(0, call.queries, step):
                 rows = slice(first, first + step)
                 scores = q[rows] @ k.T * working.type(problem.scale)
                 if masks is not None:

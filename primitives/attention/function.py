@@ -15,7 +15,7 @@ from brgemm.jit import cache
 from brgemm.kernels.attention import FEATURES, POSITIONS, Operands
 from brgemm.primitives import staged
 from brgemm.primitives.attention import fallback
-from brgemm.primitives.attention.checks import Call, Problem, check_call
+from brgemm.primitives.attention.checks import Call, Problem, check_call, query_class
 from brgemm.primitives.attention.plan import KeyClass, Schedule, key_classes
 from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.staged import Explanation
@@ -25,6 +25,8 @@ from brgemm.runtime.job import Job
 from brgemm.runtime.shortcuts import NONE, Shortcuts, Variation
 from brgemm.tables import remember
 from brgemm.tensors import borrow, torch_of
+
+DECODING_QUERIES = 16  # the most in a step, with speculation
 
 # What os.environ keeps its bytes in. Its own `get` takes a tenth of a small call.
 _environment: dict[bytes, bytes] = vars(environ)["_data"]
@@ -114,11 +116,13 @@ def _on_tensors(known: Shortcuts, out: Any, q: Any, k: Any, v: Any, mask: Any) -
 
 
 def _classes(call: Call, options: Options) -> list[KeyClass]:
-    """The call's own class of key counts, and then all the later ones."""
+    """The call's own class of key counts; and if it may be a step of decoding, all the later ones."""
     if not options.target.isa.arch:
         return [KeyClass(range(call.keys, call.keys + 1), threads=1)]
     classes = key_classes(call.problem, options.target, cpus.available(options.threads))
-    return [keys for keys in classes if keys.counts.stop > call.keys]
+    most_keys = call.problem.queries if call.is_square else call.keys
+    later = [keys for keys in classes if keys.counts.stop > most_keys]
+    return later if call.queries <= DECODING_QUERIES and not call.is_square else later[:1]
 
 
 def _job(problem: Problem, options: Options, keys: KeyClass) -> Job | Fallback:
@@ -175,25 +179,37 @@ def _execute(call: Call, options: Options) -> Array:
 def _learn(
     known: Shortcuts, given: tuple[Any, ...], call: Call, result: Array, options: Options
 ) -> Shortcuts | None:
-    """`known` with shortcuts for this call and for any with more keys, if the caller's own arrays will do."""
+    """`known` with shortcuts for this call and those like it, if the caller's own arrays will do."""
     inputs = call.q, call.k, call.v, call.mask
     operands = staged.shortcut_operands(given, (call.out, *inputs))
     if _is_empty(call) or not operands or not _writable(result):
         return None
     if any(x is not None and np.may_share_memory(result, x) for x in inputs):
         return None
-    position = Operands(*range(len(operands)))
-    labels = {(position.k, POSITIONS): 0, (position.v, POSITIONS): 0}
-    if call.mask is not None and call.mask.shape[-1:] == (call.keys,):
-        labels[position.mask, -1] = 0
-    every_stride = {(index, -axis) for index in position[1:] for axis in range(1, result.ndim + 1)}
-    sample = result.view(operands[position.q].dtype)
+    sample = result.view(given[1].dtype) if type(given[1]) is ndarray else result
+    if torch_of(given[1]) and call.out is None:
+        operands[0] = sample  # a repeated call makes a tensor, and passes that
     for keys in reversed(_classes(call, options)):
         job = _job(call.problem, options, keys)
         if not (isinstance(job, Job) and job.native):
             return None
-        known = known.adding(job, operands, (), sample, Variation(labels, keys.counts, every_stride))
+        known = known.adding(job, operands, (), sample, _variation(call, keys))
     return known
+
+
+def _variation(call: Call, keys: KeyClass) -> Variation:
+    """Calls may differ in their number of keys, or if square in their length; and in most strides."""
+    at, mask_shape = Operands(*range(len(Operands._fields))), () if call.mask is None else call.mask.shape
+    varying, mask_axes = [at.k, at.v], [FEATURES]
+    free = {(operand, -axis) for operand in at[1:] for axis in range(1, len(call.shape) + 1)}
+    if call.is_square:
+        varying, mask_axes = [at.out, at.q, at.k, at.v], [POSITIONS, FEATURES]
+        free |= {(at.out, axis) for axis in range(-len(call.shape), FEATURES)}
+    labels = {(operand, POSITIONS): 0 for operand in varying}
+    labels |= {
+        (at.mask, axis): 0 for axis in mask_axes if mask_shape[axis : axis + 1 or None] == (call.keys,)
+    }
+    return Variation(labels, query_class(call.queries) if call.is_square else keys.counts, free)
 
 
 def explain_attention(
@@ -216,7 +232,7 @@ def explain_attention(
     """
     options = staged.check_options(target=target, threads=threads, impl=impl)
     call = check_call(q, k, v, mask, causal=causal, scale=scale, out=out)
-    problem, name = f"{call.problem}, {call.keys} keys", options.target.name
+    problem, name = f"{call.queries} queries, {call.keys} keys, {call.problem}", options.target.name
     if _is_empty(call):
         return Explanation(problem, "numpy", name, reason="a dimension is empty")
 

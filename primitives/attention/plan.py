@@ -3,15 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import Way
-from brgemm.isa.targets import Target
+from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels import softmax
 from brgemm.kernels.attention import AttentionDriver, Operands, Parameters, Scratch
 from brgemm.kernels.epilogue import Finish, FinishSettings
+from brgemm.kernels.nest import TileShape
+from brgemm.kernels.softmax import RowState, Softmax
 from brgemm.kernels.stage import FLOAT, Stage
 from brgemm.primitives import staged
 from brgemm.primitives.attention.checks import Problem
@@ -20,8 +22,10 @@ from brgemm.runtime import selection
 from brgemm.runtime.job import Job, Work
 
 NO_MORE_KEYS = 2**62
-CHUNK_TILES = 8  # down a chunk: enough to repay bringing a panel into L1
-MOST_BLOCK_KEYS = 512  # more would not make the softmax's work for each row any cheaper
+BLOCK_KEYS = 224  # repays the softmax's work for each row, in as many planes as a prefetcher can follow
+FEWEST_TILES = 8  # down a block, to repay staging its keys and values
+MASK_ROWS = 8  # staged at a time, so that they stay in L1
+MANY_TILES = 4  # with fewer, staging is most of the work
 SCORE_OPERATIONS = 30  # vector operations in the softmax, for each register of scores
 USUAL_SCALES = 1e-30, 1e30  # between these, the softmax may scale after it has subtracted the peak
 
@@ -59,45 +63,63 @@ def key_classes(problem: Problem, target: Target, available: int) -> Iterator[Ke
         yield from (KeyClass(part, threads) for part in (range(start, cut), range(cut, stop)) if part)
 
 
+def _run(target: Target) -> int:
+    """The columns in a plane: a cache line of them, if that is whole registers and a tile is whole planes."""
+    return math.gcd(max(LINE // FLOAT, target.isa.lanes), target.panel)
+
+
+def _tile(target: Target) -> TileShape:
+    return replace(staged.whole_tile(target), unroll=_run(target))
+
+
+def _narrow_keys(target: Target) -> int:
+    """The width of the tiles for a short last panel of keys, or 0 if they would gain little."""
+    return _run(target) if target.isa.in_order and _run(target) < target.panel else 0
+
+
 class Schedule:
-    """How generated code runs a problem, for one class of key counts."""
+    """How generated code runs a problem, for one class of key counts, and for any queries up to its own."""
 
     def __init__(self, problem: Problem, target: Target, keys: KeyClass) -> None:
         self.problem, self.target, self.keys = problem, target, keys
-        width, tallest = target.panel, staged.whole_tile(target).rows
-        feature_bytes = (problem.depth + problem.value_depth) * FLOAT
-        # Half of what stays in L2 is for a block of keys and values, and half for queries and their sums.
-        half = target.tuning.outer_bytes // 2
-        self.block_keys = max(width, min(half // feature_bytes, MOST_BLOCK_KEYS) // width * width)
-        self.inner_steps = max(target.tuning.unroll, target.tuning.inner_bytes // (width * FLOAT))
-        chunk_rows = CHUNK_TILES * tallest
-        self.piece_heads, self.query_parts = self._split(chunk_rows)
+        self.run, width, tallest = _run(target), target.panel, _tile(target).rows
+        self.block_keys = round_up(BLOCK_KEYS, width)
+        row_bytes = (problem.depth + self.block_keys + problem.value_depth) * FLOAT
+        most_rows = max(FEWEST_TILES * tallest, int(staged.l2_room(target, keys.threads)) // row_bytes)
+        self.piece_heads, self.query_parts = self._split(most_rows)
         self.pieces = self._pieces(self.piece_heads, self.query_parts)
         self.threads = min(keys.threads, self.pieces)
+        self.block_queries = min(ceil_div(problem.queries, self.query_parts), most_rows // self.piece_heads)
+        self.mask_queries = ceil_div(MASK_ROWS, self.piece_heads)
+        self.rows = self.block_queries * self.piece_heads
 
-        part = ceil_div(problem.queries, self.query_parts)
-        self.block_queries = _even(part, max(half // feature_bytes, chunk_rows) // self.piece_heads)
-        whole_tiles = tallest // math.gcd(tallest, self.piece_heads)  # queries
-        chunk = _even(self.block_queries, chunk_rows // self.piece_heads)
-        self.chunk_queries = min(round_up(chunk, whole_tiles), self.block_queries)
-        rows = self.chunk_queries * self.piece_heads
-        self.tiles = TileChoice.of(
-            target, [width, problem.value_depth], lambda most: range(1, min(most, rows) + 1)
-        )
+        def heights(most: int) -> range:
+            return range(1, min(most, self.rows) + 1)
 
-        self.ld_queries, self.ld_sums = (
-            odd_lines(size * FLOAT) for size in (problem.depth, problem.value_depth)
+        # With few rows, all panels of values should stay in L1, and narrow tiles would not repay compiling.
+        many_rows, steps = self.rows >= MANY_TILES * tallest, staged.inner_steps(target)
+        most_steps, value_panels = int(steps * staged.INNER_SLACK), ceil_div(problem.value_depth, width)
+        self.inner_keys = round_up(most_steps if many_rows else max(1, steps // value_panels), self.run)
+        self.inner_depth = round_up(ceil_div(problem.depth, ceil_div(problem.depth, most_steps)), self.run)
+        self.narrow_keys = _narrow_keys(target) if many_rows else 0
+        self.score_tiles = TileChoice.of(
+            target.isa, _tile(target), [width, self.narrow_keys], heights, plane=self.run
         )
-        self.ld_scores = odd_lines((self.block_keys + 2 * softmax.room(target.isa)) * FLOAT)
-        block_rows, value_keys = self.block_queries * self.piece_heads, self.block_keys + target.tuning.unroll
+        self.value_tiles = TileChoice.of(target.isa, _tile(target), [problem.value_depth], heights)
+        self._lay_out_scratch()
+
+    def _lay_out_scratch(self) -> None:
+        problem, run, width = self.problem, self.run, self.target.panel
+        padded_keys = round_up(self.block_keys, Softmax(run).step(self.target.isa))
+        self.plane = odd_lines(self.rows * run * FLOAT)
+        self.ld_mask, self.ld_sums = padded_keys * FLOAT, round_up(problem.value_depth * FLOAT, LINE)
         self.offsets, self.scratch = staged.lay_out(
-            queries=block_rows * self.ld_queries,
-            sums=block_rows * self.ld_sums,
-            states=block_rows * softmax.RowState.SIZE,
-            scores=rows * self.ld_scores,
-            mask=rows * self.ld_scores if problem.mask else 0,
-            keys=self.block_keys * problem.depth * FLOAT,
-            values=value_keys * round_up(problem.value_depth, width) * FLOAT,
+            queries=ceil_div(problem.depth, run) * self.plane,
+            sums=self.rows * self.ld_sums,
+            states=self.rows * RowState.SIZE,
+            scores=padded_keys // run * self.plane,
+            mask=self.mask_queries * self.piece_heads * self.ld_mask if problem.mask else 0,
+            panels=max(problem.depth * width, self.inner_keys * round_up(problem.value_depth, width)) * FLOAT,
         )
 
     def _pieces(self, piece_heads: int, query_parts: int) -> int:
@@ -125,25 +147,24 @@ class Schedule:
     @property
     def called(self) -> dict[str, Routine]:
         """What the driver calls besides the tiles, by its name in the parameters."""
-        problem, width = self.problem, self.target.panel
+        problem = self.problem
         return {
-            "stage_q": Stage(problem.q, width),
-            "stage_k": Stage(problem.k, width),
-            "stage_v": Stage(problem.v, width),
-            "stage_mask": Stage(problem.mask or problem.q, width),
-            "softmax": softmax.Softmax(),
+            "stage_q": Stage(problem.q, self.run),
+            "stage_k": Stage(problem.k, self.target.panel),
+            "stage_v": Stage(problem.v, self.target.panel),
+            "stage_mask": Stage(problem.mask or problem.q, self.run),
+            "softmax": Softmax(self.run),
             "finish": Finish("float32", problem.q, "", self.target.tuning.lmul),
         }
 
     @property
     def work(self) -> Work:
         problem, most_keys = self.problem, self.keys.counts[-1]
-        chunk_scores = self.chunk_queries * self.piece_heads * self.block_keys
         return Work(
-            driver=AttentionDriver(),
+            driver=AttentionDriver(self.run, self.target.panel),
             operands=len(Operands._fields),
             multiply_adds=problem.multiply_adds_a_key * problem.seen(most_keys),
-            between_checkpoints=chunk_scores * (problem.depth + problem.value_depth),
+            between_checkpoints=self.rows * self.block_keys * (problem.depth + problem.value_depth),
             threads=self.threads,
             pieces=self.pieces,
             scratch=self.scratch,
@@ -153,19 +174,21 @@ class Schedule:
     @property
     def routines(self) -> list[Routine]:
         """All that the job loads."""
-        return [*self.called.values(), *self.tiles.routines, *self.work.routines]
+        tiles = *self.score_tiles.routines, *self.value_tiles.routines
+        return [*self.called.values(), *tiles, *self.work.routines]
 
     @property
     def details(self) -> dict[str, str]:
         return {
-            "tile": str(self.tiles),
-            "blocks": f"{self.block_keys} keys, {self.block_queries} queries by {self.chunk_queries}",
+            "tile": str(self.value_tiles),
+            "blocks": f"up to {self.block_keys} keys and {self.block_queries} queries",
             "pieces": f"{self.pieces}, of up to {self.piece_heads} heads",
         }
 
     def job(self, way: Way, threads: int | None) -> Job:
         """Loads the code. `threads` is the caller's own limit."""
         problem, isa, machine = self.problem, self.target.isa, selection.machine(self.target, way)
+        address = partial(machine.address, isa=isa)
         least_scale, most_scale = USUAL_SCALES
         parameters = Parameters.pack(
             scale=problem.scale,
@@ -175,33 +198,32 @@ class Schedule:
             piece_heads=self.piece_heads,
             query_parts=self.query_parts,
             block_queries=self.block_queries,
-            chunk_queries=self.chunk_queries,
+            mask_queries=self.mask_queries,
             block_keys=self.block_keys,
-            inner_steps=self.inner_steps,
-            run=self.target.tuning.unroll,
-            ld_queries=self.ld_queries,
-            ld_scores=self.ld_scores,
+            inner_keys=self.inner_keys,
+            inner_depth=self.inner_depth,
+            plane=self.plane,
+            ld_mask=self.ld_mask,
             ld_sums=self.ld_sums,
             scratch=Scratch.pack(**self.offsets),
-            tiles=self.tiles.pack(lambda routine: machine.address(routine, isa)),
+            score_tiles=self.score_tiles.pack(address),
+            narrow_keys=self.narrow_keys,
+            value_tiles=self.value_tiles.pack(address),
             settings=FinishSettings.pack(first=0, second=0, zero_point=0),
-            **{name: machine.address(routine, isa) for name, routine in self.called.items()},
+            **{name: address(routine) for name, routine in self.called.items()},
         )
-        return Job(machine, isa, self.work, parameters + bytes(self.ld_scores), threads=threads)
-
-
-def _even(total: int, most: int) -> int:
-    """The step that cuts `total` most evenly into the fewest blocks of up to `most`."""
-    return ceil_div(total, ceil_div(total, most))
+        return Job(machine, isa, self.work, parameters + bytes(self.ld_mask), threads=threads)
 
 
 def routines(target: Target) -> set[Routine]:
     """Every routine that attention can need."""
-    types = staged.float_types(target)
+    types, run = staged.float_types(target), _run(target)
     return {
-        AttentionDriver(),
-        softmax.Softmax(),
-        *staged.every_tile(target),
-        *(Stage(type, target.panel) for type in (*types, "bool")),
+        AttentionDriver(run, target.panel),
+        Softmax(run),
+        *staged.every_tile(target.isa, _tile(target)),
+        *staged.every_tile(target.isa, _tile(target), [target.panel, _narrow_keys(target)], plane=run),
+        *(Stage(type, run) for type in (*types, "bool")),
+        *(Stage(type, target.panel) for type in types),
         *(Finish("float32", type, "", target.tuning.lmul) for type in types),
     }

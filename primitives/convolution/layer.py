@@ -31,6 +31,7 @@ from brgemm.tables import remember
 from brgemm.tensors import borrow, torch_of
 
 Sizes: TypeAlias = tuple[int, ...]
+EAGER_SHAPES = 2  # that get a shortcut at first sight
 
 _jobs: dict[Hashable, Job | Fallback] = {}
 
@@ -82,6 +83,7 @@ class Convolution:
         bias = np.zeros(filters.out_channels, np.float32) if filters.bias is None else filters.bias
         self._fixed = self._filters.data, bias  # the last of the driver's Operands
         self._shortcuts = shortcuts.NONE
+        self._seen: dict[Sizes, None] = {}  # src's shapes
         # A new result's shape and strides, by src's: in bytes for ndarrays, and in elements for tensors.
         self._results: dict[Hashable, tuple[Sizes, Sizes]] = {}
 
@@ -117,7 +119,8 @@ class Convolution:
         call = check_call(self._filters, src, out=out, add=add)
         result = self._execute(call)
         returned = arrays.returned(result, like=src, out=out)
-        self._learn((returned, src, add), call, result)
+        if self._worth_learning(call):
+            self._learn((returned, src, add), call, result)
         return returned
 
     def _on_tensors(self, src: Any, out: Any, add: Any) -> Tensor | None:
@@ -164,6 +167,12 @@ class Convolution:
             return result
         out[...] = result
         return out
+
+    def _worth_learning(self, call: Call) -> bool:
+        """A layer that keeps meeting new sizes, as in speech, learns only those that come again."""
+        worth = len(self._seen) < EAGER_SHAPES or call.src.shape in self._seen
+        remember(self._seen, call.src.shape, None)
+        return worth
 
     def _learn(self, given: tuple[Any, Any, Any], call: Call, result: Array) -> None:
         """Add a shortcut for this call, if a job in this process can use the caller's own arrays."""

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,12 +25,23 @@ from brgemm.primitives.gemm.tiles import heights
 from brgemm.primitives.staged import TileChoice
 from brgemm.runtime import selection
 from brgemm.runtime.job import Job, Work
+from brgemm.tables import remember
 
 BLOCK_PIXELS = (768, 384, 256, 192, 128, 96, 48, 24, 6, 1)  # the sizes that are tried
-L2_SHARE = 0.6  # for staged pixels and sums. Weights, src and out pass through the rest
-INNER_SLACK = 4 / 3  # an inner block may be this much too large, rather than leave a small one over
 SHORTEST_PRODUCT = 32  # steps that repay starting the tile's loop
+LONG_AXIS = 128  # inputs. Along a shorter one, the best split depends on the exact length
 NEAR_STRIDE = 2  # up to this, a vector that copies unused pixels too is faster than picking the others
+
+
+class Split(NamedTuple):
+    """The parts that the output is cut into, along each axis."""
+
+    height: int
+    width: int
+    channels: int
+
+
+_best_splits: dict[Hashable, Split] = {}
 
 
 @dataclass(frozen=True)
@@ -50,11 +61,11 @@ class Order:
         by_lines = problem.in_channels <= run and slide.dilation == 1
         line = slide.kernel if by_lines else 1
         taps, depth = problem.taps // line, problem.in_channels * line
-        steps = max(run, target.tuning.inner_bytes // (target.panel * FLOAT))
+        steps = staged.inner_steps(target)
         # Taps along a line read nearly the same pixels, so an inner block prefers more taps to more channels.
         wanted = max(steps // (slide.kernel // line), SHORTEST_PRODUCT)
         inner_steps = min(depth, round_up(ceil_div(depth, ceil_div(depth, wanted)), run))
-        inner_taps = ceil_div(taps, ceil_div(taps, max(1, int(steps * INNER_SLACK) // inner_steps)))
+        inner_taps = ceil_div(taps, ceil_div(taps, max(1, int(steps * staged.INNER_SLACK) // inner_steps)))
         return cls(taps, depth, inner_steps, inner_taps, min(problem.in_channels, run), by_lines)
 
 
@@ -129,7 +140,7 @@ class Blocks:
         self.strips = ceil_div(ceil_div(problem.out_channels, target.panel), channel_parts)
         self.columns = min(problem.out_channels, target.panel)
 
-        self.room = target.caches.l2_for(threads) * L2_SHARE
+        self.room = staged.l2_room(target, threads)
         self.outer_steps = order.depth
         self.sums_bytes = self.pixels * self.columns * FLOAT
         if not order.by_lines and order.inner_steps < order.depth and self.bytes > self.room:
@@ -159,7 +170,7 @@ class Blocks:
             ceil_div(problem.out_channels, self.target.panel) / self.channel_parts if even else self.strips
         )
 
-        groups = math.ceil(pixels / staged.whole_tile(self.target).rows)
+        groups = math.ceil(pixels / self.target.tuning.rows)
         registers, steps = ceil_div(self.columns, lanes), order.taps * order.depth
         group_step = max(pixels / groups * registers * costs.fma, registers * costs.load, costs.latency)
         passes = ceil_div(order.depth, order.inner_steps) * ceil_div(order.taps, order.inner_taps)
@@ -175,14 +186,22 @@ class Blocks:
         return piece * (self.pieces / self.threads if even else ceil_div(self.pieces, self.threads))
 
 
-def _candidates(problem: Problem, target: Target, order: Order, threads: int) -> Iterator[Blocks]:
-    height, width = problem.height, problem.width
+def _blocks(problem: Problem, target: Target, order: Order, threads: int, split: Split) -> Blocks:
+    width = problem.width
     may_skip = width.slide.stride > NEAR_STRIDE or width.steps.src != ELEMENTS[problem.src].size
+    cuts = (
+        Cut.of(problem.height, min(split.height, problem.height.outputs), may_skip=True),
+        Cut.of(width, min(split.width, width.outputs), may_skip=may_skip),
+    )
+    return Blocks(problem, target, order, threads, cuts, split.channels)
+
+
+def _splits(problem: Problem, target: Target, threads: int) -> Iterator[Split]:
+    height, width = problem.height, problem.width
     strips, planes = ceil_div(problem.out_channels, target.panel), problem.images.inputs * problem.groups
     splits = {
         min(strips, parts) for parts in (1, 2, 4, 8, threads, strips) if parts <= 2 * threads or parts <= 4
     }
-    seen = set()
     for pixels, channel_parts in itertools.product(BLOCK_PIXELS, sorted(splits)):
         # Whole lines are contiguous in memory. Squarer blocks stage fewer pixels twice.
         for most_width in (pixels, max(1, pixels // 4), max(1, pixels // 8))[
@@ -193,15 +212,30 @@ def _candidates(problem: Problem, target: Target, order: Order, threads: int) ->
             # More parts may give every thread as many.
             multiple = threads // math.gcd(threads, planes * channel_parts * width_parts * height_parts)
             others = threads // math.gcd(threads, planes * channel_parts * width_parts)
-            for parts in (
-                (height_parts, width_parts),
-                (min(height.outputs, round_up(height_parts, others)), width_parts),
-                (height_parts, min(width.outputs, round_up(width_parts, multiple))),
-            ):
-                if (parts, channel_parts) not in seen:
-                    seen.add((parts, channel_parts))
-                    cuts = Cut.of(height, parts[0], may_skip=True), Cut.of(width, parts[1], may_skip=may_skip)
-                    yield Blocks(problem, target, order, threads, cuts, channel_parts)
+            yield Split(height_parts, width_parts, channel_parts)
+            yield Split(round_up(height_parts, others), width_parts, channel_parts)
+            yield Split(height_parts, round_up(width_parts, multiple), channel_parts)
+
+
+def _best_split(problem: Problem, target: Target, order: Order, threads: int) -> Split:
+    """The search is slow, so long axes of about one length share its result."""
+
+    def typical(axis: Axis) -> Axis:
+        inputs = staged.size_class(axis.inputs, per_octave=4)[-1] if axis.inputs > LONG_AXIS else axis.inputs
+        return Axis(inputs, Steps(), axis.slide)
+
+    width = replace(typical(problem.width), steps=Steps(src=min(problem.width.steps.src, LINE)))
+    sample = replace(
+        problem,
+        images=typical(problem.images),
+        height=typical(problem.height),
+        width=width,
+        channel_steps=Steps(),
+    )
+    if not (found := _best_splits.get(key := (sample, target, threads))):
+        splits = dict.fromkeys(_splits(sample, target, threads))
+        found = min(splits, key=lambda split: _blocks(sample, target, order, threads, split).cycles())
+    return remember(_best_splits, key, found)
 
 
 class Schedule:
@@ -209,15 +243,18 @@ class Schedule:
 
     def __init__(self, problem: Problem, target: Target, activation: Activation, available: int) -> None:
         self.problem, self.target, self.activation = problem, target, activation
-        self.order = Order.of(problem, target)
+        self.order = order = Order.of(problem, target)
         useful_lanes = min(problem.out_channels, target.isa.lanes)
         self.paid_threads = int(problem.multiply_adds * target.costs.fma / useful_lanes / target.costs.thread)
         threads = max(1, min(available, self.paid_threads))
-        self.blocks = blocks = min(_candidates(problem, target, self.order, threads), key=Blocks.cycles)
+        self.blocks = blocks = _blocks(
+            problem, target, order, threads, _best_split(problem, target, order, threads)
+        )
 
         widths = {blocks.width.block, problem.width.outputs // blocks.width.parts}
         self.tiles = TileChoice.of(
-            target,
+            target.isa,
+            staged.whole_tile(target),
             [problem.out_channels],
             lambda most: heights(list(widths), most),
         )
@@ -241,7 +278,7 @@ class Schedule:
             "finish": Finish("float32", self.problem.out, name, tuning.lmul),
         }
 
-    @cached_property
+    @property
     def work(self) -> Work:
         blocks, target = self.blocks, self.target
         # A narrow strip takes as long as one that fills a register.
@@ -348,7 +385,7 @@ def routines(target: Target) -> set[Routine]:
     return {
         ConvolutionDriver(),
         Stage("float32", target.panel),
-        *staged.every_tile(target),
+        *staged.every_tile(target.isa, staged.whole_tile(target)),
         *(Stage(type, tuning.unroll) for type in types),
         *(Finish("float32", type, name, tuning.lmul) for type in types for name in activations.FUNCTIONS),
     }

@@ -24,6 +24,7 @@ import brgemm
 from brgemm import InvalidArgumentError, UnsupportedError, attention, explain_attention
 from brgemm.isa.targets import TARGETS
 from brgemm.primitives.attention import function, plan
+from brgemm.runtime import job
 
 ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
@@ -69,7 +70,7 @@ def laid_out(array, generator):
 def random_case(generator, panel, dtype=np.float32):
     kv_heads, group, batch = generator.integers(1, 4, 3)
     queries = generator.choice([1, 2, 7, 50, 61])
-    keys = generator.choice([1, 5, panel - 1, panel, panel + 1, 3 * panel + 9])
+    keys = generator.choice([1, 5, panel - 1, panel, panel + 1, 3 * panel + 9, 300])
     depth, value_depth = generator.choice([1, 8, 21, panel, panel + 8], 2)
     scores = batch, kv_heads * group, queries, keys
     operands = [
@@ -108,9 +109,9 @@ def test_half_types_sum_in_float32(target, dtype):
 
 @pytest.mark.parametrize("target", EVERYWHERE)
 def test_extreme_scores_and_masks(target, variant):
-    target, (q, k, v) = variant(target, tiny=True), qkv(keys=100)
-    seen = floats(7, 100) > 0
-    seen[2], seen[3, :90] = False, False
+    target, (q, k, v) = variant(target, tiny=True), qkv(keys=600)
+    seen = floats(7, 600) > 0
+    seen[2], seen[3, :590] = False, False
     for mask in (seen, np.where(seen, 0, -np.inf)):
         assert_exact(check(q, k, v, mask, target=target)[:, :, 2], np.zeros((1, 4, 16)))
     for least in (np.finfo(np.float32).min, np.finfo(np.float64).min):  # finite, so the row is an average
@@ -122,6 +123,13 @@ def test_extreme_scores_and_masks(target, variant):
     nans = np.isnan(attention(q, k, v, target=target))
     assert nans[0, 1, 3].all()
     assert nans.sum() == 16
+    for strange in (np.nan, np.inf):  # in one score, early or late
+        for key in (0, 599):
+            mask = np.zeros((7, 600), np.float32)
+            mask[4, key] = strange
+            assert np.isnan(attention(q, k, v, mask, target=target)[0, 0]).all(axis=1).tolist() == [
+                i == 4 for i in range(7)
+            ]
 
 
 @pytest.mark.parametrize("target", EVERYWHERE)
@@ -135,7 +143,7 @@ def test_causal_never_reads_keys_past_the_last_query(target):
 @pytest.mark.parametrize("target", BOTH)
 def test_bits_depend_on_neither_threads_nor_slices(target, variant, request):
     target = variant(target, tiny=True)
-    for operands, causal in ((qkv(6, 2, 70, 90), True), (qkv(5, 1, 1, 150), False)):
+    for operands, causal in ((qkv(2, 1, 290, 300, 4), True), (qkv(5, 1, 1, 550), False)):
         expected = check(*operands, causal=causal, target=target, threads=1)
         assert explain_attention(*operands, causal=causal, target=target, threads=3).threads == 3
         for threads in (2, 3, 8):
@@ -156,6 +164,15 @@ def test_a_growing_cache_is_checked_and_planned_once(kind, cache, monkeypatch):
         if cache == "concatenated":
             operands = [x.copy() for x in operands]
         assert_within(attention(*map(kind, operands), threads=2), reference(*operands), 1e-5)
+        monkeypatch.setattr(function, "check_call", None)
+
+
+@needs_kernels
+def test_prompts_of_about_one_length_share_a_shortcut(monkeypatch):
+    for length in (50, 49, 64, 57):
+        q, k, v = (x.swapaxes(1, 2) for x in floats(3, 2, length, 3, 8))
+        check(q, k, v, floats(2, 1, 1, length), causal=True, threads=2)
+        check(q, k, v, floats(length, length) > -2, out=np.empty_like(q), threads=2)
         monkeypatch.setattr(function, "check_call", None)
 
 
@@ -261,4 +278,4 @@ def test_a_bundle_has_every_routine(name):
         operands, options = random_case(generator, target.panel, ml_dtypes.bfloat16)
         call = function.check_call(*[*operands, None][:4], **options, out=None)
         schedule = plan.Schedule(call.problem, target, next(plan.key_classes(call.problem, target, 1)))
-        assert {*schedule.called.values(), *schedule.tiles.routines} <= listed
+        assert {*schedule.routines} - {*job.ROUTINES} <= listed
