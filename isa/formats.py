@@ -80,6 +80,11 @@ class BlockFormat(Format):
         return 2 ** (self.bits - 1) if self.bits < 8 else 0
 
     @property
+    def zero_excess(self) -> int:
+        """What has been added to the zero point. A fraction is kept as it comes with unsigned levels."""
+        return 1 << self.bits - 1 if self.fields["zero"].type == "float32" else 0
+
+    @property
     def parts(self) -> int:
         return self.steps // self.part
 

@@ -83,11 +83,9 @@ class RvvDot(ByteDot):
                 ready = [row >> 4, row & 15]
             else:
                 highs = [_whole("vmulhu", type, row, sixteen) for row in waiting]
-                ready = [
-                    x
-                    for high in highs
-                    for x in (high, _whole("vnmsac", type, waiting.popleft(), sixteen, high))
-                ]
+                ready = []
+                for high in highs:
+                    ready += high, _whole("vnmsac", type, waiting.popleft(), sixteen, high)
             for x in ready:
                 yield x
                 if len(waiting) < room:

@@ -47,13 +47,13 @@ class QuantizedWeights:
         channel_scales = codec.headroom(abs(scale).max(axis=1))
         if channel_scales is not None:
             scale = scale / channel_scales[:, None]
-        zero = (
-            _by_group("zero_points", 0 if zero_points is None else zero_points, matrix.shape, group) - shift
-        )
+        zero = _by_group("zero_points", 0 if zero_points is None else zero_points, matrix.shape, group)
         if kind in FLOAT8 and zero.any():
             raise invalid("zero_points", zero_points, f"are not for {kind} levels")
 
-        format = _smallest_format(kind, ic, group, scale, zero)
+        format = _smallest_format(kind, ic, group, scale, zero.astype(np.float64) - shift)
+        if "zero" in format.fields:
+            zero = zero + (format.zero_excess - shift)
         rows, blocks = codec.empty_rows(format, oc, ic), ceil_div(ic, format.steps)
         groups = np.arange(blocks) * format.steps // (group or max(1, ic))
         numbers = {name: x for name, x in (("scale", scale), ("zero", zero)) if name in format.fields}
@@ -188,7 +188,11 @@ def _smallest_format(kind: str, ic: int, group: int | None, scale: Array, zero: 
         fields, whole_channels = format.fields, scale.shape[1] == zero.shape[1] == 1
         return (
             (whole_channels or (group or 0) % format.steps == 0)
-            and (holds(fields["zero"].type, zero) if "zero" in fields else not zero.any())
+            and (
+                fields["zero"].type == "float32" or holds("int8", zero)
+                if "zero" in fields
+                else not zero.any()
+            )
             and (holds(fields["scale"].type, scale) if "scale" in fields else scale.shape[1] == 1)
         )
 

@@ -98,7 +98,7 @@ class StoredPart:
     def offset(self, scale: Value | None) -> Value | None:
         """What a weight has beyond its signed level times the scale."""
         if scale is not None and "zero" in self.format.fields:
-            return self._field("zero") * scale * -1.0
+            return (self.format.zero_excess - self._field("zero")) * scale
         if scale is not None and "minimum" in self.format.fields:
             return _fma(scale, scale.like(self.format.centre), self._both_tiers("minimum"))
         return None
@@ -163,11 +163,9 @@ class StoredPart:
         else:
             *stages, last = lanes.coding_stages() + self._from_coded_floats()
             stored = self._steps(batch)
-        return (
-            map(last, in_batches(stored, batch, *stages))
-            if spread
-            else in_batches(stored, batch, *stages, last)
-        )
+        if spread:
+            return map(last, in_batches(stored, batch, *stages))
+        return in_batches(stored, batch, *stages, last)
 
     def _from_coded_floats(self) -> list[Stage]:
         """The stages that turn a stored level, as `Lanes.coding_stages` leaves it, into its weight."""
@@ -175,9 +173,10 @@ class StoredPart:
         middle, scale = origin + format.centre * unit, self.scale()
         if scale is None and (origin, unit) == (0, 1):
             return []
-        factor = (
-            self.lanes.f.value(1 / unit, self.lanes.type("float32")) if scale is None else scale * (1 / unit)
-        )
+        if scale is None:
+            factor = self.lanes.f.value(1 / unit, self.lanes.type("float32"))
+        else:
+            factor = scale * (1 / unit)
 
         def less(number: float) -> list[Stage]:
             return [lambda x: x - number] if number else []
@@ -190,7 +189,7 @@ class StoredPart:
             return [lambda x: x - coded_zero, lambda x: x * factor]
         if "zero" in format.fields:
             zero = self._field("zero") * unit
-            return [*less(middle), lambda x: x - zero, lambda x: x * factor]
+            return [*less(middle - format.zero_excess * unit), lambda x: x - zero, lambda x: x * factor]
         if middle and (scale is None or format.fields["scale"].size == 2):
             at_zero = factor * -middle  # exact, since both have few bits
             return [lambda x: _fma(x, factor, at_zero)]
@@ -210,9 +209,8 @@ class StoredPart:
 
         if format.bits == 4:
             return nibbles()
-        return self._with_top_bits(
-            nibbles(), range(format.part), list(self._loads(self._top_plane, load)), batch
-        )
+        plane = list(self._loads(self._top_plane, load))
+        return self._with_top_bits(nibbles(), range(format.part), plane, batch)
 
     def _from_float8(self) -> list[Stage]:
         """By way of float16. e5m2 is its high byte, and e4m3 fits one bit lower, at another bias."""

@@ -123,6 +123,7 @@ def _weights(rows: Array, format: BlockFormat) -> Array:
     if "minimum" not in numbers:
         weights -= format.centre
     if "zero" in numbers:
+        weights += format.zero_excess
         weights -= numbers["zero"]
     if "scale" in numbers:
         weights *= numbers["scale"] * numbers.get("part_scale", 1)

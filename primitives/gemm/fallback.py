@@ -15,6 +15,8 @@ from brgemm.kernels.rounding import BOOST, TINY
 from brgemm.primitives.gemm import codec
 from brgemm.primitives.gemm.checks import Call
 
+WIDEST_PIECE = 256  # channels
+
 
 def rounded_src(src: Array, steps: int) -> Array:
     """The values that `compute="int8"` multiplies, for floats that are rounded `steps` at a time."""
@@ -41,7 +43,9 @@ def _sums(call: Call, working: np.dtype[Any]) -> Array:
 
     as_they_lie = weights.data.ndim == 2 and weights.format == factors.name and weights.zero_point is None
     sums = np.empty((problem.mb, problem.oc), np.int32 if exact else working)
-    for chunk in [slice(None)] if as_they_lie else codec.chunks(problem.oc, problem.ic):
+    # A piece as large as src is still bounded, and keeps BLAS busy.
+    pieces = codec.chunks(problem.oc, problem.ic, multiple=max(1, min(problem.mb, WIDEST_PIECE)))
+    for chunk in [slice(None)] if as_they_lie else pieces:
         wei = cast(weights.matrix(chunk), factors)
         sums[:, chunk] = (
             src @ (wei if weights.zero_point is None else wei - weights.zero_point[chunk, None]).T

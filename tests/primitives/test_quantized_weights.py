@@ -61,7 +61,7 @@ def random_weights(oc, ic, *, bits=4, group=32, scale=np.float32, zero=None, lev
         values = ints(oc, ic, dtype=np.uint8 if zero else np.int8) >> 8 - bits
     zeros = {None: None, "whole": ints(*shape, dtype=np.uint8) >> 8 - bits}.get(zero, zero)
     if zero == "fraction":
-        zeros = 2 ** (bits - 1) + floats(*shape).clip(-3, 3)
+        zeros = abs(floats(*shape)) * 2 ** (bits - 1)
 
     def spread(x):
         x = np.float32(x)
