@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import logging  # noqa: F401
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,6 +25,7 @@ os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_
 
 _libc = ctypes.CDLL(None)
 _this_thread = threading.local()
+_imported: dict[str, ModuleType] = {}  # unlike those in sys.modules, these are known to be whole
 
 
 def locked(work: Callable[[], T]) -> T:
@@ -52,7 +54,9 @@ def locked(work: Callable[[], T]) -> T:
 
 def module(name: str) -> ModuleType:
     """Import a module during a call."""
-    return locked(lambda: importlib.import_module(name))
+    if name not in _imported or _imported[name] is not sys.modules.get(name):
+        _imported[name] = locked(lambda: importlib.import_module(name))
+    return _imported[name]
 
 
 def _stack_bytes() -> int:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from brgemm.isa.avx512 import VNNI
 from brgemm.isa.targets import KIB, TARGETS, Target
 
 
@@ -37,7 +38,7 @@ IDENTITIES = {
 CORE_NAMES = {identity: name for name, identity in IDENTITIES.items() if identity.core is not None}
 # The first that a CPU can run is its default. avx512 has never run on hardware, so it must be asked for.
 X86_TARGETS = ("avx2", "avx512")
-X86_OPTIONS = frozenset(["avx512vnni"])  # a target takes these if the CPU has them
+X86_OPTIONS = frozenset([VNNI])  # a target takes these if the CPU has them
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ def _x86_flags(probe: Probe) -> frozenset[str]:
 
 def _x86_targets(probe: Probe) -> list[Target]:
     flags, found = _x86_flags(probe), []
-    for target in (TARGETS[name] for name in X86_TARGETS if name in TARGETS):
+    for target in (TARGETS[name] for name in X86_TARGETS):
         needed = target.extensions - X86_OPTIONS
         if needed <= flags:
             options = X86_OPTIONS & target.isa.backend.extensions & flags

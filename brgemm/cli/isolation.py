@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import time
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from brgemm.isa.capabilities import TABLE
 from brgemm.isa.detect import has_vector_unit
 from brgemm.isa.targets import Target
 from brgemm.runtime import fallbacks, selection
+from brgemm.runtime.probe import emulated
 
 PASSED, ON_NUMPY, FELL_BACK, FAILED = "passed", "on NumPy", "fell back", "failed"
 PATIENCE = 300  # seconds for one exercise: it may be compiling under emulation
@@ -56,12 +58,22 @@ class Run:
 def run(exercises: list[Exercise], cpus: Collection[int], settings: Settings) -> Run:
     """After a crash, a new child carries on with the next exercise."""
     result = Run(sorted(cpus))
+    if emulated():
+        _end_blas_threads()
     for _ in range(MOST_CRASHES):
         _run_child(exercises[len(result.findings) :], settings, result)
         if len(result.findings) == len(exercises) or result.findings[-1].name == START:
             return result
     result.skipped = f"stopped after {MOST_CRASHES} crashes"
     return result
+
+
+def _end_blas_threads() -> None:
+    """OpenBLAS ends its threads at the first fork. Under QEMU that child can inherit a lock, and hang."""
+    spare = multiprocessing.get_context("fork").Process(target=os._exit, args=(0,))
+    spare.start()
+    spare.join()
+    time.sleep(0.1)
 
 
 def _run_child(exercises: list[Exercise], settings: Settings, result: Run) -> None:

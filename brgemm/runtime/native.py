@@ -80,7 +80,6 @@ class Native(Machine):
         self._word("team_key").value = self._team_key = key.value
         self._word("get_specific").value = ctypes.cast(_libc.pthread_getspecific, ctypes.c_void_p).value or 0
         self._teams = threading.local()
-        self._generation = self._word("generation")
 
     def _word(self, name: str) -> ctypes.c_int64:
         """A field of the pool's control block."""
@@ -98,7 +97,7 @@ class Native(Machine):
 
     def doubt_cpus(self) -> None:
         """Make each threaded job count the CPUs again at its next call."""
-        self._generation.value += 1
+        self._word("generation").value += 1
 
     def load(self, blob: bytes) -> int:
         address = _pages(len(blob))

@@ -11,9 +11,11 @@ import threadpoolctl
 from support import needs_avx2, run_python
 
 import brgemm
+from brgemm.cli import main
 from brgemm.isa.detect import Probe, detect, has_vector_unit, hwprobe_extensions, rvv_obstacle
 from brgemm.isa.targets import TARGETS
-from brgemm.runtime import cpus
+from brgemm.jit import cache, profiles
+from brgemm.runtime import cpus, selection
 from brgemm.runtime.probe import ask_linux
 
 HWCAP_GC, HWCAP_GCV = 0x112D, 0x20112D
@@ -170,6 +172,52 @@ def test_without_cache_information_the_defaults_hold(size):
     assert detect(replace(GENERIC, l1=size, l2=size)) == TARGETS["rvv256"]
     assert detect(Probe("x86_64", X86, l1=size, l2=size)) == TARGETS["avx2"]
     assert detect(Probe("riscv64", X86, HWCAP_GCV, vlenb=32, l1=size, l2=size)) == TARGETS["rvv256"]
+
+
+AVX512 = X86.replace("avx2", "avx2 avx512f avx512dq avx512bw avx512vl")
+
+
+@pytest.fixture
+def x86(monkeypatch, tmp_path):
+    """Makes this process see an x86-64 CPU with those flags. Nothing may be run."""
+
+    def become(cpuinfo):
+        monkeypatch.setattr(selection, "probe", lambda: Probe("x86_64", cpuinfo))
+        selection.detect_again()
+
+    monkeypatch.setenv("BRGEMM_CACHE_DIR", str(tmp_path))
+    yield become
+    selection.detect_again()
+
+
+@pytest.mark.parametrize("vnni", [False, True])
+def test_avx512_runs_in_process_when_it_is_named(vnni, x86):
+    x86(AVX512.replace("fpu", "avx512_vnni" if vnni else "avx_vnni"))
+    assert selection.resolve(None) == brgemm.host() == TARGETS["avx2"]
+    target = selection.resolve("avx512")
+    assert selection.in_process(target)
+    assert ("avx512vnni" in target.extensions) == vnni
+
+
+@pytest.mark.parametrize("cpuinfo", [X86, AVX512.replace(" avx512bw", "")])
+def test_avx512_is_refused_elsewhere(cpuinfo, x86):
+    x86(cpuinfo)
+    with pytest.raises(brgemm.UnsupportedError, match=r"avx512.* cannot run on this machine"):
+        brgemm.InnerProduct(np.ones((4, 4), np.float32), target="avx512")
+
+
+def test_with_avx512_as_the_default_what_was_made_for_avx2_is_not_lost(x86, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("brgemm.isa.detect.X86_TARGETS", ("avx512", "avx2"))
+    x86(AVX512)
+    profiles.write(selection.tuned_path("avx2"), TARGETS["avx2"], cpu=selection.cpu_name())
+    assert selection.resolve(None).name == "avx512"
+    assert selection.in_process(selection.resolve("avx2"))
+    assert main(["info"]) == 0
+    assert f"the tuned avx2 profile {selection.tuned_path('avx2')} is not in use" in capsys.readouterr().out
+
+    profiles.write(tmp_path / "profile.json", TARGETS["avx2"], generator=cache.generator())
+    monkeypatch.setenv("BRGEMM_BUNDLE", str(tmp_path))
+    assert selection.resolve(None).isa == TARGETS["avx2"].isa
 
 
 def test_reported_caches_size_the_blocks():

@@ -1,7 +1,13 @@
 """A fork is safe at any moment of another thread's call, the first included."""
 
+import re
+
 import pytest
 from support import BOTH, needs_kernels, run_python
+
+from brgemm.isa.targets import TARGETS
+from brgemm.jit import compiler
+from brgemm.runtime import pool
 
 # Another thread makes the first call, and pauses wherever it imports, opens a file or starts a process.
 # There the main thread forks. Both processes must then compute.
@@ -93,3 +99,9 @@ def test_a_child_can_use_the_spare_workspace_and_counts_its_own_cpus():
             os.wait()
     """
     assert run_python(code, BRGEMM_NUM_THREADS=2) == "True 2 0 0"
+
+
+def test_workers_are_told_to_quit_before_they_are_woken():
+    """On RISC-V, two plain stores may be seen in either order. These two have acquire and release bits."""
+    assembly = compiler.assembly(pool.Dismiss(), TARGETS["rvv256"].isa)
+    assert re.findall(r"\bamo\S+", assembly) == ["amoswap.d.aqrl", "amoadd.d.aqrl"]
