@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -142,13 +141,21 @@ class _Spelt:
     def __call__(self, *operands: Array) -> Array:
         q, k, v = operands[self._q], operands[self._k], operands[self._v]
         scale, mask = self._scale(operands), self._mask(operands)
-        ranks = q.ndim, k.ndim, v.ndim
-        # `attention` would share out fewer heads of k among q's, where MatMul refuses them.
-        heads = {x.shape[-3] for x in (q, k, v) if x.ndim > 2} - {1}
-        if scale is not None and min(ranks) > 1 and self._axis in (-1, max(ranks) - 1) and len(heads) < 2:
-            with suppress(InvalidArgumentError):
+        if scale is not None and self._suits(q, k, v):
+            try:
                 return self._attend(q, k.swapaxes(-1, -2) if self._transposed else k, v, mask, scale)
+            except InvalidArgumentError:
+                pass
         return self._stock(*operands)
+
+    def _suits(self, q: Array, k: Array, v: Array) -> bool:
+        """Whether `attention` reads these shapes as the nodes would."""
+        if q.ndim == k.ndim == v.ndim == 4 and q.shape[1] == k.shape[1] == v.shape[1]:  # the usual case
+            return self._axis in (-1, 3)
+        ranks = q.ndim, k.ndim, v.ndim
+        # It would share out fewer heads of k among q's, where MatMul refuses them.
+        heads = {x.shape[-3] for x in (q, k, v) if x.ndim > 2} - {1}
+        return min(ranks) > 1 and self._axis in (-1, max(ranks) - 1) and len(heads) < 2
 
     def _scale(self, operands: Sequence[Array]) -> float | None:
         """None unless the factors are plain numbers."""

@@ -186,13 +186,13 @@ def with_projection(context: Context, node: Node) -> list[Step]:
     attend, found = _multi_head(context, node, dtype, mask), weights.read(graph, name, transposed=True)
     constant_bias = weights.required(graph, bias, "its bias is") if bias else None
     project = layers.with_sides(layers.for_floats(context, found, dtype, bias=constant_bias), found.oc)
-    width, depth = node.attribute("qkv_hidden_sizes", [found.oc // 3])[0], found.ic
+    width = node.attribute("qkv_hidden_sizes", [found.oc // 3])[0]
 
     def run(qkv: Array, *masks: Array | None) -> Sequence[Array]:
         return attend(qkv[..., :width], qkv[..., width : 2 * width], qkv[..., 2 * width :], *masks)
 
     qkv, what = f"{INTERNAL}{node.writes[0]}/qkv", f"Attention, {layers.describe(context, found)}"
-    projection = Step([node], (src,), (qkv,), project, what, count=lambda y, _: y.size * depth)
+    projection = Step([node], (src,), (qkv,), project, what, depth=found.ic)
     return [projection, _step(node, dtype, (qkv, mask, added), run)]
 
 

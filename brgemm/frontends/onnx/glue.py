@@ -6,6 +6,7 @@ A result is a new array or a view, never an input itself: that is how a session 
 
 import math
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,8 +37,7 @@ def _flatten(node: Node) -> Function:
 
 
 def _transpose(node: Node) -> Function:
-    order = node.attribute("perm")
-    return lambda x: x.transpose(order)
+    return methodcaller("transpose", node.attribute("perm"))
 
 
 def _with_axes(function: Callable[[Array, Any], Array]) -> Callable[[Node], Function]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import TypeAlias
 
 import numpy as np
@@ -125,7 +126,10 @@ def _is_glue(graph: Graph, node: Node) -> bool:
 
 
 def _glue(context: Context, node: Node) -> Step:
+    """The step for such a node, by a quicker way where there is one."""
     run = glue.OPERATORS[node.op](node)
+    if node.op == "Reshape" and (sizes := context.graph.constant(node.input(1))) is not None and sizes.all():
+        return Step([node], node.inputs[:1], node.writes, methodcaller("reshape", sizes.tolist()), cheap=True)
     if node.op in rows.BINARY and context.graph.dtype(node.writes[0]) == np.float32:
         with suppress(UnsupportedError):
             run = rows.binary(context, node.op, np.dtype(np.float32))

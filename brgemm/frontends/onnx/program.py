@@ -1,37 +1,19 @@
-"""A graph as a list of steps, and the loop that runs them."""
+"""A graph as a list of steps, with its constants."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from brgemm.errors import BrgemmError, ExecutionError, InvalidArgumentError, UnsupportedError
+from brgemm.errors import UnsupportedError
 from brgemm.frontends.onnx import counting, partition, sizes
 from brgemm.frontends.onnx.partition import Cut
-from brgemm.frontends.onnx.remainder import RUN_OPTIONS, Remainder
+from brgemm.frontends.onnx.remainder import Remainder
+from brgemm.frontends.onnx.route import Route, Task
 from brgemm.frontends.onnx.steps import Context, Step
-
-REMEMBERED = 64  # routes
-
-
-class _Stop(NamedTuple):
-    """A step on the way to some outputs. It keeps no node, and so nothing of the model's message."""
-
-    run: Callable[..., Any]
-    reads: tuple[str, ...]
-    writes: tuple[str, ...]
-    name: str
-    is_glue: bool
-    multiply_adds: Callable[..., float] | None
-    is_session: bool
-    dead: tuple[str, ...] = ()  # the values that nothing needs after it
-
-    @classmethod
-    def of(cls, step: Step) -> "_Stop":
-        is_session = RUN_OPTIONS in step.reads
-        return cls(step.run, step.reads, step.writes, step.name, step.cheap, step.count, is_session)
+from brgemm.tables import remember
 
 
 class Program:
@@ -47,8 +29,8 @@ class Program:
         counts = {cut: counting.add_meters(graph, cut, self._tally) for cut in cuts}
         sessions = {cut: replace(step, count=counts[cut]) for cut, step in remainder.steps(cuts).items()}
         steps = sizes.remembered(graph, [sessions[unit] if isinstance(unit, Cut) else unit for unit in order])
-        self._stops = [_Stop.of(step) for step in steps]
-        self._routes: dict[tuple[str, ...], list[_Stop]] = {}
+        self._tasks = [Task.of(step) for step in steps]
+        self._routes: dict[Hashable, Route] = {}  # by the outputs that are wanted
 
         wanted = [*graph.outputs, *(name for step in steps for name in step.reads)]
         constants = {name: graph.constant(name) for name in dict.fromkeys(wanted) if name in graph.static}
@@ -59,28 +41,10 @@ class Program:
         self._from_sessions = {name for cut in cuts for name in cut.writes}
 
     def run(self, names: tuple[str, ...], feeds: Mapping[str, Any], options: Any) -> list[Any]:
-        values = {**self._constants, **feeds, RUN_OPTIONS: options}
-        value_of, tally = values.__getitem__, self._tally
-        route = self._routes.get(names) or self._route(names)
-        with np.errstate(all="ignore"):
-            for run, reads, writes, node, is_glue, multiply_adds, is_session, dead in route:
-                if options is not None and options.terminate:
-                    raise ExecutionError("the run was stopped by run_options.terminate")
-                try:
-                    result = run(*map(value_of, reads))
-                except (ValueError, IndexError, TypeError) as error:
-                    raise _explained(error, node, is_glue) from error
-                if multiply_adds and is_session:
-                    tally.left += multiply_adds(result)
-                elif multiply_adds:
-                    tally.taken += multiply_adds(result, *map(value_of, reads))
-                if len(writes) == 1:
-                    values[writes[0]] = result
-                else:
-                    values.update(zip(writes, result, strict=True))
-                for name in dead:
-                    del values[name]
-        return [self._owned(name, values[name]) for name in names]
+        route = self._routes.get(names)
+        if route is None:
+            route = remember(self._routes, names, Route(self._tasks, names, self._constants, self._tally))
+        return list(map(self._owned, names, route.run(feeds, options)))
 
     def _owned(self, name: str, value: Any) -> Any:
         """The caller owns the results, so none may be a feed, a constant or a view of something."""
@@ -88,19 +52,3 @@ class Program:
             return copy.copy(value)
         is_new = name in self._from_sessions or (value.base is None and name not in self._given)
         return value if is_new and value.flags.c_contiguous else np.array(value, order="C")
-
-    def _route(self, names: tuple[str, ...]) -> list[_Stop]:
-        live, route = set(names), []
-        for stop in reversed(self._stops):
-            if not live.isdisjoint(stop.writes):
-                route.append(stop._replace(dead=tuple({*stop.reads, *stop.writes} - live)))
-                live.update(stop.reads)
-        if len(self._routes) >= REMEMBERED:
-            self._routes.clear()
-        return self._routes.setdefault(names, route[::-1])
-
-
-def _explained(error: Exception, node: str, is_glue: bool) -> BrgemmError:
-    """Of the kind that the node would give in ONNX Runtime."""
-    kind = ExecutionError if is_glue and not isinstance(error, IndexError) else InvalidArgumentError
-    return kind(f"node {node}: {error}")

@@ -197,23 +197,27 @@ class OnnxSession:
         raise AttributeError(f"'OnnxSession' object has no attribute {name!r}")
 
     def _check_names(self, names: object) -> tuple[str, ...]:
-        if names is not None and not isinstance(names, list | tuple):
+        if names is None:
+            return tuple(self._outputs)
+        if not isinstance(names, list | tuple):
             raise invalid("output_names", names, "must be a list of names, or None")
-        for name in names or ():
+        for name in names:
             if not isinstance(name, str) or name not in self._outputs:
                 raise invalid("an output's name", name, f"must be one of {', '.join(self._outputs)}")
         return tuple(names or self._outputs)
 
     def _check_feeds(self, feeds: object) -> dict[str, Any]:
-        if not isinstance(feeds, Mapping):
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise invalid("input_feed", feeds, "must map the inputs' names to arrays")
         checked: dict[str, Any] = dict(self._absent)
         for name, feed in feeds.items():
             if name not in self._inputs:
                 raise invalid("an input's name", name, f"must be one of {', '.join(self._inputs)}")
             checked[name] = self._inputs[name].check(feed)
-        if missing := self._required.difference(checked):
-            raise InvalidArgumentError(f"input_feed lacks {', '.join(sorted(missing))}")
+        if not self._required <= checked.keys():
+            raise InvalidArgumentError(
+                f"input_feed lacks {', '.join(sorted(self._required - checked.keys()))}"
+            )
         return checked
 
 

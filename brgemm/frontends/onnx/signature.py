@@ -56,9 +56,12 @@ class Input:
         code = value.type.tensor_type.elem_type
         numeric = 0 < code <= onnx.TensorProto.UINT64 and code != onnx.TensorProto.STRING
         self._dtype = helper.tensor_dtype_to_np_dtype(code) if numeric else None
+        self._last_shape: tuple[int, ...] | None = None  # that passed
 
     def check(self, feed: Any) -> Any:
         if self._dtype is None:
+            return feed
+        if type(feed) is np.ndarray and feed.shape == self._last_shape and feed.dtype is self._dtype:
             return feed
         name, shape = self.argument.name, self.argument.shape
         array = feed if type(feed) is np.ndarray else self._convert(feed)
@@ -66,6 +69,7 @@ class Input:
             raise invalid(f"the type of {name}", str(array.dtype), f"must be {self._dtype}")
         if shape and (array.ndim != len(shape) or any(array.shape[i] != size for i, size in self._sizes)):
             raise invalid(f"the shape of {name}", array.shape, f"must be {shape}")
+        self._last_shape = array.shape
         return array
 
     def _convert(self, feed: Any) -> Any:

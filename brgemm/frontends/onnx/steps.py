@@ -24,7 +24,10 @@ class Step:
     fusions: list[str] = field(default_factory=list)
     # The Mul and the Add that it could still do on its way out, with the other operand's place in `reads`.
     sides: dict[str, int] = field(default_factory=dict)
-    count: Callable[..., float] | None = None  # its multiply-adds, from its result and then its operands
+    depth: float = 0  # its multiply-adds for each element of the result ...
+    count: Callable[..., float] | None = (
+        None  # ... or else all of them, from the result and then the operands
+    )
     cheap: bool = False  # not worth a cut, so a session that is there anyway may run its node instead
 
     @property
@@ -103,8 +106,5 @@ class Chain:
     def step(
         self, what: str, depth: float, reads: tuple[str, ...], run: Callable[..., Any], **sides: int
     ) -> Step:
-        """`depth` is the number of multiply-adds for each element of the result."""
         what = f"{self.nodes[0].proto.op_type}, {what}"
-        return Step(
-            self.nodes, reads, (self.result,), run, what, self.fusions, sides, lambda y, *_: y.size * depth
-        )
+        return Step(self.nodes, reads, (self.result,), run, what, self.fusions, sides, depth)
