@@ -9,8 +9,8 @@ from brgemm.isa.ir import Function, Value
 from brgemm.isa.vector import SRC_PEAK
 from brgemm.jit.routine import Routine
 from brgemm.kernels.block_products import RoundedPart
-from brgemm.kernels.driver import Operands, Parameters, output_rows
 from brgemm.kernels.packing import clipped, covering
+from brgemm.kernels.parameters import Operands, Parameters, output_rows
 from brgemm.runtime.shares import Share
 
 # Below TINY, 127 over the peak might overflow, so the values are first multiplied by BOOST.

@@ -10,7 +10,7 @@ from brgemm import arrays, log
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, UnsupportedError
 from brgemm.isa.capabilities import TABLE
-from brgemm.kernels.driver import Operands
+from brgemm.kernels.parameters import Operands
 from brgemm.primitives.gemm import fallback
 from brgemm.primitives.gemm.checks import Call
 from brgemm.primitives.gemm.options import GENERATED, Options

@@ -10,9 +10,10 @@ from brgemm.isa.formats import FORMATS, BlockFormat
 from brgemm.isa.targets import MAX_ROWS
 from brgemm.jit.routine import Routine
 from brgemm.kernels import activations
-from brgemm.kernels.driver import RATE_BITS, Driver, Operands, Parameters, Piece, StripKernels
+from brgemm.kernels.driver import Driver
 from brgemm.kernels.epilogue import FinishSettings
 from brgemm.kernels.nest import SUM_BYTES
+from brgemm.kernels.parameters import RATE_BITS, Operands, Parameters, Piece, StripKernels
 from brgemm.primitives.gemm.blocks import even_blocks
 from brgemm.primitives.gemm.layout import Panels
 from brgemm.primitives.gemm.options import Options
