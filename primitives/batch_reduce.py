@@ -2,27 +2,36 @@
 
 import ctypes
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from brgemm import arrays
 from brgemm.arrays import Array
-from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
+from brgemm.errors import InvalidArgumentError, UnsupportedError, integer, invalid
 from brgemm.isa.capabilities import way_for
 from brgemm.isa.elements import ELEMENTS, accumulator
 from brgemm.isa.targets import Target
 from brgemm.jit import compiler
 from brgemm.kernels import activations
+from brgemm.kernels.batch_driver import Operands
 from brgemm.kernels.batch_reduce import BatchReduce
 from brgemm.kernels.descriptor import SIGNATURES, Descriptor
-from brgemm.runtime import fallbacks, selection
+from brgemm.kernels.epilogue import post_ops
+from brgemm.primitives.batch_job import make_job
+from brgemm.primitives.staged import run_fresh, size_class
+from brgemm.runtime import cpus, fallbacks, selection
 from brgemm.runtime.fallbacks import Fallback
+from brgemm.runtime.job import Job
 from brgemm.runtime.native import ffi
+from brgemm.runtime.pool import MAX_THREADS
+from brgemm.runtime.shortcuts import NONE, Shortcuts
+from brgemm.tables import remember
 
 
 def kernel(descriptor: Descriptor, target: str | None = None) -> "Kernel":
-    """The kernel for `descriptor` on `target`. It is compiled when first called or asked for its address."""
+    """The kernel for `descriptor` on `target`. Its function is compiled when it is asked for."""
     if not isinstance(descriptor, Descriptor):
         raise invalid("descriptor", descriptor, "must be a brgemm.Descriptor")
     return _kernel(descriptor, selection.resolve(target))
@@ -32,8 +41,10 @@ class Kernel:
     def __init__(self, descriptor: Descriptor, target: Target) -> None:
         self.descriptor, self.target, self._target = descriptor, target.name, target
         self._way = way_for(target, descriptor.dtype, descriptor.b_dtype) if target.isa.arch else None
+        self._jobs: dict[Hashable, Job] = {}
+        self._shortcuts: dict[int | None, Shortcuts] = {}  # by the caller's limit on threads
 
-    @functools.cached_property
+    @property
     def routine(self) -> BatchReduce:
         """Raises UnsupportedError on the target `numpy`, where a kernel can be called but has no code."""
         d = self.descriptor
@@ -85,9 +96,24 @@ class Kernel:
         types = [ctypes.c_void_p if "*" in type else ctypes.c_int64 for type, _ in self.parameters]
         return ctypes.CFUNCTYPE(None, *types)(self.address)
 
-    def __call__(self, a: Any, b: Any, c: Any, *, offsets: Any = None, bias: Any = None) -> Any:
-        """Check every bound, run, and return `c`."""
-        d = self.descriptor
+    def __call__(
+        self, a: Any, b: Any, c: Any, *, offsets: Any = None, bias: Any = None, threads: int | None = None
+    ) -> Any:
+        """Check every bound, run, and return `c`.
+
+        Args:
+            a, b: By the descriptor's `batch`: stacks, arrays that offsets index, or lists of matrices.
+            c: (m, n). It may overlap the others.
+            offsets: For an offset batch: a's and b's, in elements.
+            bias: (n,), if the descriptor has one.
+            threads: As for `inner_product`.
+        """
+        if threads is not None:
+            threads = integer("threads", threads, 1, MAX_THREADS)
+        plain = offsets is None and c is not None
+        if plain and self._shortcuts.get(threads, NONE).run((c, a, b, bias, None)) is not None:
+            return c
+        d, raw = self.descriptor, Operands(c, a, b, bias, None)
         if (offsets is None) == (d.batch == "offset"):
             raise invalid(
                 "offsets", offsets, f'must be given exactly when batch is "offset", and it is "{d.batch}"'
@@ -100,7 +126,7 @@ class Kernel:
             bias = _typed("bias", bias, accumulator(d.dtype))
             if bias.shape != (d.n,):
                 raise invalid("the shape of bias", bias.shape, f"must be ({d.n},)")
-            bias = bias.copy()
+            bias = arrays.with_rows(bias)
         try:
             a_offsets, b_offsets = (None, None) if offsets is None else offsets
         except (TypeError, ValueError):
@@ -122,30 +148,34 @@ class Kernel:
             fallbacks.note(Fallback(self._target.note, requested), left.count * d.m * d.n * d.k)
             given[...] = _on_numpy(d, given, left, right, bias)
             return c
-        shared = any(np.may_share_memory(given, x) for x in (*left.arrays, *right.arrays))
+        inputs = *left.arrays, *right.arrays, *([] if bias is None else [bias])
+        shared = any(np.may_share_memory(given, x) or not x.size for x in inputs)
         out = _with_stride(given, d.ldc, copy=shared)
-        self._run(out, left, right, bias)
+        (a_data, a_starts), (b_data, b_starts) = left.in_one_array(), right.in_one_array()
+        starts = None if a_starts is None or b_starts is None else np.stack([a_starts, b_starts], axis=1)
+        operands = Operands(out, a_data, b_data, bias, starts)
+        run_fresh(functools.partial(self._job, left.count, threads), operands, left.count * d.m * d.n * d.k)
+        self._learn(raw, operands, threads)
         if out is not given:
             given[...] = out
         return c
 
-    def _run(self, out: Array, a: "_Batch", b: "_Batch", bias: Array | None) -> None:
-        machine, batch = selection.machine(self._target, self._way), self.descriptor.batch
-        function = machine.address(self.routine, self._target.isa)
-        with machine.mapped([out, bias, a.table, b.table, *a.arrays, *b.arrays]) as (
-            c,
-            at_bias,
-            a_table,
-            b_table,
-            *data,
-        ):
-            if batch == "address":
-                machine.write(a_table, np.array(data[: a.count], np.int64).tobytes())
-                machine.write(b_table, np.array(data[a.count :], np.int64).tobytes())
-                machine.call(function, a_table, b_table, c, a.count, at_bias)
-            else:
-                steps = (a.stride, b.stride) if batch == "stride" else (a_table, b_table)
-                machine.call(function, *data, c, a.count, *steps, at_bias)
+    def _job(self, count: int, threads: int | None) -> Job:
+        most = size_class(max(count, 1), per_octave=1)[-1]
+        if not (job := self._jobs.get(key := (most, threads, cpus.available(threads)))):
+            assert self._way
+            job = remember(self._jobs, key, make_job(self.descriptor, self._target, self._way, most, threads))
+        return job
+
+    def _learn(self, given: Operands[Any], used: Operands[Array | None], threads: int | None) -> None:
+        """Add a shortcut for stacks like these, if a job in this process could use the caller's own."""
+        own = all(
+            raw is None or (type(raw) is np.ndarray and np.may_share_memory(raw, x))
+            for raw, x in zip(given, used, strict=True)
+        )
+        if own and used.starts is None and (job := self._job(len(given.a), threads)).native:
+            known = self._shortcuts.get(threads, NONE)
+            self._shortcuts[threads] = known.adding(job, given, (), given.c)
 
     def __repr__(self) -> str:
         return f"Kernel({self.descriptor}, target={self.target!r})"
@@ -161,15 +191,15 @@ class _Batch:
         self, name: str, value: Any, type: str, matrix: tuple[int, int, int], kind: str, offsets: Any
     ) -> None:
         rows, columns, ld = matrix
-        self._kind, self._matrix, self.stride, self.table = kind, matrix, 0, None
+        self._kind, self._matrix, self._type, self.table = kind, matrix, type, None
         if kind == "address":
             if not hasattr(value, "__len__") or getattr(value, "ndim", 3) != 3:
                 raise invalid(name, value, "must be a list of matrices")
             self.arrays = [_with_stride(_window(name, _typed(name, x, type), matrix, 2), ld) for x in value]
-            self.count, self.table = len(value), np.zeros(len(value), np.int64)
+            self.count = len(value)
         elif kind == "stride":
             stack = _with_stride(_window(name, _typed(name, value, type), matrix, 3), ld)
-            self.arrays, self.count, self.stride = [stack], len(stack), stack.strides[0] // stack.itemsize
+            self.arrays, self.count = [stack], len(stack)
         else:
             flat, starts = _typed(name, value, type).ravel(), arrays.read("offsets", offsets)
             last = flat.size - ((rows - 1) * ld + columns)
@@ -182,6 +212,20 @@ class _Batch:
                     f"must be from 0 to {last}, to fit",
                 )
             self.arrays, self.count, self.table = [flat], len(starts), starts.astype(np.int64)
+
+    def in_one_array(self) -> tuple[Array, Array | None]:
+        """What holds the matrices; and unless that is a stack of them, the byte at which each starts."""
+        if self._kind == "stride":
+            return self.arrays[0], None
+        if self.table is not None:
+            return self.arrays[0], self.table * ELEMENTS[self._type].size
+        rows, columns, ld = self._matrix
+        distinct = {x.ctypes.data: x for x in self.arrays}  # their strides are the same
+        stack = np.empty((len(distinct), rows, ld), arrays.dtype_of(self._type))
+        for copy, x in zip(stack, distinct.values(), strict=True):
+            copy[:, :columns] = x
+        start = {address: index * stack.strides[0] for index, address in enumerate(distinct)}
+        return stack, np.array([start[x.ctypes.data] for x in self.arrays], np.int64)
 
     def matrix(self, i: int) -> Array:
         if self._kind != "offset":
@@ -203,10 +247,10 @@ def _on_numpy(d: Descriptor, c: Array, a: _Batch, b: _Batch, bias: Array | None)
             y, bias = y + bias, None
         if d.out_dtype == "int32":
             return (y + d.beta * c).astype(np.int64).astype(np.int32)
-        y = arrays.cast(y, float32) * d.alpha
-        y = y + arrays.cast(c, float32) * d.beta if d.beta else y
-        name, *parameters = activations.split(d.activation)
-        y = activations.FUNCTIONS[name](y if bias is None else y + bias, *parameters)
+        old = arrays.cast(c, float32) * d.beta if d.beta else None
+        y = post_ops(
+            arrays.cast(y, float32), activations.split(d.activation), scale=d.alpha, old=old, bias=bias
+        )
         return arrays.rounded(y, d.out_dtype, d.out_zero_point)
 
 

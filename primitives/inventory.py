@@ -7,7 +7,7 @@ from brgemm.isa.capabilities import TABLE, Capability
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels import dynamic
-from brgemm.primitives import rows
+from brgemm.primitives import batch_job, rows
 from brgemm.primitives.attention import plan as attention
 from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
@@ -35,5 +35,5 @@ def listings(target: Target, poorer: Target | None = None) -> list[Callable[[], 
         row.weights for row in TABLE.values() if not poorer or row.on(target).way != row.on(poorer).way
     }
     products = [partial(gemm.routines, target, row) for row in table_rows(target) if row.weights in changed]
-    operations = runtime, rows.routines, attention.routines, convolution.routines
+    operations = runtime, rows.routines, attention.routines, convolution.routines, batch_job.routines
     return [*(partial(listing, target) for listing in operations), *products]

@@ -1,4 +1,4 @@
-"""What convolution and attention share. Both stage their operands as float32, and run the float32 tiles."""
+"""What the operations that run strips of tiles share: convolution, attention and public kernels."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -115,8 +115,8 @@ def with_kernels(options: Options, types: Collection[str], make: Callable[[Way],
 
 
 def run_fresh(find_job: Callable[[], Job | Fallback], operands: Arrays, multiply_adds: int) -> bool:
-    """Run generated code into a new array. False, with nothing done, if the caller must use NumPy instead."""
-    # A new array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
+    """Run generated code into an array of its own. False, with nothing done, if NumPy must work instead."""
+    # That array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
     for _ in range(ATTEMPTS):
         job = find_job()
         if isinstance(job, Fallback):

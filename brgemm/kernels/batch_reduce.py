@@ -11,7 +11,7 @@ from brgemm.isa.targets import Tuning
 from brgemm.jit.routine import Routine
 from brgemm.kernels import activations
 from brgemm.kernels.descriptor import SIGNATURES, Descriptor
-from brgemm.kernels.epilogue import convert
+from brgemm.kernels.epilogue import convert, post_ops
 from brgemm.kernels.nest import SUM_BYTES, Nest, TileShape, edge
 from brgemm.kernels.product import Elementwise
 from brgemm.kernels.schedules import Factors
@@ -61,13 +61,9 @@ class BatchReduce(Routine):
         d, nest = self.descriptor, Nest(f, isa, shape, columns)
         a_size, b_size, c_size = (ELEMENTS[type].size for type in (d.dtype, d.b_dtype, d.out_dtype))
         c = f["c"] + (row * d.ldc + column) * c_size
-        # Where the sums can start from c or the bias, and are the result, they go straight to c.
-        one_start = d.beta == 0 or (d.beta == 1 and not d.bias)
-        plain = d.out_dtype == nest.type and d.alpha == 1 and d.activation is None and one_start
-        early_bias = d.bias and (plain or ELEMENTS[d.dtype].is_integer)
-        if early_bias:
+        if d.starts_from_bias:
             nest.load(f["bias"] + column * SUM_BYTES, 0)
-        elif plain and d.beta:
+        elif d.sums_are_result and d.beta:
             nest.load(c, d.ldc * SUM_BYTES)
 
         with f.loop(f["count"]) as i:
@@ -80,14 +76,13 @@ class BatchReduce(Routine):
                 ldb=d.ldb * b_size,
             )
             nest.multiply(factors, d.k)
-        if plain:
+        if d.sums_are_result:
             nest.store(c, d.ldc * SUM_BYTES)
             return
 
         # The epilogue needs the registers, so the tile passes through the stack.
         sums = f.stack(f"[{shape.rows * columns} x i32]")
         nest.store(sums, columns * SUM_BYTES)
-        name, *parameters = activations.split(d.activation)
         with f.loop(shape.rows) as i:
             for j, lanes in isa.vector(f, shape.lmul).sweep(f.value(columns)):
                 y = lanes.load(sums + (i * columns + j) * SUM_BYTES, nest.type)
@@ -95,12 +90,16 @@ class BatchReduce(Routine):
                 if d.out_dtype == "int32":
                     lanes.store(out, y + lanes.load(out, "int32"))
                     continue
-                y = widen(y, nest.type, "float32") * d.alpha
-                if d.beta:
-                    y = y + lanes.widen(lanes.load(out, d.out_dtype), d.out_dtype, "float32") * d.beta
-                if d.bias and not early_bias:
-                    y = y + lanes.load(f["bias"] + (column + j) * SUM_BYTES, "float32")
-                y = activations.FUNCTIONS[name](y, *parameters)
+                late_bias = d.bias and not d.starts_from_bias
+                y = post_ops(
+                    widen(y, nest.type, "float32"),
+                    activations.split(d.activation),
+                    scale=d.alpha,
+                    old=lanes.widen(lanes.load(out, d.out_dtype), d.out_dtype, "float32") * d.beta
+                    if d.beta
+                    else None,
+                    bias=lanes.load(f["bias"] + (column + j) * SUM_BYTES, "float32") if late_bias else None,
+                )
                 lanes.store(out, convert(lanes, y, d.out_dtype, d.out_zero_point))
 
     def _start(self, f: Function, name: str, i: Value, size: int) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 from brgemm.arrays import parse_type
 from brgemm.errors import UnsupportedError, choice, integer, invalid, real
 from brgemm.isa.capabilities import TABLE
-from brgemm.isa.elements import element, limits, longest_exact_sum
+from brgemm.isa.elements import accumulator, element, limits, longest_exact_sum
 from brgemm.isa.records import Pointer, Signature, Word
 from brgemm.jit.routine import Frozen
 from brgemm.kernels import activations
@@ -123,6 +123,17 @@ class Descriptor(Frozen):
             raise invalid("out_dtype", out, "is exact, so it needs alpha 1, beta 0 or 1, and no activation")
         if element(out).is_byte and self.beta:
             raise invalid("beta", self.beta, f"must be 0 for a {out} result")
+
+    @property
+    def sums_are_result(self) -> bool:
+        """Whether sums that start from c or from the bias need no epilogue."""
+        one_start = self.beta == 0 or (self.beta == 1 and not self.bias)
+        unchanged = self.out_dtype == accumulator(self.dtype) and self.alpha == 1 and self.activation is None
+        return one_start and unchanged
+
+    @property
+    def starts_from_bias(self) -> bool:
+        return self.bias and (self.sums_are_result or element(self.dtype).is_integer)
 
     @property
     def longest_sum(self) -> int | None:

@@ -131,7 +131,9 @@ class Finish(Routine):
         zero_point = settings.zero_point.get()
         with f.loop(given.rows) as row:
             for column, lanes in isa.vector(f, self.lmul).sweep(given.n):
-                sums = lanes.load(given.sums + row * given.ld_sums + 4 * column, self.sums)
+                sums = lanes.load(
+                    given.sums + row * given.ld_sums + ELEMENTS[self.sums].size * column, self.sums
+                )
                 operands = self._operands(given, lanes, row, column)
                 operands = {only: operands[only]} if only else operands
                 y = post_ops(widen(sums, self.sums, "float32"), activation, **operands)

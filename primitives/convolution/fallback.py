@@ -7,6 +7,7 @@ import numpy as np
 from brgemm.arrays import Array, cast
 from brgemm.kernels import activations
 from brgemm.kernels.activations import Activation
+from brgemm.kernels.epilogue import post_ops
 from brgemm.primitives.convolution.checks import Call
 
 
@@ -17,9 +18,8 @@ def compute(call: Call, activation: Activation, result: Array) -> None:
         call.shape[axis + 1 :],
     )
     weights = cast(filters.unpacked(), working).reshape(filters.groups, -1, *filters.shape[1:])
-    bias = 0 if filters.bias is None else filters.bias.reshape(-1, *[1] * len(slides))
+    bias = None if filters.bias is None else filters.bias.reshape(-1, *[1] * len(slides))
     add = None if call.add is None else np.broadcast_to(call.add, call.shape)
-    name, *parameters = activations.split(activation)
     with np.errstate(all="ignore"):
         for image in np.ndindex(call.shape[:axis]):
             padded = np.pad(cast(call.src[image], working), [(0, 0), *((x.before, x.after) for x in slides)])
@@ -31,5 +31,6 @@ def compute(call: Call, activation: Activation, result: Array) -> None:
                 )
                 shifted = padded[(..., *window)].reshape(filters.groups, filters.shape[1], -1)
                 sums += np.ascontiguousarray(weights[(..., *tap)]) @ shifted
-            y = activations.FUNCTIONS[name](sums.reshape(-1, *outputs) + bias, *parameters)
-            result[image] = cast(y if add is None else y + cast(add[image], working), call.dtype)
+            residual = None if add is None else cast(add[image], working)
+            y = post_ops(sums.reshape(-1, *outputs), activations.split(activation), bias=bias, add=residual)
+            result[image] = cast(y, call.dtype)

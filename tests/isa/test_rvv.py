@@ -54,13 +54,20 @@ def moved(monkeypatch):
 def test_a_public_kernel_is_right_on_a_longer_vector_and_traps_on_a_shorter(moved):
     kernel = brgemm.kernel(brgemm.Descriptor(3, 37, 5, ldc=200, activation="relu"), "rvv256")
     a, b, c = ints(2, 3, 5), ints(2, 5, 37), np.full((3, 200), 7, np.float32)
+
+    def call_the_function():
+        machine = selection.machine(TARGETS["rvv256"])
+        function = machine.address(kernel.routine, TARGETS["rvv256"].isa)
+        with machine.mapped([c, a, b]) as (at_c, at_a, at_b):
+            machine.call(function, at_a, at_b, at_c, len(a), a[0].size, b[0].size, 0)
+
     moved(1024)
-    kernel(a, b, c)
+    call_the_function()
     assert_exact(c[:, :37], np.maximum((wide(a) @ wide(b)).sum(axis=0), 0))
     assert (c[:, 37:] == 7).all()
     moved(128)
     with pytest.raises(brgemm.ExecutionError):
-        kernel(a, b, c)
+        call_the_function()
 
 
 def test_a_job_refuses_a_core_with_another_vlen(moved, variant):

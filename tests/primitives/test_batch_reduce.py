@@ -4,10 +4,12 @@ import dataclasses
 import itertools
 import pickle
 
+import ml_dtypes  # noqa: F401  (it gives NumPy the name bfloat16)
 import numpy as np
 import pytest
 from support import (
     ACTIVATIONS,
+    AVX2,
     BOTH,
     CORES,
     EVERYWHERE,
@@ -17,12 +19,18 @@ from support import (
     ints,
     misaligned,
     needs_avx2,
+    needs_kernels,
+    run_python,
     wide,
 )
 
 import brgemm
 from brgemm import Descriptor, InvalidArgumentError, UnsupportedError
+from brgemm.isa.capabilities import way_for
+from brgemm.isa.elements import accumulator
 from brgemm.isa.targets import TARGETS
+from brgemm.primitives import batch_job, batch_reduce
+from brgemm.runtime import job, selection
 
 BATCHES = ["stride", "offset", "address"]
 
@@ -31,13 +39,46 @@ def reduced(a, b):
     return np.einsum("imk,ikn->mn", wide(a), wide(b))
 
 
+def compiled(d, target, a, b, c, bias):
+    """What the descriptor's own function, which has no checks and no threads, makes of stacks of matrices."""
+    resolved = selection.resolve(target)
+    machine = selection.machine(resolved, way_for(resolved, d.dtype, d.b_dtype))
+    function = machine.address(brgemm.kernel(d, target).routine, resolved.isa)
+
+    def spaced(x, columns, ld, dtype):
+        room = np.zeros((*x.shape[:-1], ld), dtype)
+        room[..., :columns] = x[..., :columns]
+        return room
+
+    a, b, c = (
+        spaced(a, d.k, d.lda, d.dtype),
+        spaced(b, d.n, d.ldb, d.b_dtype),
+        spaced(c, d.n, d.ldc, d.out_dtype),
+    )
+    bias = None if bias is None else np.array(bias, accumulator(d.dtype))
+    count, steps = len(a), (d.m * d.lda, d.k * d.ldb)
+    tables = [np.arange(count) * step for step in steps]
+    with machine.mapped([c, a, b, bias, *tables]) as (at_c, at_a, at_b, at_bias, *at_tables):
+        if d.batch == "address":
+            for at_table, table, start, x in zip(at_tables, tables, (at_a, at_b), (a, b), strict=True):
+                machine.write(at_table, (start + table * x.itemsize).tobytes())
+            machine.call(function, *at_tables, at_c, count, at_bias)
+        else:
+            machine.call(
+                function, at_a, at_b, at_c, count, *(steps if d.batch == "stride" else at_tables), at_bias
+            )
+    return c[:, : d.n]
+
+
 def run(descriptor, target, a, b, c, **options):
-    """Pass stacks of matrices in the way that the descriptor's kind of batch asks for."""
+    """Pass stacks of matrices as the descriptor's batch asks. Its function must give the same bits."""
+    expected = None if target == "numpy" else compiled(descriptor, target, a, b, c, options.get("bias"))
     if descriptor.batch == "address":
         a, b = list(a), list(b)
     elif descriptor.batch == "offset":
         options["offsets"] = [np.arange(len(x)) * x.shape[1] * x.shape[2] for x in (a, b)]
     assert brgemm.kernel(descriptor, target)(a, b, c, **options) is c
+    assert expected is None or c[:, : descriptor.n].astype(expected.dtype).tobytes() == expected.tobytes()
     return c
 
 
@@ -142,7 +183,83 @@ def test_integers(target):
     assert_exact(y, (np.rint(sums / -(2**12)) - 100).clip(-128, 127))
     for wrong in ([0.5] * 37, [2**31] * 37):
         with pytest.raises(InvalidArgumentError, match="bias"):
-            run(descriptor, target, a, b, y, bias=wrong)
+            brgemm.kernel(descriptor, target)(a, b, y, bias=wrong)
+
+
+@pytest.mark.parametrize("target", ["spacemit-x100", AVX2])
+@pytest.mark.parametrize(
+    "types", [("float16", "float16"), ("bfloat16", "bfloat16"), ("float32", "float16"), ("int8", "uint8")]
+)
+def test_a_bundle_has_what_each_type_needs(target, types, monkeypatch):
+    d = Descriptor(
+        3,
+        37,
+        21,
+        alpha=0.5,
+        beta=2,
+        dtype=types[0],
+        b_dtype=types[1],
+        out_dtype=types[0].replace("int8", "float32"),
+    )
+    a, b, c = ints(2, 3, 21, dtype=d.dtype), ints(2, 21, 37, dtype=d.b_dtype), ints(3, 37, dtype=d.out_dtype)
+    expected = (reduced(a, b) / 2 + 2 * wide(c)).astype(np.float32).astype(c.dtype)
+    assert_exact(run(d, target, a, b, c), expected)
+
+    resolved, loaded = selection.resolve(target), set()
+    way = way_for(resolved, *types)
+    monkeypatch.setattr(
+        selection.machine(resolved, way), "address", lambda routine, isa: loaded.add(routine) or 1
+    )
+    batch_job.make_job(d, resolved, way, 2, 1)
+    assert loaded - {*job.ROUTINES} <= batch_job.routines(resolved)
+
+
+@pytest.mark.usefixtures("short_slices")
+@pytest.mark.parametrize("batch", ["stride", "offset"])
+@pytest.mark.parametrize("target", BOTH)
+def test_threads_blocks_and_slices_leave_the_bits_alone(target, batch, variant):
+    for count, k in ((2, 70), (19, 3)):
+        a, b, c = floats(count, 103, k), floats(count, k, 40), floats(103, 40)
+        expected = reduced(a, b) + c
+        run(Descriptor(103, 40, k, batch, beta=1), variant(target, tiny=True), a, b, c, threads=3)
+        assert_within(c, expected, 1e-4)
+
+
+@needs_kernels
+def test_a_repeated_call_skips_the_checks(monkeypatch):
+    kernel = brgemm.kernel(Descriptor(3, 4, 5, bias=True))
+    for _ in range(2):
+        a, b, bias = ints(2, 3, 5), ints(2, 5, 4), ints(4)
+        assert_exact(kernel(a, b, ints(3, 4), bias=bias), reduced(a, b) + bias)
+        monkeypatch.setattr(batch_reduce, "_Batch", None)
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    "call",
+    [
+        "brgemm.kernel(brgemm.Descriptor(96, 96, 96))"
+        "(*[np.broadcast_to(ones(96, 96), (n, 96, 96))] * 2, ones(96, 96))",
+        "brgemm.attention(ones(64, 8), *[many(n, 8)] * 2)",
+        "brgemm.Convolution(ones(64, 512, 999))(many(512, 1000 + n // 10**5))",
+    ],
+    ids=["kernel", "attention", "convolution"],
+)
+def test_ctrl_c_ends_a_long_call(call):
+    code = f"""
+        import signal
+        def many(*shape): return np.broadcast_to(ones(shape[-1]), shape)
+        def call(n): {call}
+        call(10**3)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        start = time.process_time()
+        try:
+            call(10**10)  # a minute at the least
+        except KeyboardInterrupt:
+            print(time.process_time() - start < 10)
+    """
+    assert run_python(code) == "True"
 
 
 def test_a_sum_that_could_overflow_is_refused():
