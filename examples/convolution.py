@@ -1,7 +1,6 @@
-"""A 3 x 3 convolution as an offset batch, with no im2col copy.
+"""A 3 x 3 convolution with ReLU, twice: as a `Convolution`, and by hand as a batch-reduce kernel.
 
-A row of the output is the sum of nine products, one for each tap: a shifted row of the image, times that
-tap's weights. Set BRGEMM_TARGET=spacemit-x60 to run it on RVV kernels.
+Neither unfolds the image. Set BRGEMM_TARGET=spacemit-x60 to run both on RVV kernels.
 """
 
 import numpy as np
@@ -11,18 +10,27 @@ import brgemm
 HEIGHT, WIDTH, IC, OC, TAPS = 16, 20, 24, 32, 3
 
 generator = np.random.default_rng(0)
-image = generator.standard_normal((HEIGHT, WIDTH, IC), np.float32)
-weights = generator.standard_normal((TAPS, TAPS, IC, OC), np.float32)
+image = generator.standard_normal((IC, HEIGHT, WIDTH), np.float32)
+weights = generator.standard_normal((OC, IC, TAPS, TAPS), np.float32)
 bias = generator.standard_normal(OC, np.float32)
-out = np.empty((HEIGHT - TAPS + 1, WIDTH - TAPS + 1, OC), np.float32)
 
-kernel = brgemm.kernel(brgemm.Descriptor(out.shape[1], OC, IC, batch="offset", bias=True, activation="relu"))
+conv = brgemm.Convolution(weights, bias, activation="relu")
+result = conv(image)
+print(conv.explain(image))
+
+# With channels last, a line of the output is the sum of nine products, one for each tap: a shifted line of
+# the image, times that tap's weights.
+pixels, by_tap = image.transpose(1, 2, 0).copy(), weights.transpose(2, 3, 1, 0).copy()
+lines = np.empty((HEIGHT - TAPS + 1, WIDTH - TAPS + 1, OC), np.float32)
+descriptor = brgemm.Descriptor(lines.shape[1], OC, IC, batch="offset", bias=True, activation="relu")
+kernel = brgemm.kernel(descriptor)
 dy, dx = np.indices((TAPS, TAPS)).reshape(2, -1)
-for y, row in enumerate(out):
+for y, line in enumerate(lines):
     offsets = ((y + dy) * WIDTH + dx) * IC, (dy * TAPS + dx) * IC * OC
-    kernel(image, weights, row, offsets=offsets, bias=bias)
+    kernel(pixels, by_tap, line, offsets=offsets, bias=bias)
 
-windows = np.lib.stride_tricks.sliding_window_view(image.astype(np.float64), (TAPS, TAPS), axis=(0, 1))
-exact = np.maximum(np.einsum("hwiyx,yxio->hwo", windows, weights) + bias, 0)
-np.testing.assert_allclose(out, exact, atol=1e-3)
-print(f"{out.shape} on {kernel.target} agrees with float64 within {abs(out - exact).max():.1e}")
+windows = np.lib.stride_tricks.sliding_window_view(image.astype(np.float64), (TAPS, TAPS), axis=(1, 2))
+exact = np.maximum(np.einsum("ihwyx,oiyx->ohw", windows, weights) + bias[:, None, None], 0)
+np.testing.assert_allclose(result, exact, atol=1e-3)
+np.testing.assert_allclose(lines.transpose(2, 0, 1), exact, atol=1e-3)
+print(f"{result.shape} on {kernel.target} agrees with float64 within {abs(result - exact).max():.1e}")

@@ -1,0 +1,52 @@
+"""RVV convolutions, attention and public kernels touch no byte outside their operands and their scratch."""
+
+import numpy as np
+import pytest
+from support import assert_exact, assert_within, floats, ints
+from test_guard_pages import guard_pages, typed, wide  # noqa: F401  (a fixture that every test uses)
+
+import brgemm
+
+TARGET = "spacemit-x60"
+TYPES = ["float32", "float16"]
+
+
+def channels_last(array):
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
+
+
+@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize("lay", [np.asarray, channels_last])
+def test_convolution(type, lay):
+    for ic, oc, kernel, options in [
+        (32, 32, 3, {"padding": 1}),
+        (3, 35, 3, {"padding": 2, "stride": 2}),
+        (19, 5, 2, {"dilation": 4, "stride": 3}),
+        (19, 35, 1, {}),
+    ]:
+        src, wei, bias = lay(typed(type, 1, ic, 7, 6)), ints(oc, ic, kernel, kernel), ints(oc)
+        plain = brgemm.Convolution(wei, bias, **options, target="numpy")
+        add = np.ones_like(plain(src))
+        conv = brgemm.Convolution(wei, bias, **options, target=TARGET, threads=1)
+        assert_exact(conv(src, add=add), plain(src, add=add))
+
+
+@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize("order", "CF")
+def test_attention(type, order):
+    for queries, keys, depth in [(1, 32, 32), (3, 37, 21), (13, 229, 5)]:
+        q, k, v = (
+            floats(*shape, depth, dtype=type).copy(order) for shape in ((2, queries), (1, keys), (1, keys))
+        )
+        mask = (floats(queries, keys) > -1).copy(order)
+        result = brgemm.attention(q, k, v, mask, target=TARGET, threads=1)
+        assert_within(result, brgemm.attention(q, k, v, mask, target="numpy"), 2e-3)
+
+
+@pytest.mark.parametrize("type", [*TYPES, "int8"])
+def test_a_public_kernel(type):
+    for n, k in [(32, 32), (35, 21)]:
+        a, b, c = typed(type, 2, 3, k), typed(type, 2, k, n), ints(3, n)
+        expected = (wide(a) @ wide(b)).sum(axis=0) + 2 * c
+        kernel = brgemm.kernel(brgemm.Descriptor(3, n, k, beta=2, dtype=type, out_dtype="float32"), TARGET)
+        assert_exact(kernel(a, b, c), expected)
