@@ -1,6 +1,6 @@
-"""Wall time and accuracy of PyTorch models on this machine, stock against offloaded.
+"""Wall time, memory and accuracy of PyTorch models on this machine, stock against offloaded.
 
-    python bench/torch_models.py [--only speed|accuracy] [--threads 1 2] [--rounds 7]
+    python bench/torch_models.py [--only speed|memory|accuracy] [--threads 1 2] [--rounds 7]
 
 The models are downloaded from Hugging Face. The variants take turns, so that they meet the same noise,
 and each figure is the median of its rounds.
@@ -8,9 +8,12 @@ and each figure is the median of its rounds.
 
 import argparse
 import copy
+import multiprocessing
+import re
 import statistics
 import time
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -21,6 +24,17 @@ import brgemm
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OTHERS = {  # and the shape of each one's input
+    "microsoft/resnet-50": (1, 3, 224, 224),
+    "facebook/dinov2-small": (1, 3, 224, 224),
+}
+VARIANTS = {  # quantize and compute
+    "f32": (None, None),
+    "int8": ("int8", None),
+    "int4": ("int4", None),
+    "int8, compute int8": ("int8", "int8"),
+    "int4, compute int8": ("int4", "int8"),
+}
 TOKENS = (1, 16, 64, 256)
 CONTEXT = 32  # tokens before the decode step
 TURN_SECONDS = 0.25
@@ -29,10 +43,9 @@ SETTLE_SECONDS = 0.03  # for the last variant's idle threads to stop spinning
 TEXT = "\n".join(" ".join(topics[name].split()) for name in ("objects", "execmodel", "exceptions"))
 
 
-def offloaded(model, quantize=None):
+def offloaded(model, quantize=None, compute=None):
     model = copy.deepcopy(model)
-    if not brgemm.offload(model, quantize).taken:
-        raise SystemExit(f"no layer has a kernel on {brgemm.host()}")
+    brgemm.offload(model, quantize, compute=compute)
     return model
 
 
@@ -74,15 +87,45 @@ def speed(thread_counts, rounds):
     for threads in thread_counts:
         torch.set_num_threads(threads)
         encoders = minilm, offloaded(minilm)
-        decoders = f32, bf16, offloaded(f32), offloaded(bf16), offloaded(f32, "int8"), offloaded(f32, "int4")
+        decoders = {name: offloaded(f32, *options) for name, options in VARIANTS.items()}
+        decoders["bf16"] = offloaded(bf16)
         with torch.inference_mode():
             for tokens in TOKENS:
                 ids = torch.arange(tokens)[None] + 1000
                 times = race([partial(model, ids) for model in encoders], rounds)
                 show(f"MiniLM, {tokens} tokens", threads, *times)
-            stock, stock_bf16, *ours = race([decode_step(model) for model in decoders], rounds)
-        for kind, ms in zip(("f32", "bf16", "int8 (stock f32)", "int4 (stock f32)"), ours, strict=True):
-            show(f"SmolLM2 decode, {kind}", threads, stock_bf16 if kind == "bf16" else stock, ms)
+            steps = [decode_step(model) for model in (f32, bf16, *decoders.values())]
+            stock, stock_bf16, *ours = race(steps, rounds)
+            for kind, ms in zip(decoders, ours, strict=True):
+                show(f"SmolLM2 decode, {kind}", threads, stock_bf16 if kind == "bf16" else stock, ms)
+            for name, shape in OTHERS.items():
+                model, image = AutoModel.from_pretrained(name), torch.randn(shape)
+                show(name, threads, *race([partial(x, image) for x in (model, offloaded(model))], rounds))
+
+
+def resident(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+@torch.no_grad()
+def weigh(keep_weights):
+    model, ids = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="bfloat16"), torch.tensor([[100]])
+    model(ids)  # brings the checkpoint's pages in
+    loaded = resident("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+    brgemm.offload(model, "int4", keep_weights=keep_weights)
+    model(ids)
+    print(
+        f"SmolLM2 bf16 to int4, keep_weights={keep_weights}: {loaded:.0f} MiB loaded, "
+        f"peak {resident('VmHWM'):.0f}, then {resident('VmRSS'):.0f}"
+    )
+
+
+def memory():
+    for keep_weights in (True, False):
+        process = multiprocessing.get_context("fork").Process(target=weigh, args=(keep_weights,))
+        process.start()
+        process.join()
 
 
 @torch.no_grad()
@@ -91,12 +134,12 @@ def minilm_accuracy():
     batch = tokenizer(TEXT.split(". ")[:32], padding=True, truncation=True, return_tensors="pt")
     mask = batch.attention_mask[..., None]
     expected = stock(**batch).last_hidden_state
-    for quantize in (None, "int8", "int4"):
-        states = offloaded(stock, quantize)(**batch).last_hidden_state
+    for name, options in VARIANTS.items():
+        states = offloaded(stock, *options)(**batch).last_hidden_state
         cosine = torch.cosine_similarity((states * mask).sum(1).double(), (expected * mask).sum(1).double())
         error = (states - expected).abs()
         print(
-            f"MiniLM {quantize or 'f32'}: largest difference {(error * mask).max():.1e} "
+            f"MiniLM {name}: largest difference {(error * mask).max():.1e} "
             f"({error.max():.1e} with padding), "
             f"lowest cosine of {len(cosine)} sentence embeddings {cosine.min():.5f}"
         )
@@ -115,26 +158,30 @@ def smollm_accuracy():
 
     base, text = measure(stock)
     print(f"SmolLM2 stock: perplexity {base:.3f} on {ids.numel()} tokens")
-    for quantize in (None, "int8", "int4"):
-        perplexity, ours = measure(offloaded(stock, quantize))
+    for name, options in VARIANTS.items():
+        perplexity, ours = measure(offloaded(stock, *options))
         print(
-            f"SmolLM2 {quantize or 'f32'}: perplexity {perplexity:.3f} ({perplexity / base - 1:+.2%}), "
+            f"SmolLM2 {name}: perplexity {perplexity:.3f} ({perplexity / base - 1:+.2%}), "
             f"{'the same' if torch.equal(ours, text) else 'other'} greedy text over 64 tokens"
         )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=("speed", "accuracy"))
+    parser.add_argument("--only", choices=("speed", "memory", "accuracy"))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
+    if brgemm.host().name == "numpy":
+        raise SystemExit(f"there are no kernels for {brgemm.host()}")
     transformers.logging.disable_progress_bar()
     print(f"{brgemm.host()}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    if args.only != "speed":
+    if args.only in (None, "memory"):
+        memory()
+    if args.only in (None, "accuracy"):
         minilm_accuracy()
         smollm_accuracy()
-    if args.only != "accuracy":
+    if args.only in (None, "speed"):
         speed(args.threads, args.rounds)
 
 

@@ -1,4 +1,4 @@
-"""Sentence embeddings from MiniLM, with its linear layers on generated kernels.
+"""Sentence embeddings from MiniLM, on generated kernels.
 
 Needs torch and transformers, and downloads the model (90 MB) on the first run.
 """
@@ -22,8 +22,9 @@ def embed():
 
 
 stock = embed()
-print(brgemm.offload(model))
+report = brgemm.offload(model)
 ours = embed()
+print(report)  # what has run on kernels, and what has not
 
 print(f"largest difference from stock PyTorch: {(ours - stock).abs().max():.1e}")
 for sentence, similarity in zip(SENTENCES, ours @ ours[0], strict=True):

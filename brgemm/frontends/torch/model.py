@@ -277,5 +277,7 @@ def _pack(weight: _Weight, model: nn.Module, *, release: bool) -> None:
             memory.trim()
         if packed.prepare(Owner(site, name, parameter), role, model) is None:
             record.reason = "its weight lies in memory that others can write, so it is not packed"
+        elif (bias := module._parameters.get("bias")) is not None:
+            record.nbytes["bias"] = bias.numel() * torch.float32.itemsize
     except Declined as error:
         record.reason = str(error)

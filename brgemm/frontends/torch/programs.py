@@ -34,9 +34,9 @@ class _Stale(Exception):
 class _Instruction(NamedTuple):
     run: Callable[[list[Array], Array], None]  # takes the values so far, and the array for its own
     src: int  # among the values
-    width: int | None  # of its result, if that is not src's
-    record: Record
-    products: int  # the multiply-adds for each element of src
+    width: int  # of a product's result, or 0
+    record: Record | None  # that counts a product's multiply-adds
+    finished: list[int]  # the values that nothing later reads
 
 
 def _guard(*tensors: Tensor, any_size: bool = False) -> Callable[..., bool]:
@@ -90,25 +90,29 @@ class _Program:
 
     def run(self, inputs: tuple[Tensor, ...]) -> Tensor | None:
         dtype, last = self._numpy_type, self._instructions[-1]
-        values = []
+        values: list[Any] = []
         for input in inputs:
             if (value := read_contiguous(input, dtype)) is None:
                 return self._run_strided(input) if self._is_formula and input.numel() else None
             values.append(value)
         for instruction in self._instructions:
-            shape = values[instruction.src].shape
-            if instruction.width:
-                shape = (*shape[:-1], instruction.width)
+            run, src, width, record, finished = instruction
+            shape = values[src].shape
+            if width:
+                shape = (*shape[:-1], width)
             if instruction is last:
                 result, out = new(shape, self._dtype)
             else:
                 out = np.empty(shape, dtype)
-            instruction.run(values, out)
+            run(values, out)
+            if record:
+                record.taken += values[src].size * width
             values.append(out)
-        for _, src, _, record, products in self._instructions:
-            record.taken += values[src].size * products
-        while self._unreported:
-            self._unreported.pop().ran = True
+            for index in finished:
+                values[index] = None
+        for record in self._unreported:
+            record.ran = True
+        self._unreported = []
         return result
 
     def _run_strided(self, input: Tensor) -> Tensor | None:
@@ -124,7 +128,9 @@ class _Program:
             return None if operand is None else steps.index(operand)
 
         weight, bias = parameter(step.weight), parameter(step.bias)
-        src, other, mul, add = map(index, (step.src, step.other, step.mul, step.add))
+        src, other, mul, add = map(index, step.operands)
+        later = {operand for then in steps[steps.index(step) + 1 :] for operand in then.operands}
+        finished = [index(operand) for operand in step.operands if operand and operand not in later]
         shift = None if bias is None else read(bias)
         if step.operation != PRODUCT:
             rows = rowwise.rows_for(site, step.operation, step.eps, step.weight_offset)
@@ -135,7 +141,7 @@ class _Program:
                     raise Declined("its shapes do not match")
                 rows(values[src], scale if other is None else values[other], shift, out)
 
-            return _Instruction(run_rows, src, None, Record(), 0)
+            return _Instruction(run_rows, src, 0, None, finished)
 
         assert step.weight
         module = modules[step.weight[0]]
@@ -157,7 +163,7 @@ class _Program:
                 factor, term = None if mul is None else values[mul], None if add is None else values[add]
                 layer(values[src], out, mul=factor, add=term)
 
-        return _Instruction(run_product, src, use.oc, use.record, use.oc)
+        return _Instruction(run_product, src, use.oc, use.record, finished)
 
 
 def foresee(site: Site, trace: Trace, modules: list[Any]) -> list[Record]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from brgemm.runtime import selection
 
+SCALAR_ARCHES = ("riscv64",)  # for which PyTorch has no vector code
 FASTER = "PyTorch is as fast on this target"
 FUSION = "fusion"  # how the kind of such a record begins
 
@@ -47,8 +48,7 @@ class Site:
         self.thread_counts: dict[int, int] = {}  # ours, by PyTorch's
         self.called = False
         self.target = selection.resolve(settings.target)
-        # PyTorch has only scalar code for the target, so that nearly anything is worth taking.
-        self.scalar_peer = self.target.isa.arch == "riscv64"
+        self.scalar_peer = self.target.isa.arch in SCALAR_ARCHES  # so nearly anything is worth taking
         self.listens = True  # the function mode is turned on for the module's own code ...
         self.settled = self.scalar_peer  # ... and that is no longer in question
 

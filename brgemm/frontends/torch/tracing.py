@@ -38,6 +38,10 @@ class Step:
     add: "Step | None" = None
     absorbed: list["Step"] = field(default_factory=list)
 
+    @property
+    def operands(self) -> "tuple[Step | None, ...]":
+        return self.src, self.other, self.mul, self.add
+
 
 @dataclass(frozen=True)
 class Trace:

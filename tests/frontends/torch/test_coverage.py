@@ -409,7 +409,7 @@ def test_a_tied_layer_is_a_head_whatever_its_name():
 def test_report_prints_a_table_and_counts_the_memory():
     model = nn.Sequential(nn.Embedding(9, 512), nn.Linear(512, 768), nn.ReLU())
     report = offload(model, target=RVV)
-    assert report.nbytes == brgemm.InnerProduct(model[1].weight, target=RVV).nbytes
+    assert report.nbytes == brgemm.InnerProduct(model[1].weight, model[1].bias, target=RVV).nbytes
     assert str(report).splitlines() == [
         "taken  1  512 -> 768, float32",
         "taken  2  relu",
