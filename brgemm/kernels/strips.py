@@ -48,7 +48,7 @@ class Matrix:
 
 
 class Strip:
-    """`lines` matrices of sums, each of `rows` by `columns`, which share their b.
+    """`lines` matrices of sums, each of `rows` by `columns`, which share their a or their b.
 
     The rows are cut into the fewest groups that a tile can take. The first groups have one row more.
     """
@@ -94,7 +94,7 @@ class Strip:
                 TileArguments.call(
                     self._tiles.by_height[height],
                     a=start(a, call),
-                    b=b.start,
+                    b=b.start + call * f.where(through, 0, b.line),
                     init=start(init, call),
                     c=start(c, call),
                     k=k,
@@ -107,7 +107,7 @@ class Strip:
                     a_run=a.plane,
                     b_panel=0,
                     a_move=move(a),
-                    b_move=0,
+                    b_move=f.where(through, b.line, 0),
                     init_move=move(init),
                     c_move=move(c),
                     ahead=0,

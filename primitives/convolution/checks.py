@@ -8,6 +8,7 @@ import numpy as np
 from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import invalid
+from brgemm.kernels.convolution import Strides
 from brgemm.primitives.convolution.filters import POINTWISE, Filters, Slide
 from brgemm.primitives.staged import check_out, kernels_can_write, read_floats
 
@@ -74,6 +75,14 @@ class Problem:
         if along_channels or self.out_channels == 1:
             return True
         return False if self.width.outputs == 1 else None
+
+    def packed_strides(self) -> dict[str, bytes]:
+        """Of src, out and add, as the drivers read them."""
+        axes = self.images.steps, self.channel_steps, self.height.steps, self.width.steps
+        return {
+            name: Strides.pack(image=image, channel=channel, line=line, pixel=pixel)
+            for name, image, channel, line, pixel in zip(Steps._fields, *axes, strict=True)
+        }
 
     def __str__(self) -> str:
         sizes = " x ".join(str(axis.inputs) for axis in (self.images, self.height, self.width))

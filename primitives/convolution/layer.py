@@ -20,7 +20,7 @@ from brgemm.primitives import staged
 from brgemm.primitives.convolution import fallback
 from brgemm.primitives.convolution.checks import Call, Problem, check_call
 from brgemm.primitives.convolution.filters import Filters
-from brgemm.primitives.convolution.plan import Schedule
+from brgemm.primitives.convolution.plan import schedule_for
 from brgemm.primitives.gemm import archive
 from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.staged import Explanation
@@ -140,7 +140,7 @@ class Convolution:
         job = staged.with_kernels(
             options,
             (problem.src, problem.out),
-            lambda way: Schedule(problem, options.target, options.activation, available).job(
+            lambda way: schedule_for(problem, options.target, options.activation, available).job(
                 way, options.threads
             ),
         )
@@ -200,7 +200,9 @@ class Convolution:
         problem = (call.out is not None and call.problem(call.out)) or _suited(call, call.new_result())[1]
 
         def explained(_: object) -> Explanation:
-            schedule = Schedule(problem, options.target, options.activation, cpus.available(options.threads))
+            schedule = schedule_for(
+                problem, options.target, options.activation, cpus.available(options.threads)
+            )
             cache.require(schedule.routines, options.target.isa)
             return Explanation(
                 words, "jit", name, schedule.work.threads, schedule.scratch, details=schedule.details

@@ -15,12 +15,14 @@ from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels import activations, convolution
 from brgemm.kernels.activations import Activation
-from brgemm.kernels.convolution import ConvolutionDriver, Operands, Parameters, Strides
+from brgemm.kernels.convolution import ConvolutionDriver, Operands, Parameters
 from brgemm.kernels.epilogue import Finish, FinishSettings
+from brgemm.kernels.pointwise import PointwiseDriver
 from brgemm.kernels.stage import BAND_BYTES, FLOAT, Stage
 from brgemm.kernels.tile import Hop
 from brgemm.primitives import staged
 from brgemm.primitives.convolution.checks import Axis, Problem, Steps
+from brgemm.primitives.convolution.pointwise import PointwiseSchedule
 from brgemm.primitives.gemm.tiles import heights
 from brgemm.primitives.staged import TileChoice
 from brgemm.runtime import selection
@@ -326,15 +328,10 @@ class Schedule:
         line_bytes, plane_bytes = blocks.width.positions * pixel_bytes, blocks.staged_pixels * pixel_bytes
         whole_lines = Steps(*(step * problem.width.outputs for step in problem.width.steps))
         _, first, second = activations.split(self.activation)
-        axes = problem.images.steps, problem.channel_steps, problem.height.steps, problem.width.steps
-        strides = {
-            name: Strides.pack(image=image, channel=channel, line=line, pixel=pixel)
-            for name, image, channel, line, pixel in zip(Steps._fields, *axes, strict=True)
-        }
         parameters = Parameters.pack(
             height=blocks.height.pack(),
             width=blocks.width.pack(),
-            **strides,
+            **problem.packed_strides(),
             groups=problem.groups,
             in_channels=problem.in_channels,
             out_channels=problem.out_channels,
@@ -379,13 +376,21 @@ class Schedule:
         return np.array(offsets, np.int64).tobytes() + b"".join(hops)
 
 
+def schedule_for(
+    problem: Problem, target: Target, activation: Activation, available: int
+) -> Schedule | PointwiseSchedule:
+    if problem.taps == 1 and (pointwise := PointwiseSchedule(problem, target, activation, available)).suits:
+        return pointwise
+    return Schedule(problem, target, activation, available)
+
+
 def routines(target: Target) -> set[Routine]:
     """Every routine that a convolution can need."""
     types, tuning = staged.float_types(target), target.tuning
     return {
         ConvolutionDriver(),
-        Stage("float32", target.panel),
+        PointwiseDriver(tuning.unroll, target.panel),
         *staged.every_tile(target.isa, staged.whole_tile(target)),
-        *(Stage(type, tuning.unroll) for type in types),
+        *(Stage(type, run) for type in types for run in (tuning.unroll, target.panel)),
         *(Finish("float32", type, name, tuning.lmul) for type in types for name in activations.FUNCTIONS),
     }

@@ -24,7 +24,7 @@ def test_convolution(type, lay):
         (19, 5, 2, {"dilation": 4, "stride": 3}),
         (19, 35, 1, {}),
     ]:
-        src, wei, bias = lay(typed(type, 1, ic, 7, 6)), ints(oc, ic, kernel, kernel), ints(oc)
+        src, wei, bias = lay(typed(type, 1, ic, 11, 7)), ints(oc, ic, kernel, kernel), ints(oc)
         plain = brgemm.Convolution(wei, bias, **options, target="numpy")
         add = np.ones_like(plain(src))
         conv = brgemm.Convolution(wei, bias, **options, target=TARGET, threads=1)

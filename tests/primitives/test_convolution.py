@@ -102,6 +102,25 @@ def test_random_cases_are_exact(target, variant):
         )
 
 
+@pytest.mark.parametrize("target", BOTH)
+def test_a_long_pointwise_convolution_turns_its_weights_and_has_the_same_bits(target, variant, request):
+    for ic, oc, groups, threads in ((3, 29, 2, 1), (37, 35, 1, 3), (110, 70, 1, 1)):
+        where = variant(target, tiny=True) if threads > 1 else target
+        wei, bias, add = floats(groups * oc, ic, 1, 1), floats(groups * oc), floats(2, groups * oc, 2, 301)
+        src = floats(2, groups * ic, 2, 302)[..., 1:]
+        conv = Convolution(wei, bias, groups=groups, activation="relu", target=where, threads=threads)
+        if threads == 1:
+            assert "along the pixels" in str(conv.explain(src))
+        result = conv(src, add=add)
+        assert_within(result, np.maximum(reference(src, wei, bias, groups=groups), 0) + add, 1e-4)
+        assert_same_bits(conv(channels_last(src), add=add), result)
+        request.getfixturevalue("short_slices")
+    src, wei = ints(1, 12, 6001), ints(70, 12, 1)
+    conv = Convolution(wei, target=target, threads=3)
+    assert conv.explain(src).threads == 3
+    assert_exact(conv(src), reference(src, wei))
+
+
 @pytest.mark.parametrize("target", ["spacemit-x60", AVX2, "numpy"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_types_sum_in_float32(target, dtype):
@@ -305,5 +324,5 @@ def test_a_bundle_has_every_routine(name):
         src, wei, bias, options = random_case(generator, target.panel)
         filters = layer.Filters.check(wei, bias, **options, strip=target.panel)
         call = layer.check_call(filters, src, out=None, add=None)
-        schedule = plan.Schedule(call.problem(call.new_result()), target, "gelu", 1)
+        schedule = plan.schedule_for(call.problem(call.new_result()), target, "gelu", 1)
         assert {*schedule.called.values(), *schedule.tiles.routines} <= listed

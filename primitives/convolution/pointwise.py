@@ -1,0 +1,151 @@
+"""The plan of a 1 x 1 convolution with channels first, where transposing the weights costs least."""
+
+from functools import partial
+
+from brgemm.integers import ceil_div, round_up
+from brgemm.isa.capabilities import Way
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.targets import Target
+from brgemm.jit.routine import Routine
+from brgemm.kernels import activations
+from brgemm.kernels.activations import Activation
+from brgemm.kernels.convolution import Operands
+from brgemm.kernels.epilogue import Finish, FinishSettings
+from brgemm.kernels.pointwise import Parameters, PointwiseDriver
+from brgemm.kernels.stage import FLOAT, Stage
+from brgemm.primitives import staged
+from brgemm.primitives.convolution.checks import Problem
+from brgemm.primitives.convolution.filters import POINTWISE
+from brgemm.primitives.gemm.tiles import heights
+from brgemm.primitives.staged import TileChoice
+from brgemm.runtime import selection
+from brgemm.runtime.job import Job, Work
+
+BLOCK_PIXELS = 256  # a channel's run in src and in out: long enough to repay starting a stream
+FEWEST_PANELS = 2  # in a piece
+SHALLOW_TILES, DEEP_TILES = (
+    2,
+    11,
+)  # down a chunk: if a block of src stays in L1, and to repay fetching it if not
+
+
+class PointwiseSchedule:
+    """How generated code would run a problem. `suits` says whether it can, and should."""
+
+    def __init__(self, problem: Problem, target: Target, activation: Activation, available: int) -> None:
+        self.problem, self.target, self.activation = problem, target, activation
+        width, ic, pixels = target.panel, problem.in_channels, problem.width.outputs
+        self.paid_threads = int(
+            problem.multiply_adds * target.costs.fma / target.isa.lanes / target.costs.thread
+        )
+        threads = max(1, min(available, self.paid_threads))
+        lines = problem.images.inputs * problem.groups * problem.height.outputs
+        self.piece_pixels = round_up(ceil_div(pixels, ceil_div(threads, lines)), width)
+        self.pieces = lines * ceil_div(pixels, self.piece_pixels)
+        self.threads = min(threads, self.pieces)
+
+        fitting = int(staged.l2_room(target, self.threads)) // 2 // (ic * FLOAT)
+        most = max(min(BLOCK_PIXELS, fitting) // width, 1) * width
+        self.block_pixels = round_up(ceil_div(self.piece_pixels, ceil_div(self.piece_pixels, most)), width)
+        steps = int(staged.inner_steps(target) * staged.INNER_SLACK)
+        self.whole_panel_fits = ic <= steps  # in L1
+        shallow, tallest = ic * self.block_pixels <= steps * width, staged.whole_tile(target).rows
+        self.chunk_channels = min(problem.out_channels, (SHALLOW_TILES if shallow else DEEP_TILES) * tallest)
+        self.in_place = shallow and problem.out == "float32"  # a prefetcher can follow so few channels
+
+        self.plane_bytes = staged.odd_lines(problem.out_channels * target.tuning.unroll * FLOAT)
+        self.ld_sums = staged.odd_lines(self.block_pixels * FLOAT)
+        self.offsets, self.scratch = staged.lay_out(
+            weights=ceil_div(ic, target.tuning.unroll) * self.plane_bytes,
+            bias=problem.out_channels * width * FLOAT,
+            panels=ic * self.block_pixels * FLOAT,
+            sums=self.chunk_channels * self.ld_sums,
+        )
+
+    @property
+    def suits(self) -> bool:
+        problem, ic, oc = self.problem, self.problem.in_channels, self.problem.out_channels
+        if (
+            not problem.height.slide == problem.width.slide == POINTWISE
+            or problem.channels_last
+            or not self.whole_panel_fits
+        ):
+            return False
+        pixels = min(self.piece_pixels, problem.width.outputs)
+        long_runs = (
+            problem.width.steps.src == ELEMENTS[problem.src].size
+            and pixels >= FEWEST_PANELS * self.target.panel
+        )
+        # Each piece transposes all its group's weights, where the other driver would its src and its result.
+        return long_runs and 2 * ic * oc <= (ic + oc) * pixels and self.scratch <= 2 * self.target.caches.l2
+
+    @property
+    def tiles(self) -> TileChoice:
+        chunks = [self.chunk_channels, self.problem.out_channels % self.chunk_channels or self.chunk_channels]
+        whole = staged.whole_tile(self.target)
+        return TileChoice.of(self.target.isa, whole, [self.problem.width.outputs], partial(heights, chunks))
+
+    @property
+    def called(self) -> dict[str, Routine]:
+        """What the driver calls besides the tiles, by its name in the parameters."""
+        name, tuning = activations.split(self.activation)[0], self.target.tuning
+        return {
+            "stage_weights": Stage("float32", tuning.unroll),
+            "stage_src": Stage(self.problem.src, self.target.panel),
+            "finish": Finish("float32", self.problem.out, name, tuning.lmul),
+        }
+
+    @property
+    def work(self) -> Work:
+        return Work(
+            driver=PointwiseDriver(self.target.tuning.unroll, self.target.panel),
+            operands=len(Operands._fields),
+            multiply_adds=self.problem.multiply_adds,
+            between_checkpoints=self.chunk_channels * self.block_pixels * self.problem.in_channels,
+            threads=self.threads,
+            pieces=self.pieces,
+            scratch=self.scratch,
+            scalable=self.paid_threads > 1,
+        )
+
+    @property
+    def routines(self) -> list[Routine]:
+        """All that the job loads."""
+        return [*self.called.values(), *self.tiles.routines, *self.work.routines]
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {
+            "tile": f"{self.tiles}, with vectors along the pixels",
+            "pieces": f"{self.pieces}, of up to {self.piece_pixels} pixels by {self.block_pixels}",
+            "result": "channels first",
+        }
+
+    def job(self, way: Way, threads: int | None) -> Job:
+        """Loads the code. `threads` is the caller's own limit."""
+        problem, isa, machine = self.problem, self.target.isa, selection.machine(self.target, way)
+        address = partial(machine.address, isa=isa)
+        addresses = {name: address(routine) for name, routine in self.called.items()}
+        if self.in_place and not (self.activation or problem.add_size):
+            addresses["finish"] = 0
+        _, first, second = activations.split(self.activation)
+        parameters = Parameters.pack(
+            **problem.packed_strides(),
+            groups=problem.groups,
+            in_channels=problem.in_channels,
+            out_channels=problem.out_channels,
+            lines=problem.height.outputs,
+            pixels=problem.width.outputs,
+            piece_pixels=self.piece_pixels,
+            block_pixels=self.block_pixels,
+            chunk_channels=self.chunk_channels,
+            in_place=self.in_place,
+            **self.offsets,
+            plane_bytes=self.plane_bytes,
+            ld_sums=self.ld_sums,
+            tiles=self.tiles.pack(address),
+            add_size=problem.add_size,
+            settings=FinishSettings.pack(first=first, second=second, zero_point=0),
+            **addresses,
+        )
+        return Job(machine, isa, self.work, parameters, threads=threads)
