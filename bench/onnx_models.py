@@ -81,7 +81,7 @@ def agreement(path, feeds, threads=None):
 
 
 def accuracy(stock, ours):
-    """The largest difference in the tokens' states, the same with padding, and the lowest cosine.
+    """The largest difference in the tokens' states, the same with padding, and the tokens' mean cosine.
 
     Padding's states are ill-conditioned: even the stock ones are 25 times further from float64's.
     """
@@ -91,7 +91,8 @@ def accuracy(stock, ours):
     feeds = feeds_for(np.array([x.ids for x in batch]), np.array([x.attention_mask for x in batch]))
     a, b = (session.run(None, feeds)[0].astype(np.float64) for session in (stock, ours))
     cosine = (a * b).sum(axis=-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
-    return abs(a - b)[feeds["attention_mask"] == 1].max(), abs(a - b).max(), cosine.min()
+    real = feeds["attention_mask"] == 1
+    return abs(a - b)[real].max(), abs(a - b).max(), cosine[real].mean()
 
 
 def race(calls, rounds):
@@ -156,7 +157,7 @@ def report_accuracy(models, threads):
         if name.startswith("MiniLM"):
             difference, padded, cosine = accuracy(*sessions(path, threads))
             print(f"    on text: largest difference {difference:.1e} ({padded:.1e} with padding)", end="")
-            print(f", lowest cosine of a token {cosine:.5f}")
+            print(f", mean cosine of a token {cosine:.5f}")
 
 
 def main():

@@ -82,7 +82,7 @@ def _half(packed: str) -> Way:
 
 def _integer_ways(packed: str) -> tuple[Way, ...]:
     return (
-        Way("dot product", "int16", packed, ("avx512vnni",), ("avx2",)),
+        Way("dot product", "int16", f"{packed}x4", ("avx512vnni",), ("avx2",)),
         Way("widening multiply-add", "int16", packed),
     )
 

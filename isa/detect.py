@@ -36,8 +36,7 @@ IDENTITIES = {
     "sifive-p670": Identity(SIFIVE, None),
 }
 CORE_NAMES = {identity: name for name, identity in IDENTITIES.items() if identity.core is not None}
-# The first that a CPU can run is its default. avx512 has never run on hardware, so it must be asked for.
-X86_TARGETS = ("avx2", "avx512")
+X86_TARGETS = ("avx512", "avx2")  # the first that a CPU can run is its default
 X86_OPTIONS = frozenset([VNNI])  # a target takes these if the CPU has them
 
 

@@ -22,6 +22,7 @@ class Format:
     steps: int = 1  # a block holds this many steps ...
     rows: int = 1  # ... in this many stored rows
     operations: float = 0  # decoding one step, in multiply-adds' worth
+    in_words: str = ""  # the element type of which each stored word holds `steps`, the first in its low bits
 
     @property
     def size(self) -> float:
@@ -164,9 +165,11 @@ BLOCK_FORMATS = {
 FORMATS: dict[str, Format] = {
     **{name: Format(name, name, operations=0 if name in ("float32", "int16") else 1) for name in ELEMENTS},
     # Two steps in each word, so that integer operations build the floats: converting is slow on RVV cores.
-    "bfloat16x2": Format("bfloat16x2", "int32", steps=2, operations=1.5),
-    # Staged for `WordDots`. No layer keeps these.
-    "int16x2": Format("int16x2", "int32", steps=2),
-    "int8x4": Format("int8x4", "int32", steps=4),
+    "bfloat16x2": Format("bfloat16x2", "int32", steps=2, operations=1.5, in_words="bfloat16"),
+    # For instructions that add up the products in a word.
+    **{
+        f"{name}x{steps}": Format(f"{name}x{steps}", "int32", steps=steps, in_words=name)
+        for name, steps in (("int16", 2), ("int8", 4), ("uint8", 4))
+    },
     **BLOCK_FORMATS,
 }

@@ -20,10 +20,10 @@ from brgemm.kernels.batch_reduce import BatchReduce
 from brgemm.kernels.descriptor import SIGNATURES, Descriptor
 from brgemm.kernels.epilogue import post_ops
 from brgemm.primitives.batch_job import make_job
-from brgemm.primitives.staged import run_fresh, size_class
+from brgemm.primitives.staged import size_class
 from brgemm.runtime import cpus, fallbacks, selection
 from brgemm.runtime.fallbacks import Fallback
-from brgemm.runtime.job import Job
+from brgemm.runtime.job import Job, run_fresh
 from brgemm.runtime.native import ffi
 from brgemm.runtime.pool import MAX_THREADS
 from brgemm.runtime.shortcuts import NONE, Shortcuts

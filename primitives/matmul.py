@@ -116,7 +116,7 @@ def _stacked(src: Array, wei: Array, stack: tuple[int, ...], options: Options) -
     call = check_call(first_src, Weights.check(first_wei), options)
     problem = replace(call.problem, products=math.prod(stack), stacked=True)
     result = np.empty((*stack, problem.mb, problem.oc), arrays.dtype_of(problem.out))
-    if not dispatch.run_fresh(problem, options, call.operands(result)._replace(src=src, wei=wei)):
+    if not dispatch.run_generated(problem, options, call.operands(result)._replace(src=src, wei=wei)):
         for at in np.ndindex(stack):
             result[at] = fallback.compute(
                 replace(call, src=src[at], weights=replace(call.weights, data=wei[at]))

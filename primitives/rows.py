@@ -4,7 +4,7 @@ import numpy as np
 
 from brgemm import arrays
 from brgemm.arrays import Array
-from brgemm.errors import ExecutionError, invalid, real
+from brgemm.errors import invalid, real
 from brgemm.isa.capabilities import FLOATS, TABLE, way_for
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
@@ -20,10 +20,9 @@ from brgemm.kernels.rows import (
     Parameters,
     RowDriver,
 )
-from brgemm.primitives.gemm.dispatch import ATTEMPTS
 from brgemm.primitives.gemm.options import Options
 from brgemm.runtime import cpus, selection, shortcuts
-from brgemm.runtime.job import Job, Work
+from brgemm.runtime.job import Job, Work, run_fresh
 from brgemm.runtime.operands import MOST_AXES
 from brgemm.runtime.shortcuts import Variation
 
@@ -114,13 +113,8 @@ class Rows:
         assert out is not None
         least = 1 << out.size.bit_length() - 1
         sizes = range(least, 2 * least)
-        for _ in range(ATTEMPTS):
-            job = self._job(arrays.type_name(out.dtype), sizes)
-            if job(operands):
-                break
-        else:
-            raise ExecutionError(f"the driver refused the operands of {self.operation}")
-        if job.native:
+        job = run_fresh(lambda: self._job(arrays.type_name(out.dtype), sizes), operands)
+        if job and job.native:
             present = ((position, x) for position, x in enumerate(operands) if x is not None)
             labels = {(position, axis): axis for position, x in present for axis in range(-x.ndim, 0)}
             if self.operation == "scale_rows":

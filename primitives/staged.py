@@ -8,7 +8,7 @@ import numpy as np
 
 from brgemm import arrays
 from brgemm.arrays import Array
-from brgemm.errors import ExecutionError, UnsupportedError, choice, invalid
+from brgemm.errors import UnsupportedError, choice, invalid
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.backend import Isa
 from brgemm.isa.capabilities import FLOATS, TABLE, Way, way_for
@@ -19,11 +19,11 @@ from brgemm.kernels.product import product_for
 from brgemm.kernels.stage import FLOAT
 from brgemm.kernels.strips import StripTiles, Tiles
 from brgemm.kernels.tile import Tile
-from brgemm.primitives.gemm.dispatch import ATTEMPTS, tolerate
+from brgemm.primitives.gemm import checks
+from brgemm.primitives.gemm.dispatch import tolerate
 from brgemm.primitives.gemm.options import Options
-from brgemm.runtime import fallbacks
 from brgemm.runtime.fallbacks import Fallback
-from brgemm.runtime.job import Arrays, Job
+from brgemm.runtime.job import Arrays
 
 T = TypeVar("T")
 SCRATCH_ALIGNMENT = 128
@@ -75,9 +75,7 @@ def read_floats(name: str, value: Any, list_type: np.dtype[Any] | None = None) -
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    array = arrays.writable("out", out)
-    if array.shape != shape:
-        raise invalid("the shape of out", array.shape, f"must be {shape}")
+    array = checks.check_out(out, shape)
     if (type := arrays.type_name(array.dtype)) != arrays.type_name(dtype):
         raise invalid("the type of out", type, f"must be {arrays.type_name(dtype)}")
     return array
@@ -112,19 +110,6 @@ def with_kernels(options: Options, types: Collection[str], make: Callable[[Way],
         return make(way_for(options.target, neediest, neediest))
     except UnsupportedError as error:
         return Fallback(tolerate(error, options, neediest, neediest), options.numpy_requested)
-
-
-def run_fresh(find_job: Callable[[], Job | Fallback], operands: Arrays, multiply_adds: int) -> bool:
-    """Run generated code into an array of its own. False, with nothing done, if NumPy must work instead."""
-    # That array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
-    for _ in range(ATTEMPTS):
-        job = find_job()
-        if isinstance(job, Fallback):
-            fallbacks.note(job, multiply_adds)
-            return False
-        if job(operands):
-            return True
-    raise ExecutionError("the driver refused its operands")
 
 
 def whole_tile(target: Target, operand: str = "float32") -> TileShape:

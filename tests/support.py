@@ -12,18 +12,23 @@ import numpy as np
 import pytest
 
 import brgemm
+from brgemm.isa.avx512 import VNNI
+from brgemm.runtime import selection
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"  # what releases wrote. Never write those files again
 SERIAL = itertools.count()
 IMPLS = ["direct", "packed", "dot"]
 
-needs_avx2 = pytest.mark.skipif(brgemm.host().name != "avx2", reason="this CPU lacks AVX2")
+HOSTS = [target.name for target in selection.hosts()]
+needs_avx2 = pytest.mark.skipif("avx2" not in HOSTS, reason="this CPU lacks AVX2")
+needs_avx512 = pytest.mark.skipif("avx512" not in HOSTS, reason="this CPU lacks AVX-512, and so does QEMU")
+needs_vnni = pytest.mark.skipif(VNNI not in brgemm.host().extensions, reason="this CPU lacks AVX-512 VNNI")
 needs_kernels = pytest.mark.skipif(brgemm.host().name == "numpy", reason="this CPU has no usable vector unit")
-AVX2 = pytest.param("avx2", marks=needs_avx2)
+X86 = [pytest.param("avx2", marks=needs_avx2), pytest.param("avx512", marks=needs_avx512)]
 VLENS = ["rvv128", "rvv256", "rvv512", "rvv1024"]
-CORES = [*VLENS, "sifive-p670", "spacemit-x100", AVX2]  # each VLEN, and both out-of-order tiles
-BOTH = ["rvv256", AVX2]
+CORES = [*VLENS, "sifive-p670", "spacemit-x100", *X86]  # each VLEN, and both out-of-order tiles
+BOTH = ["rvv256", *X86]
 EVERYWHERE = [*BOTH, "numpy"]
 
 _generator = np.random.default_rng(0)

@@ -56,7 +56,9 @@ def _plan(args: Namespace) -> Plan:
     checked = replace(checked, target=selection.resolve(args.target), named=selection.requested(args.target))
     impl = _layer_impl(problem, checked) if sample.layer else None
     if impl == "packed":
-        panels = arrange.layer_panels(checked.target, problem.weights, problem.format, problem.compute)
+        panels = arrange.layer_panels(
+            checked.target, problem.weights, problem.format, problem.compute, zero_points=False
+        )
         problem = replace(problem, layouts=(panels,))
     elif problem.weights in ELEMENTS:
         transposed = {"direct": True, "dot": False}.get(impl or checked.impl or "", args.transposed)

@@ -103,6 +103,8 @@ class _Loops:
         self.f, self.share, self.job = share.f, share, Parameters(share.parameters)
         self.headers = Operands(*share.operands(len(Operands._fields)))
         self.data = Operands(*(header.data.get() for header in self.headers))
+        bias = self.f.where(self.job.shared_bias.ne(0), share.shared_scratch, self.data.bias)
+        self.data = self.data._replace(bias=bias)
         self.rows = output_rows(self.headers.out, self.job)
 
     def emit(self) -> None:

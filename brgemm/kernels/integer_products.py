@@ -1,23 +1,26 @@
 """Products of integers that take several steps in one instruction. They are exact: nothing saturates.
 
-src must be packed, since a scalar is read as a whole word, and so needs zeros after its last step.
+A scalar is read as a whole word, so src must be packed unless its rows end with one.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.ir import Value
+from brgemm.isa.elements import ELEMENTS, limits
+from brgemm.isa.ir import Function, Value
 from brgemm.isa.vector import Lanes
+from brgemm.jit.routine import Routine
+from brgemm.kernels.parameters import Operands
 from brgemm.kernels.product import Rows, StepProduct
+from brgemm.runtime.shares import Share
 
 WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
 class WordDots(StepProduct):
-    """A word of a holds two int16 steps, or four uint8 ones, and so does each lane of b.
+    """A word of a holds two int16 steps, or four bytes, and so does each lane of b.
 
     b is either staged in such words, or has a plain format whose rows are joined in registers.
     """
@@ -42,5 +45,42 @@ class WordDots(StepProduct):
             yield lanes.join(rows, self.b, self.operand)
 
     def accumulate(self, lanes: Lanes, total: Value, a: Value, b: Value) -> Value:
-        dot = lanes.dot_pairs if self.depth == 2 else lanes.dot_quads
-        return lanes.pinned(dot(total, total.like(a), b))
+        a = total.like(a)
+        if self.depth == 2:
+            return lanes.pinned(lanes.dot_pairs(total, a, b))
+        unsigned, signed = (a, b) if ELEMENTS[self.operand].is_unsigned else (b, a)
+        return lanes.pinned(lanes.dot_quads(total, unsigned, signed))
+
+
+def byte_partner(weights: str) -> str:
+    """`dot_quads` multiplies an unsigned byte by a signed one."""
+    return "int8" if ELEMENTS[weights].is_unsigned else "uint8"
+
+
+def shift_between(source: str, operand: str) -> int:
+    """What packing adds to a byte, so that it fits the other type."""
+    return limits(operand)[0] - limits(source)[0]
+
+
+@dataclass(frozen=True)
+class ShiftBias(Routine):
+    """Prepares a job: puts `bias - (src's zero point + shift) * wei_sums` into the shared scratch.
+
+    That may wrap round, and the products then wrap it back.
+    """
+
+    shift: int
+
+    def emit(self, isa: Isa) -> Function:
+        share = Share()
+        f, headers = share.f, Operands(*share.operands(len(Operands._fields)))
+        zero, bias, size = f.variable(f.value(self.shift, "i32")), headers.bias.data, ELEMENTS["int32"].size
+        with f.when(headers.src_zero.data.ne(0)):
+            zero.set(zero + headers.src_zero.data.load("i16").cast("sext", "i32"))
+        for column, lanes in isa.vector(f, 1).sweep(headers.wei_sums.sizes[0].get()):
+            start = f.variable(lanes.zero("int32"))
+            with f.when(bias.ne(0)):
+                start.set(lanes.load(bias + size * column, "int32"))
+            sums = lanes.load(headers.wei_sums.data + size * column, "int32")
+            lanes.store(share.shared_scratch + size * column, start - sums * zero)
+        return f

@@ -69,7 +69,7 @@ class PackSrc(Routine):
             source, to = f.variable(src), f.variable(dst)
             with f.loop(rows):
                 for (first, lanes), (_, whole) in zip(vectors, whole_run, strict=True):
-                    x = lanes.widen(lanes.load(source + first * size, self.source), self.source, self.operand)
+                    x = self._converted(lanes, lanes.load(source + first * size, self.source))
                     if vectors is not whole_run:
                         whole.store(to + first * packed, whole.zero(self.operand))
                     lanes.store(to + first * packed, x - zero if self.operand == ZERO_POINT else x)
@@ -85,6 +85,11 @@ class PackSrc(Routine):
             with f.loop(given.depth, self.run, done) as k:
                 copy_run(src + k * size, rows, clipped(whole_run, given.k - k))
         return f
+
+    def _converted(self, lanes: Lanes, x: Value) -> Value:
+        if self.source != self.operand and ELEMENTS[self.operand].is_byte:
+            return x ^ -128  # the other kind of byte, which is 128 more or less
+        return lanes.widen(x, self.source, self.operand)
 
 
 class PackWeightsArguments(Signature):

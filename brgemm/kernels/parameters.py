@@ -24,6 +24,7 @@ class Operands(NamedTuple, Generic[T]):
     bias: T
     scale: T
     wei_zero: T
+    wei_sums: T
 
 
 class StripKernels(Struct):
@@ -85,6 +86,7 @@ class Parameters(Struct):
     out_size: Word
     finish: Word
     chunk_groups: Word  # in a kernel call that the epilogue follows, or that runs across
+    shared_bias: Word  # the bias is in the shared scratch
     late_bias: Word  # the epilogue adds the bias, after the scale
     mul_stride: Word
     mul_size: Word

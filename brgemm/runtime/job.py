@@ -16,7 +16,8 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.records import WORD
 from brgemm.isa.targets import PAGE
 from brgemm.jit.routine import Routine
-from brgemm.runtime import cpus
+from brgemm.runtime import cpus, fallbacks
+from brgemm.runtime.fallbacks import Fallback
 from brgemm.runtime.lookup import Lookup
 from brgemm.runtime.machine import Machine
 from brgemm.runtime.native import SPARE_BYTES, Native
@@ -36,6 +37,7 @@ from brgemm.runtime.shares import (
 # Python sees Ctrl-C only between slices. They double in length until they take this long.
 SLICE_SECONDS = 0.05
 UNLIMITED = 2**62  # checkpoints
+ATTEMPTS = 3  # to run into a new array, while the number of CPUs keeps changing
 KEPT_BYTES = 64 << 20  # the largest workspace that waits for another call
 ROUTINES: tuple[Routine, ...] = (Enter(), Lookup())  # that every job needs
 THREAD_ROUTINES: tuple[Routine, ...] = (Worker(), Dismiss(), Member())
@@ -158,6 +160,19 @@ class Job:
         if not self.native.team:
             self.native.start_threads(self.work.threads, self._isa)
         return True
+
+
+def run_fresh(find_job: Callable[[], Job | Fallback], operands: Arrays, multiply_adds: int = 0) -> Job | None:
+    """Run into an array of the caller's own making. Gives the job that ran, or None if NumPy must work."""
+    # That array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
+    for _ in range(ATTEMPTS):
+        job = find_job()
+        if isinstance(job, Fallback):
+            fallbacks.note(job, multiply_adds)
+            return None
+        if job(operands):
+            return job
+    raise ExecutionError("the driver refused its operands")
 
 
 def _run_slices(run_slice: Callable[[int], int]) -> bool:

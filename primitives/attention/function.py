@@ -21,7 +21,7 @@ from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.staged import Explanation
 from brgemm.runtime import cpus
 from brgemm.runtime.fallbacks import Fallback
-from brgemm.runtime.job import Job
+from brgemm.runtime.job import Job, run_fresh
 from brgemm.runtime.shortcuts import NONE, Shortcuts, Variation
 from brgemm.tables import remember
 from brgemm.tensors import borrow, torch_of
@@ -162,13 +162,9 @@ def _execute(call: Call, options: Options) -> Array:
             and job(operands)
         ):
             return out
-        result, multiply_adds = (
-            np.empty(call.shape, call.q.dtype),
-            call.problem.multiply_adds_a_key * call.keys,
-        )
-        if not staged.run_fresh(
-            partial(_own_job, call, options), operands._replace(out=result), multiply_adds
-        ):
+        result = np.empty(call.shape, call.q.dtype)
+        multiply_adds = call.problem.multiply_adds_a_key * call.keys
+        if not run_fresh(partial(_own_job, call, options), operands._replace(out=result), multiply_adds):
             fallback.compute(call, result)
     if out is None:
         return result

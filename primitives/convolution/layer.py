@@ -26,7 +26,7 @@ from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.staged import Explanation
 from brgemm.runtime import cpus, shortcuts
 from brgemm.runtime.fallbacks import Fallback
-from brgemm.runtime.job import Job
+from brgemm.runtime.job import Job, run_fresh
 from brgemm.tables import remember
 from brgemm.tensors import borrow, torch_of
 
@@ -161,7 +161,7 @@ class Convolution:
         result = call.new_result()
         call, problem = _suited(call, result)
         operands = Operands(result, call.src, call.add, *self._fixed)
-        if not staged.run_fresh(partial(self._job, problem), operands, problem.multiply_adds):
+        if not run_fresh(partial(self._job, problem), operands, problem.multiply_adds):
             fallback.compute(call, self._options.activation, result)
         if out is None:
             return result

@@ -49,14 +49,14 @@ def arrange(weights: Weights, options: Options, *, owned: bool) -> tuple[Weights
             if impl not in GENERATED:
                 impl = choose_impl(weights.type, weights.oc, weights.ic, target)
             if impl == "packed":
-                return _packed(weights, options, way), impl
+                return _with_sums(_packed(weights, options, way)), impl
             if weights.type in QUANTIZED.values():
                 raise UnsupportedError(f"impl {impl}: quantised weights are kept in panels")
     except UnsupportedError as error:
         dispatch.tolerate(error, options, typical_src(target, weights.type), weights.type)
         impl = None
-    if weights.format == "bfloat16x2":
-        weights = replace(weights, data=weights.matrix(), format="bfloat16")
+    if weights.format in FORMATS and FORMATS[weights.format].in_words:
+        weights = replace(weights, data=weights.matrix(), format=weights.type, sums=None)
     rows = weights.rows()
     if impl == "direct":
         return replace(weights, data=np.asfortranarray(rows) if owned else rows.copy("F")), "direct"
@@ -84,16 +84,26 @@ def panel_packer(target: Target, format: str) -> PackWeights:
     return PackWeights(stored, stored, panels_for(target, format).width, transposed=True)
 
 
-def layer_panels(target: Target, type: str, format: str, compute: str | None) -> Panels:
+def layer_panels(target: Target, type: str, format: str, compute: str | None, *, zero_points: bool) -> Panels:
     """In which a layer keeps weights of that type, that are now in that format."""
     if format in BLOCK_FORMATS:
         return block_panels(target, BLOCK_FORMATS[format], compute)
-    return panels_for(target, packing_way(target, type).packed)
+    # Zero points are removed while staging, which reads single bytes.
+    return panels_for(target, type if zero_points else packing_way(target, type).packed)
+
+
+def _with_sums(weights: Weights) -> Weights:
+    if not element(FORMATS[weights.format].in_words).is_byte:
+        return replace(weights, sums=None)
+    if weights.sums is not None:
+        return weights
+    chunks = codec.chunks(weights.oc, weights.ic)
+    return replace(weights, sums=np.concatenate([weights.matrix(x).sum(1, np.int32) for x in chunks]))
 
 
 def _packed(weights: Weights, options: Options, way: Way) -> Weights:
-    target = options.target
-    layout = layer_panels(target, weights.type, weights.format, options.compute)
+    target, zero_points = options.target, weights.zero_point is not None
+    layout = layer_panels(target, weights.type, weights.format, options.compute, zero_points=zero_points)
     if weights.layouts == (layout,):
         return weights
     dtype, shape = arrays.dtype_of(FORMATS[layout.format].stored), layout.shape(weights.oc, weights.ic)
@@ -103,16 +113,16 @@ def _packed(weights: Weights, options: Options, way: Way) -> Weights:
             layout.fill(panel, weights.rows(slice(index * layout.width, (index + 1) * layout.width)))
         return replace(weights, data=panels, format=layout.format)
 
-    machine, packer = selection.machine(target, way), panel_packer(target, way.packed)
+    machine, packer = selection.machine(target, way), panel_packer(target, layout.format)
     address = machine.address(packer, target.isa)
-    rows = weights.rows() if weights.format == way.packed else weights.matrix()
+    rows = weights.rows() if weights.format == layout.format else weights.matrix()
     for index, panel in enumerate(panels):
         part: Array = rows[index * layout.width : (index + 1) * layout.width]
-        part = arrays.with_rows(part) if part.dtype == dtype else codec.pair_up(part)
+        part = arrays.with_rows(part) if part.dtype == dtype else codec.as_words(part)
         with machine.mapped([panel, part]) as (dst, src):
             arguments = PackWeightsArguments.ordered(
                 src=src, stride=part.strides[0], dst=dst, k=len(panel), n=len(part), zero=0
             )
             machine.call(address, *arguments)
     layout.close_up(panels, weights.oc)
-    return replace(weights, data=panels, format=way.packed)
+    return replace(weights, data=panels, format=layout.format)

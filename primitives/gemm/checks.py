@@ -48,6 +48,7 @@ def _operands(
         bias=weights.bias,
         scale=weights.scale,
         wei_zero=weights.zero_point,
+        wei_sums=weights.sums,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from brgemm.arrays import BFLOAT16, Array, cast, dtype_of
+from brgemm.arrays import Array, cast, dtype_of
 from brgemm.integers import round_up
 from brgemm.isa.formats import FLOAT8, FORMATS, QUAD, BlockFormat, Field
 
@@ -134,12 +134,15 @@ def _weights(rows: Array, format: BlockFormat) -> Array:
 
 def decode(rows: Array, name: str, ic: int) -> Array:
     """The (OC, IC) weights that rows in any format stand for, before any scale per channel."""
-    if isinstance(format := FORMATS.get(name), BlockFormat):
+    format = FORMATS.get(name)
+    if isinstance(format, BlockFormat):
         with np.errstate(over="ignore", under="ignore"):
             return _weights(rows, format)[:, :ic]
-    return np.ascontiguousarray(rows).view(BFLOAT16)[:, :ic] if name == "bfloat16x2" else rows
+    if format and format.in_words:
+        return np.ascontiguousarray(rows).view(dtype_of(format.in_words))[:, :ic]
+    return rows
 
 
-def pair_up(wei: Array) -> Array:
-    """bfloat16 rows in the format `bfloat16x2`."""
-    return padded(wei, 2).view(np.int32)
+def as_words(wei: Array) -> Array:
+    """Rows of a narrower type, in the format that keeps that type in words."""
+    return padded(wei, QUAD // wei.itemsize).view(np.int32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from brgemm import arrays, log
 from brgemm.arrays import Array
-from brgemm.errors import ExecutionError, UnsupportedError
+from brgemm.errors import UnsupportedError
 from brgemm.isa.capabilities import TABLE
 from brgemm.kernels.parameters import Operands
 from brgemm.primitives.gemm import fallback
@@ -18,13 +18,12 @@ from brgemm.primitives.gemm.plan import Plan, make_plan, on_numpy
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.record import make_job
 from brgemm.primitives.gemm.tiles import layout_for
-from brgemm.runtime import cpus, fallbacks
+from brgemm.runtime import cpus
 from brgemm.runtime.fallbacks import Fallback
-from brgemm.runtime.job import Job
+from brgemm.runtime.job import Job, run_fresh
 from brgemm.runtime.shortcuts import EXACT, Shortcuts, Variation
 from brgemm.tables import remember
 
-ATTEMPTS = 3  # to run on a new array, while the number of CPUs keeps changing
 POSITIONS = Operands(*range(len(Operands._fields)))
 
 _jobs: dict[Hashable, Job | Fallback] = {}
@@ -134,7 +133,7 @@ def execute(call: Call, options: Options, impl: str | None = None) -> Array:
             return out
 
     result = _new_result(problem)
-    if not run_fresh(problem, options, call.operands(result), impl):
+    if not run_generated(problem, options, call.operands(result), impl):
         result = fallback.compute(call)
     if out is None:
         return result.reshape(call.shape)
@@ -142,19 +141,11 @@ def execute(call: Call, options: Options, impl: str | None = None) -> Array:
     return out
 
 
-def run_fresh(
+def run_generated(
     problem: Problem, options: Options, operands: Operands[Array | None], impl: str | None = None
 ) -> bool:
-    """Run generated code into a new array. False, with nothing done, if the caller must use NumPy instead."""
-    # A new array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
-    for _ in range(ATTEMPTS):
-        job = job_for(problem, options, operands, impl)
-        if isinstance(job, Fallback):
-            fallbacks.note(job, problem.multiply_adds)
-            return False
-        if job(operands):
-            return True
-    raise ExecutionError(f"the driver refused the operands of {problem}")
+    """Into a new array. False, with nothing done, if the caller must use NumPy instead."""
+    return bool(run_fresh(lambda: job_for(problem, options, operands, impl), operands, problem.multiply_adds))
 
 
 def _new_result(problem: Problem) -> Array:

@@ -11,6 +11,7 @@ from brgemm.isa.elements import element
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.vector import SRC_PEAK
 from brgemm.kernels import activations
+from brgemm.kernels.epilogue import post_ops
 from brgemm.kernels.rounding import BOOST, TINY
 from brgemm.primitives.gemm import codec
 from brgemm.primitives.gemm.checks import Call
@@ -60,17 +61,10 @@ def compute(call: Call) -> Array:
     with np.errstate(all="ignore"):
         y = _sums(call, working)
 
-        # An integer bias belongs to the sums, and a quantised layer's to the scaled result.
-        bias, scale = (0 if weights.bias is None else weights.bias), weights.scale
-        if scale is None:
-            y = y if weights.bias is None else y + bias
-        elif has_integer_sums(problem.weights):
-            y = cast(y + bias, working) * scale
-        else:
-            y = y * scale + bias
-
-        name, *parameters = activations.split(problem.activation)
-        y = activations.FUNCTIONS[name](cast(y, working), *parameters)
-        y = y if call.mul is None else y * cast(call.mul, working)
-        y = y if call.add is None else y + cast(call.add, working)
+        bias, scale = weights.bias, weights.scale
+        if bias is not None and (scale is None or has_integer_sums(problem.weights)):
+            y, bias = y + bias, None  # it belongs to the sums. A quantised layer's follows the scale
+        mul, add = (None if x is None else cast(x, working) for x in (call.mul, call.add))
+        activation = activations.split(problem.activation)
+        y = post_ops(cast(y, working), activation, scale=scale, bias=bias, mul=mul, add=add)
         return rounded(y, problem.out, problem.out_zero_point)

@@ -12,12 +12,12 @@ from brgemm.jit.routine import Routine
 from brgemm.kernels import activations
 from brgemm.kernels.driver import Driver
 from brgemm.kernels.quantizer import QuantizeWeights
-from brgemm.primitives.gemm.arrange import packing_way, panel_packer
-from brgemm.primitives.gemm.layout import dense
+from brgemm.primitives.gemm.arrange import layer_panels, panel_packer
+from brgemm.primitives.gemm.layout import Panels, dense
 from brgemm.primitives.gemm.plan import finish_for, kernels_for
 from brgemm.primitives.gemm.problem import Problem, row_class
 from brgemm.primitives.gemm.quantize import FORMAT_OF
-from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, block_panels, panels_for, tilings
+from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, block_panels, tilings
 from brgemm.primitives.gemm.weights import type_in_blocks
 
 LARGE = 4096
@@ -48,13 +48,21 @@ def routines(target: Target, row: Capability) -> set[Routine]:
 def _packers(target: Target, row: Capability) -> list[Routine]:
     """What a new layer runs."""
     if row.weights not in QUANTIZED.values():
-        return [panel_packer(target, packing_way(target, row.weights).packed)]
+        return [panel_packer(target, _panels(target, row, x).format) for x in _zero_points(row)]
     formats = (format for format in FORMAT_OF.values() if type_in_blocks(format) == row.weights)
     layouts = (
         block_panels(target, format, compute) for format, compute in product(formats, (None, *COMPUTES))
     )
     # Weights whose rows are not contiguous reach the quantiser as float32.
     return [QuantizeWeights(source, x.format) for x, source in product(layouts, (row.src, "float32"))]
+
+
+def _zero_points(row: Capability) -> list[frozenset[str]]:
+    return ZERO_POINTS if ELEMENTS[row.src].is_integer else ZERO_POINTS[:1]
+
+
+def _panels(target: Target, row: Capability, operands: frozenset[str]) -> Panels:
+    return layer_panels(target, row.weights, row.weights, None, zero_points="wei_zero" in operands)
 
 
 def _shapes(target: Target) -> Iterator[tuple[int, int, int]]:
@@ -72,9 +80,8 @@ def _problems(target: Target, row: Capability) -> Iterator[tuple[Problem, str]]:
     if row.weights in QUANTIZED.values():
         yield from ((problem, "packed") for problem in _block_problems(target, row))
         return
-    panels = (panels_for(target, packing_way(target, row.weights).packed),)
-    choices = ZERO_POINTS if ELEMENTS[row.src].is_integer else ZERO_POINTS[:1]
-    for operands, (mb, ic, oc) in product(choices, _shapes(target)):
+    for operands, (mb, ic, oc) in product(_zero_points(row), _shapes(target)):
+        panels = (_panels(target, row, operands),)
         problem = Problem(mb, ic, oc, src=row.src, weights=row.weights, layouts=panels, operands=operands)
         yield problem, "packed"
         by_ic = replace(problem, layouts=dense(row.weights, oc, ic, transposed=False)[-1:])

@@ -112,14 +112,13 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
     # While a strip is computed the next is prefetched. A lone group uses weights as fast as they come, so it
     # only runs a little ahead in its own panel.
     lone_group = isinstance(tiling.layout, Panels) and blocks.rows <= tallest
-    operand_size, together = (
-        ELEMENTS[tiling.operand].size,
-        tiling.pack_weights.together if tiling.pack_weights else 1,
-    )
+    operand_size = ELEMENTS[tiling.operand].size
+    together = tiling.pack_weights.together if tiling.pack_weights else 1
     _, first, second = activations.split(problem.activation)
     pieces = b"".join(Piece.pack(**piece._asdict()) for piece in schedule.pieces)
     rounded_row = int(problem.depth * tiling.a_size(problem.src)) if tiling.round_src else 0
     most_rows, threads = problem.row_class(schedule.target)[-1], len(schedule.shares)
+    rounded_elements = most_rows * problem.depth if tiling.round_src else 0
     parameters = Parameters.pack(
         stacked=problem.stacked,
         k=problem.ic,
@@ -164,6 +163,7 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         out_size=element_size(operands.out),
         finish=address(schedule.finish),
         chunk_groups=1 if blocks.across else ceil_div(FINISH_ROWS, tallest),
+        shared_bias=bool(tiling.shift_bias),
         late_bias=operands.scale is not None and ELEMENTS[problem.src].is_float,
         mul_stride=row_stride(operands.mul),
         mul_size=element_size(operands.mul),
@@ -181,8 +181,8 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         pieces=len(schedule.pieces),
         scratch=scratch.size,
         scalable=schedule.scalable,
-        prepare=tiling.round_src,
-        prepare_threads=max(1, min(threads, most_rows * problem.depth // ROUNDED_BY_A_THREAD)),
-        shared_scratch=most_rows * rounded_row,
+        prepare=tiling.round_src or tiling.shift_bias,
+        prepare_threads=max(1, min(threads, rounded_elements // ROUNDED_BY_A_THREAD)),
+        shared_scratch=problem.oc * SUM_BYTES if tiling.shift_bias else most_rows * rounded_row,
     )
     return Job(machine, isa, work, parameters + pieces + zeros, threads=options.threads)

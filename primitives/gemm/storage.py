@@ -1,7 +1,7 @@
 """A layer as a list of arrays, for its file and its pickle.
 
 The first is JSON, as bytes: the format version, the layer's settings and the other records' names.
-Version 2 added block formats and `compute`. A layer that has neither is still written as version 1.
+Version 2 added block formats, bytes in words, and `compute`. Any other layer is still written as version 1.
 """
 
 import json
@@ -24,18 +24,20 @@ from brgemm.primitives.gemm.quantize import FORMAT_OF
 from brgemm.primitives.gemm.weights import Weights, type_in_blocks
 
 VERSIONS = (1, 2)
+SINCE_VERSION_2 = {*BLOCK_FORMATS, "int8x4", "uint8x4"}
 ARRAYS = ("data", "bias", "scale", "zero_point")
 LONGEST_AXIS = 2**48
 # How version 1 kept `quantize=` weights: one int8 each; or 64 steps in nine words, of which the first has
 # two bfloat16 scales and each other has eight nibbles in order.
 OLD_INT8, OLD_INT4 = (QUANTIZED["int8"], "int8"), (QUANTIZED["int4"], "int4x64")
 OLD_STEPS, OLD_WORDS = 64, 9
+IN_WORDS = ("bfloat16", "bfloat16x2"), ("int8", "int8x4"), ("uint8", "uint8x4")
 
 
 def to_records(weights: Weights, options: Options) -> list[Array]:
     names = [name for name in ARRAYS if getattr(weights, name) is not None]
     header = {
-        "brgemm_layer": VERSIONS[weights.format in BLOCK_FORMATS],
+        "brgemm_layer": 2 if weights.format in SINCE_VERSION_2 else 1,
         "records": names,
         **{name: getattr(weights, name) for name in ("shape", "type", "format", "src_zero_point")},
         "activation": activations.split(options.activation),
@@ -95,7 +97,7 @@ def _weights(header: dict[str, Any], data: Array) -> Weights:
     if format in BLOCK_FORMATS:
         agrees = type == type_in_blocks(BLOCK_FORMATS[format])
     else:
-        agrees = type == format or (type, format) in (OLD_INT8, ("bfloat16", "bfloat16x2"))
+        agrees = type == format or (type, format) in (OLD_INT8, *IN_WORDS)
     if not agrees:
         raise invalid("its format", format, f"does not match its header's type, {type!r}")
     if known := FORMATS.get(format):

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from brgemm.integers import ceil_div
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, element
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS, BlockFormat
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.block_products import BlockSums, Dequantized, PartProduct, RoundedPart
 from brgemm.kernels.copy import CopyRows
 from brgemm.kernels.dot import Dot
-from brgemm.kernels.integer_products import WordDots
+from brgemm.kernels.integer_products import ShiftBias, WordDots, byte_partner, shift_between
 from brgemm.kernels.nest import TileShape, edge
 from brgemm.kernels.packing import PackSrc, PackWeights
 from brgemm.kernels.product import StepProduct, product_for
@@ -25,7 +25,6 @@ DOT_GROUPS = 16  # register groups for a dot tile's sums and operands
 WIDENING_GROUPS = 3  # of those, for operands on their way to the operand type
 WIDE_REGISTERS = 8  # sums that hide a multiply-add's latency
 PACES = (0, 1, 2, 4)  # the values of Tile.prefetch
-ZERO_POINTS = ("src_zero", "wei_zero")
 
 Shape: TypeAlias = TileShape | Dot
 
@@ -44,11 +43,13 @@ class Tiling:
     pack_weights: PackWeights | None = None
     pace: int = 0  # steps between the prefetches of `tile`, or 0 for none
     round_src: RoundSrc | None = None
+    shift_bias: ShiftBias | None = None
 
     @property
     def movers(self) -> list[Routine]:
-        """The routines that rearrange src and weights."""
-        return [x for x in (self.pack_src, self.gather_src, self.round_src, self.pack_weights) if x]
+        """The routines that make the operands ready for the kernels."""
+        routines = self.pack_src, self.gather_src, self.round_src, self.pack_weights, self.shift_bias
+        return [routine for routine in routines if routine]
 
     def a_size(self, src: str) -> float:
         """Bytes for each step of a row of src, where the kernel reads it."""
@@ -111,6 +112,9 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
             )
             yield from _tiles(problem, target, layout, operand, stage)
         return
+    if element(FORMATS[layout.format].in_words).is_byte:
+        yield from _byte_tiles(problem, target, layout)
+        return
     # Weights are staged through L1 if they must be rearranged, and may be if decoding them is dear.
     in_panels = isinstance(layout, Panels)
     must_stage = (impl == "packed" and not in_panels) or "wei_zero" in problem.operands
@@ -121,11 +125,14 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
         pairs = _in_words(target, operand) and not transposed
         stage = PackWeights(layout.format, operand, width, transposed, together=2 if pairs else 1)
         yield from _tiles(problem, target, layout, operand, stage)
-        plain_bytes = (problem.src, layout.format) == ("uint8", "int8") and problem.operands.isdisjoint(
-            ZERO_POINTS
-        )
-        if pairs and plain_bytes and target.isa.backend.dots_quads(target.extensions):
-            yield from _tiles(problem, target, layout, "uint8", replace(stage, operand="int8", together=4))
+
+
+def _byte_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Tiling]:
+    """Bytes are multiplied as they are, so src's zero point is taken off the bias instead."""
+    operand = byte_partner(problem.weights)
+    shift = shift_between(problem.src, operand)
+    shift_bias = ShiftBias(shift) if shift or "src_zero" in problem.operands else None
+    return (replace(x, shift_bias=shift_bias) for x in _tiles(problem, target, layout, operand, None))
 
 
 def _in_words(target: Target, operand: str) -> bool:
@@ -165,7 +172,7 @@ def _tiles(
     product = _step_product(target, layout, operand, stage)
     panel, spare = panel_vectors(target, layout.format), product.temporaries(isa)
     tallest = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, isa.tile_rows(panel, tuning.lmul, spare))
-    if tallest < 1 or (not stage and product.format.steps > 1 and mb > tallest):
+    if tallest < 1 or (not stage and product.format.steps > product.depth and mb > tallest):
         return  # decoding in registers pays only if it is done once
     vectors = panel if stage else _widened(problem, target, layout, product)
     width = vectors * tuning.lmul * isa.lanes
@@ -185,8 +192,9 @@ def _tiles(
 def _with_src(problem: Problem, target: Target, in_place: Tiling) -> Iterator[Tiling]:
     """With src packed, and as it lies, as far as each is possible and worth pricing."""
     operand = in_place.operand
-    converts = problem.src != operand or "src_zero" in problem.operands or problem.depth != problem.ic
-    converts |= _in_words(target, operand)
+    converts = problem.src != operand or problem.depth != problem.ic
+    if not ELEMENTS[operand].is_byte:
+        converts |= "src_zero" in problem.operands or _in_words(target, operand)
     if converts or (problem.mb > 1 and problem.ic >= target.limits.small_ic):
         # Packing reads a stream for each row, and writes one.
         gather = CopyRows(problem.src) if in_place.tile.rows >= target.costs.sure_streams else None

@@ -27,6 +27,7 @@ class Weights:
     scale: Array | None = None
     zero_point: Array | None = None
     src_zero_point: int = 0
+    sums: Array | None = None  # of each channel's bytes, if they are packed in words
 
     @classmethod
     def check(
@@ -123,7 +124,8 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (self.data, self.bias, self.scale, self.zero_point) if x is not None)
+        held = self.data, self.bias, self.scale, self.zero_point, self.sums
+        return sum(x.nbytes for x in held if x is not None)
 
     def rows(self, channels: slice = slice(None)) -> Array:
         """The stored row of each of those output channels, out of any panels."""

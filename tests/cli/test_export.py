@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import fields
 
 import pytest
-from support import AVX2
+from support import HOSTS, X86
 
 import brgemm
 from brgemm.cli import main
@@ -65,7 +65,7 @@ def tool(*names):
     return found or pytest.skip(f"{names[-1]} is not installed; ci/test installs it")
 
 
-@pytest.mark.parametrize("target", ["spacemit-x60", AVX2])
+@pytest.mark.parametrize("target", ["spacemit-x60", *X86])
 def test_a_freestanding_c_program_links_to_exported_kernels(target, tmp_path):
     clang, linker = tool("clang-22", "clang"), tool("ld.lld")
     for options in (
@@ -77,7 +77,7 @@ def test_a_freestanding_c_program_links_to_exported_kernels(target, tmp_path):
         )
     (tmp_path / "main.c").write_text(PROGRAM)
 
-    riscv = target != "avx2"
+    riscv = target not in HOSTS
     flags = ["--target=riscv64-linux-gnu", "-march=rv64gc", "-mno-relax"] if riscv else []
     strict = ["-ffreestanding", "-Wall", "-Wextra", "-pedantic", "-Werror"]
     for command in (

@@ -1,5 +1,6 @@
 """The AVX-512 back end. QEMU cannot run it, so on other CPUs its kernels are only compiled and read."""
 
+import pickle
 import re
 from dataclasses import replace
 
@@ -14,9 +15,10 @@ from brgemm.isa.avx512 import VNNI
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import compiler
+from brgemm.primitives.gemm.arrange import layer_panels
 from brgemm.primitives.gemm.plan import make_plan
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import block_panels, panels_for
+from brgemm.primitives.gemm.tiles import block_panels
 from brgemm.runtime import selection
 
 PLAIN = TARGETS["avx512"]
@@ -37,11 +39,9 @@ def hot_loop(problem, target):
 )
 def test_hot_loops_use_whole_registers_and_do_not_spill(src, weights, vnni, mb):
     target = PLAIN.extended({VNNI} if vnni else set())
-    loop = hot_loop(
-        Problem(mb, 1024, 1024, src=src, weights=weights, layouts=(panels_for(target, weights),)), target
-    )
-    dot = "vpdpbusd" if (src, mb) == ("uint8", 256) else "vpdpwssd"
-    assert re.search(rf"{'vfmadd' if src == 'float32' else dot if vnni else 'vpmaddwd'}.*zmm", loop)
+    layouts = (layer_panels(target, weights, weights, None, zero_points=False),)
+    loop = hot_loop(Problem(mb, 1024, 1024, src=src, weights=weights, layouts=layouts), target)
+    assert re.search(rf"{'vfmadd' if src == 'float32' else 'vpdpbusd' if vnni else 'vpmaddwd'}.*zmm", loop)
     assert not STACK_VECTOR.search(loop)
     assert vnni or "vpdp" not in loop
 
@@ -89,17 +89,30 @@ def test_a_layer_with_its_epilogue(dtype, target):
         )
 
 
-@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize(("src_zero", "wei_zero"), [(0, 0), (3, 0), (0, 100), (3, 100)])
 @pytest.mark.parametrize(("src_type", "wei_type"), [("u1", "i1"), ("i1", "i1"), ("u1", "u1"), ("i1", "u1")])
-def test_integers_are_exact(src_type, wei_type, zeros, target):
-    src, wei = ints(64, 131, dtype=src_type), ints(LANES + 5, 131, dtype=wei_type)
-    src[0], wei[0], wei[1] = np.iinfo(src_type).max, np.iinfo(wei_type).min, np.iinfo(wei_type).max
-    src_zero, wei_zero = (3, 100) if zeros else (0, 0)
-    options = {"target": target, "threads": 1, "src_zero_point": src_zero, "wei_zero_point": wei_zero}
-    layer, expected = InnerProduct(wei, **options), product(wide(src) - src_zero, wide(wei) - wei_zero)
-    assert_exact(layer(src), expected)
-    assert_exact(layer(src[:1]), expected[:1])
-    assert_exact(inner_product(src, wei, **options), expected)
+def test_integers_are_exact(src_type, wei_type, src_zero, wei_zero, target):
+    for ic in (131, 132):  # rows of src that end inside a word are packed
+        src, wei = ints(64, ic, dtype=src_type), ints(PANEL + LANES + 5, ic, dtype=wei_type)
+        src[0], src[1] = np.iinfo(src_type).max, np.iinfo(src_type).min
+        wei[0], wei[1] = np.iinfo(wei_type).min, np.iinfo(wei_type).max
+        bias = ints(len(wei), dtype="i4") if ic % 2 else None
+        options = {"target": target, "threads": 1, "src_zero_point": src_zero, "wei_zero_point": wei_zero}
+        layer = InnerProduct(wei, bias, **options)
+        expected = product(wide(src) - src_zero, wide(wei) - wei_zero, bias)
+        assert_exact(layer(src), expected)
+        assert_exact(layer(src[:1]), expected[:1])
+        assert_exact(pickle.loads(pickle.dumps(layer))(src), expected)
+        assert_exact(inner_product(src, wei, bias, **options), expected)
+
+
+@pytest.mark.parametrize("other", ["avx2", "rvv256", "numpy"])
+@pytest.mark.parametrize("dtype", ["f4", "i1", "u1"])
+def test_saved_layers_cross_to_other_targets_and_back(dtype, other, target, tmp_path):
+    src, wei = ints(5, 37, dtype=dtype), ints(PANEL + 3, 37, dtype=dtype)
+    for saver, loader in [(target, other), (other, target)]:
+        InnerProduct(wei, target=saver).save(tmp_path / saver)
+        assert_exact(InnerProduct.load(tmp_path / saver, target=loader)(src), product(src, wei))
 
 
 @pytest.mark.parametrize("compute", [None, "int8"])

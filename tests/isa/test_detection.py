@@ -191,10 +191,10 @@ def x86(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("vnni", [False, True])
-def test_avx512_runs_in_process_when_it_is_named(vnni, x86):
+def test_avx512_is_the_default_where_it_runs(vnni, x86):
     x86(AVX512.replace("fpu", "avx512_vnni" if vnni else "avx_vnni"))
-    assert selection.resolve(None) == brgemm.host() == TARGETS["avx2"]
     target = selection.resolve("avx512")
+    assert selection.resolve(None) == brgemm.host() == target
     assert selection.in_process(target)
     assert ("avx512vnni" in target.extensions) == vnni
 
@@ -207,7 +207,6 @@ def test_avx512_is_refused_elsewhere(cpuinfo, x86):
 
 
 def test_with_avx512_as_the_default_what_was_made_for_avx2_is_not_lost(x86, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr("brgemm.isa.detect.X86_TARGETS", ("avx512", "avx2"))
     x86(AVX512)
     profiles.write(selection.tuned_path("avx2"), TARGETS["avx2"], cpu=selection.cpu_name())
     assert selection.resolve(None).name == "avx512"

@@ -10,6 +10,7 @@ from support import run_python
 
 from brgemm import arrays
 from brgemm.cli import main
+from brgemm.isa.avx512 import VNNI
 from brgemm.isa.capabilities import BYTES, QUANTIZED
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import TARGETS
@@ -94,7 +95,12 @@ def random_plan(rng, target, row):
 
 @pytest.mark.parametrize(
     "target",
-    [X60, TARGETS["avx2"], replace(TARGETS["spacemit-a100"], tuning=TALL)],
+    [
+        X60,
+        TARGETS["avx2"],
+        TARGETS["avx512"].extended({VNNI}),
+        replace(TARGETS["spacemit-a100"], tuning=TALL),
+    ],
     ids=lambda target: target.name,
 )
 def test_no_random_call_needs_a_routine_that_is_not_listed(target, monkeypatch):

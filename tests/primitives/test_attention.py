@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 from support import (
-    AVX2,
     BOTH,
     EVERYWHERE,
+    HOSTS,
+    X86,
     assert_exact,
     assert_same_bits,
     assert_within,
@@ -91,12 +92,12 @@ def random_case(generator, panel, dtype=np.float32):
 @pytest.mark.parametrize("target", [*EVERYWHERE, "rvv1024", "sifive-p670"])
 def test_random_cases(target, variant):
     generator, tiny = np.random.default_rng(1), variant(target, tiny=True)
-    for case in range(80 if target == "avx2" else 12):
+    for case in range(80 if target in HOSTS else 12):
         operands, options = random_case(generator, TARGETS[target].panel or 16)
         check(*operands, **options, target=tiny if case % 2 else target, threads=1 + case % 3)
 
 
-@pytest.mark.parametrize("target", ["spacemit-x60", AVX2, "numpy"])
+@pytest.mark.parametrize("target", ["spacemit-x60", *X86, "numpy"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_types_sum_in_float32(target, dtype):
     generator = np.random.default_rng(2)

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from support import (
     ACTIVATIONS,
-    AVX2,
     BOTH,
     CORES,
     EVERYWHERE,
+    X86,
     assert_exact,
     assert_within,
     floats,
@@ -186,7 +186,7 @@ def test_integers(target):
             brgemm.kernel(descriptor, target)(a, b, y, bias=wrong)
 
 
-@pytest.mark.parametrize("target", ["spacemit-x100", AVX2])
+@pytest.mark.parametrize("target", ["spacemit-x100", *X86])
 @pytest.mark.parametrize(
     "types", [("float16", "float16"), ("bfloat16", "bfloat16"), ("float32", "float16"), ("int8", "uint8")]
 )

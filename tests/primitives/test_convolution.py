@@ -10,9 +10,10 @@ import pytest
 import torch
 from support import (
     ACTIVATIONS,
-    AVX2,
     BOTH,
     EVERYWHERE,
+    HOSTS,
+    X86,
     assert_exact,
     assert_same_bits,
     assert_within,
@@ -89,7 +90,7 @@ def random_case(generator, panel, dtype=np.float32):
 @pytest.mark.parametrize("target", [*EVERYWHERE, "rvv1024", "sifive-p670"])
 def test_random_cases_are_exact(target, variant):
     generator, tiny = np.random.default_rng(1), variant(target, tiny=True)
-    for case in range(120 if target == "avx2" else 12):
+    for case in range(120 if target in HOSTS else 12):
         src, wei, bias, options = random_case(generator, TARGETS[target].panel or 16)
         conv = Convolution(wei, bias, **options, target=tiny if case % 2 else target, threads=1 + case % 3)
         expected = reference(src, wei, bias, **options)
@@ -121,7 +122,7 @@ def test_a_long_pointwise_convolution_turns_its_weights_and_has_the_same_bits(ta
     assert_exact(conv(src), reference(src, wei))
 
 
-@pytest.mark.parametrize("target", ["spacemit-x60", AVX2, "numpy"])
+@pytest.mark.parametrize("target", ["spacemit-x60", *X86, "numpy"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_types_sum_in_float32(target, dtype):
     generator = np.random.default_rng(2)

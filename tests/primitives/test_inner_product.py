@@ -6,10 +6,10 @@ import mmap
 import numpy as np
 import pytest
 from support import (
-    AVX2,
     BOTH,
     CORES,
     IMPLS,
+    X86,
     assert_accurate,
     assert_exact,
     assert_same_bits,
@@ -120,7 +120,7 @@ def test_error_bound(target, impl):
         assert_accurate(brgemm.inner_product(src, wei, bias, target=target, impl=impl), src, wei, bias)
 
 
-@pytest.mark.parametrize("target", ["rvv256", "sifive-p670", AVX2])
+@pytest.mark.parametrize("target", ["rvv256", "sifive-p670", *X86])
 def test_cache_blocks(target, variant):
     name, reached = variant(target, tiny=True), set()
     shapes = [(37, 301, 75), (300, 45, 70), (270, 30, 20), (20, 170, 450), (2, 1500, 70)]

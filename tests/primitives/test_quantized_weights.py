@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, uint4
 from support import (
-    AVX2,
     BOTH,
     EVERYWHERE,
     ROOT,
+    X86,
     assert_accurate,
     assert_exact,
     assert_same_bits,
@@ -34,7 +34,7 @@ from brgemm.isa.targets import TARGETS
 # Where each type's float16 scales lie in its block.
 GGUF = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 FLOAT8 = {"float8_e4m3fn": float8_e4m3fn, "float8_e5m2": float8_e5m2}
-WITH_ZVFH = ["spacemit-x60", AVX2]
+WITH_ZVFH = ["spacemit-x60", *X86]
 
 
 def random_gguf(kind, oc, ic, fill=None):

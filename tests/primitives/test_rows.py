@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support import (
     ACTIVATIONS,
-    AVX2,
     BOTH,
+    X86,
     assert_same_bits,
     assert_within,
     floats,
@@ -94,7 +94,7 @@ def test_scale_rows(target):
         assert_within(operation(x, scale, shift), wide(x) * scale[:, None] + shift[:, None], 2e-6)
 
 
-@pytest.mark.parametrize("target", ["spacemit-x60", AVX2])
+@pytest.mark.parametrize("target", ["spacemit-x60", *X86])
 @pytest.mark.parametrize(("type", "error"), [("float16", 2**-11), ("bfloat16", 2**-8)])
 def test_16_bit_types_are_rounded_once(type, error, target):
     def widened(x):

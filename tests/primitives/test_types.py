@@ -8,11 +8,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, finfo
-from support import AVX2, EVERYWHERE, IMPLS, assert_exact, ints, needs_avx2, product, run_python, wide
+from support import (
+    EVERYWHERE,
+    IMPLS,
+    X86,
+    assert_exact,
+    ints,
+    needs_avx2,
+    needs_vnni,
+    product,
+    run_python,
+    wide,
+)
 
 import brgemm
 from brgemm import Descriptor, InnerProduct, UnsupportedError, inner_product
 from brgemm.isa.avx2 import Avx2
+from brgemm.isa.avx512 import Avx512
 from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE
 from brgemm.isa.targets import TARGETS
 
@@ -25,12 +37,16 @@ def ways():
     for row in TABLE.values():
         for way in row.ways:
             for choice in way.any_of:
-                x86 = choice in Avx2.extensions
-                extensions = Avx2.extensions if x86 else {"v", choice, *way.all_of}
-                name = "-".join([row.src, row.weights, *(["avx2"] if x86 else sorted(extensions))])
-                base, marks = ("avx2", needs_avx2) if x86 else ("rvv256", ())
-                if not x86 or row.on(TARGETS["avx2"]).way == way:
-                    yield pytest.param(row, way, base, extensions, id=name, marks=marks)
+                if choice not in Avx512.extensions:
+                    extensions = {"v", choice, *way.all_of}
+                    name = "-".join([row.src, row.weights, *sorted(extensions)])
+                    yield pytest.param(row, way, "rvv256", extensions, id=name)
+                    continue
+                base, marks = ("avx2", needs_avx2) if choice in Avx2.extensions else ("avx512", needs_vnni)
+                target = TARGETS[base].extended({choice})
+                if row.on(target).way == way:
+                    name = "-".join([row.src, row.weights, base])
+                    yield pytest.param(row, way, base, target.extensions, id=name, marks=marks)
 
 
 def dtype_of(name):
@@ -160,7 +176,7 @@ def test_the_table_has_the_promised_rows():
         assert {(row.src, row.weights) for row in brgemm.capabilities(target) if row.way} >= set(promised)
 
 
-HALVES = ["spacemit-x60", "spacemit-x100", AVX2, "numpy"]
+HALVES = ["spacemit-x60", "spacemit-x100", *X86, "numpy"]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import BOTH, assert_exact, finish, needs_avx2, operands, product, run_python, start_python
+from support import BOTH, HOSTS, assert_exact, finish, needs_avx2, operands, product, run_python, start_python
 
 import brgemm
 from brgemm.files import system_text
@@ -32,7 +32,7 @@ def test_twelve_threads_share_a_layer_from_a_cold_cache(target, tmp_path):
 @pytest.mark.parametrize("target", BOTH)
 def test_ctrl_c_ends_a_long_call(target):
     # Uninterrupted, either call would take minutes. Stride 0 keeps the operands small.
-    mb, ic, oc = (2048, 2**23, 1024) if target == "avx2" else (512, 2**17, 512)
+    mb, ic, oc = (2048, 2**23, 1024) if target in HOSTS else (512, 2**17, 512)
     process = start_python(f"""
         import signal
         from brgemm.runtime import job

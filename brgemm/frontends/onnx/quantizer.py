@@ -3,15 +3,13 @@
 import numpy as np
 
 from brgemm.arrays import Array
-from brgemm.errors import ExecutionError
 from brgemm.isa.targets import Target
 from brgemm.jit import cache
 from brgemm.jit.routine import Routine
 from brgemm.kernels import dynamic
 from brgemm.kernels.dynamic import BLOCK, ZERO_POINT_AT, ChooseScale, Parameters, QuantizeTensor
-from brgemm.primitives.gemm.dispatch import ATTEMPTS
 from brgemm.runtime import cpus, selection, shortcuts
-from brgemm.runtime.job import Job, Work
+from brgemm.runtime.job import Job, Work, run_fresh
 from brgemm.runtime.shortcuts import Variation
 
 STEPS = 40  # an element takes about as long as this many multiply-adds, most of it in the division
@@ -49,13 +47,8 @@ class Quantizer:
         aligned = [out, *(np.require(x, requirements="A") for x in inputs)]
         least = 1 << inputs[0].size.bit_length() - 1
         sizes, is_elementwise = range(least, 2 * least), isinstance(routine, QuantizeTensor)
-        for _ in range(ATTEMPTS):
-            job = self._job(routine, len(operands), sizes, threaded=is_elementwise)
-            if job(aligned):
-                break
-        else:
-            raise ExecutionError("the driver refused the operands of a quantiser")
-        if job.native:
+        job = run_fresh(lambda: self._job(routine, len(operands), sizes, threaded=is_elementwise), aligned)
+        if job and job.native:
             labels = {(0, -1): 0, (1, -1): 0} if is_elementwise else {(1, -1): 0}
             known = self._shortcuts[type(routine)]
             self._shortcuts[type(routine)] = known.adding(job, aligned, [], out, Variation(labels, sizes))

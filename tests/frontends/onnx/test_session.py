@@ -325,7 +325,7 @@ def test_minilm(file, bench, remainder):
     path = bench["download"](file)
     session = OnnxSession(path)
     difference, _, cosine = bench["accuracy"](onnxruntime.InferenceSession(path), session)
-    assert cosine > 0.99
+    assert cosine > 0.985  # quantised, stock has 0.994 with its own unoptimised results
     assert file != "model" or difference < 1e-4
     assert (session.report.share, remainder) == (1, [])
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import AVX2, BOTH, EVERYWHERE, IMPLS, assert_exact, assert_within, floats, ints, product, wide
+from support import BOTH, EVERYWHERE, IMPLS, X86, assert_exact, assert_within, floats, ints, product, wide
 
 from brgemm import InnerProduct, InvalidArgumentError, inner_product
 from brgemm.primitives.gemm import codec, quantize
@@ -125,7 +125,7 @@ def test_quantised_weights_are_within_half_a_step(target, kind, ic):
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-@pytest.mark.parametrize("target", ["rvv128", "spacemit-x60", "spacemit-a100", AVX2])
+@pytest.mark.parametrize("target", ["rvv128", "spacemit-x60", "spacemit-a100", *X86])
 def test_generated_code_gives_numpys_levels(target, kind, variant, short_slices, monkeypatch):
     wei = floats(150, 75) * np.exp2(ints(150, 1) * 20)
     half = floats(11, 75, dtype=np.float16)[::-1]
