@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from brgemm.errors import UnsupportedError
 from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS, element
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS, BlockFormat
@@ -129,6 +130,8 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
 
 def _byte_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Tiling]:
     """Bytes are multiplied as they are, so src's zero point is taken off the bias instead."""
+    if not ELEMENTS[problem.src].is_byte:
+        raise UnsupportedError(f"weights in the format {layout.format} cannot meet {problem.src} src")
     operand = byte_partner(problem.weights)
     shift = shift_between(problem.src, operand)
     shift_bias = ShiftBias(shift) if shift or "src_zero" in problem.operands else None

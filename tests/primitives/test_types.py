@@ -24,7 +24,7 @@ from support import (
 import brgemm
 from brgemm import Descriptor, InnerProduct, UnsupportedError, inner_product
 from brgemm.isa.avx2 import Avx2
-from brgemm.isa.avx512 import Avx512
+from brgemm.isa.avx512 import VNNI, Avx512
 from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE
 from brgemm.isa.targets import TARGETS
 
@@ -231,7 +231,12 @@ def test_a_new_integer_type_is_one_row(target, monkeypatch):
     row = replace(TABLE["int8", "int8"], src="int16")
     monkeypatch.setitem(TABLE, ("int16", "int8"), row)
     src, wei = ints(9, 300, dtype=np.int16) * 8191, ints(37, 300, dtype=np.int8)
-    for y in (inner_product(src, wei, target=target), InnerProduct(wei, target=target)(src)):
+    layer = InnerProduct(wei, target=target)
+    if target == "avx512" and VNNI in brgemm.host().extensions:
+        with pytest.raises(brgemm.UnsupportedError, match="cannot meet int16"):
+            layer(src)
+        layer = InnerProduct(wei, target=target, impl="direct")
+    for y in (inner_product(src, wei, target=target), layer(src)):
         assert y.dtype == np.int32
         assert_exact(y, product(src, wei))
     assert_exact(inner_product(src // 512, wei, scale=0.5, target=target), product(src // 512, wei) / 2)
