@@ -37,7 +37,7 @@ IN_WORDS = ("bfloat16", "bfloat16x2"), ("int8", "int8x4"), ("uint8", "uint8x4")
 def to_records(weights: Weights, options: Options) -> list[Array]:
     names = [name for name in ARRAYS if getattr(weights, name) is not None]
     header = {
-        "brgemm_layer": 2 if weights.format in SINCE_VERSION_2 else 1,
+        "brgemm_layer": VERSIONS[weights.format in SINCE_VERSION_2],
         "records": names,
         **{name: getattr(weights, name) for name in ("shape", "type", "format", "src_zero_point")},
         "activation": activations.split(options.activation),

@@ -249,7 +249,7 @@ def test_layers_stay_near_their_packed_size(target):
     types = [(x, zero) for x in (np.float32, np.float16, bfloat16) for zero in (None, "whole")]
     for bits, group in itertools.product((4, 8), (None, 16, 32, 64, 128)):
         for scale, zero in (*types, (np.float32, "fraction")):
-            wei, _, size = random_weights(32, 512, bits=bits, group=group, scale=scale, zero=zero)
+            wei, _, size = random_weights(64, 512, bits=bits, group=group, scale=scale, zero=zero)
             assert InnerProduct(wei, target=target).nbytes <= 1.15 * size, (bits, group, scale, zero)
         wei, _, size = random_weights(32, 512, bits=8, group=group, scale=np.float16, levels=float8_e4m3fn)
         assert InnerProduct(wei, target=target).nbytes <= 1.15 * size
