@@ -27,6 +27,7 @@ from support import (
 import brgemm
 from brgemm import Convolution, InvalidArgumentError, UnsupportedError
 from brgemm.isa.targets import TARGETS
+from brgemm.primitives import staged
 from brgemm.primitives.convolution import layer, plan
 from brgemm.primitives.gemm import archive
 
@@ -105,7 +106,8 @@ def test_random_cases_are_exact(target, variant):
 
 @pytest.mark.parametrize("target", BOTH)
 def test_a_long_pointwise_convolution_turns_its_weights_and_has_the_same_bits(target, variant, request):
-    for ic, oc, groups, threads in ((3, 29, 2, 1), (37, 35, 1, 3), (110, 70, 1, 1)):
+    deep = min(110, staged.inner_steps(TARGETS[target]) * 5 // 4)  # a block of src no longer stays in L1
+    for ic, oc, groups, threads in ((3, 29, 2, 1), (37, 35, 1, 3), (deep, 70, 1, 1)):
         where = variant(target, tiny=True) if threads > 1 else target
         wei, bias, add = floats(groups * oc, ic, 1, 1), floats(groups * oc), floats(2, groups * oc, 2, 301)
         src = floats(2, groups * ic, 2, 302)[..., 1:]
