@@ -1,18 +1,16 @@
 """Stock ONNX Runtime against OnnxSession on this machine: MiniLM, ResNet-18 and a Piper voice.
 
-    python bench/onnx_models.py [--only speed|accuracy|memory] [--threads 1 2] [--rounds 7]
+    python bench/onnx_models.py [--only speed|accuracy|memory] [--threads 1 2] [--seconds 2]
 
 The models are downloaded from Hugging Face. The two sessions take turns, so that they meet the same noise,
-and each time is that of the best round.
+and each time is that of the fastest call.
 """
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -24,6 +22,7 @@ from tokenizers import Tokenizer
 
 import brgemm
 from brgemm import OnnxSession
+from brgemm.cli.timing import interleaved
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 FILES = {"f32": "model", "quantised": "model_quantized"}
@@ -95,23 +94,7 @@ def accuracy(stock, ours):
     return abs(a - b)[real].max(), abs(a - b).max(), cosine[real].mean()
 
 
-def race(calls, rounds):
-    """The milliseconds that each call takes."""
-    turns = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, medians in zip(calls, turns, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            call()
-            times = []
-            while len(times) < 3 or sum(times) < TURN_SECONDS:
-                start = time.perf_counter()
-                call()
-                times.append(time.perf_counter() - start)
-            medians.append(statistics.median(times))
-    return [1e3 * min(medians) for medians in turns]
-
-
-def speed(models, thread_counts, rounds):
+def speed(models, thread_counts, seconds):
     print(f"{'':30} threads  stock ms  OnnxSession ms  over stock")
     for name, (path, usual_feeds) in models.items():
         cases = {name: usual_feeds}
@@ -120,7 +103,9 @@ def speed(models, thread_counts, rounds):
         for threads in thread_counts:
             pair = sessions(path, threads)
             for case, feeds in cases.items():
-                stock, ours = race([partial(session.run, None, feeds) for session in pair], rounds)
+                calls = {session: partial(session.run, None, feeds) for session in pair}
+                times = interleaved(calls, 2 * seconds, burst=TURN_SECONDS, pause=SETTLE_SECONDS)
+                stock, ours = (1e3 * min(times[session]) for session in pair)
                 print(f"{case:30} {threads:7} {stock:9.2f} {ours:15.2f} {ours / stock:11.2f}", flush=True)
 
 
@@ -165,7 +150,7 @@ def main():
     parser.add_argument("--only", choices=("speed", "accuracy", "memory"))
     parser.add_argument("--minilm", action="store_true", help="leave the other models out")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=2, help="for each figure")
     args = parser.parse_args()
     print(f"{brgemm.host()}, ONNX Runtime {onnxruntime.__version__}")
     with tempfile.TemporaryDirectory() as folder:
@@ -177,7 +162,7 @@ def main():
         if args.only in (None, "memory"):
             memory(models, folder)
         if args.only in (None, "speed"):
-            speed(models, args.threads, args.rounds)
+            speed(models, args.threads, args.seconds)
 
 
 if __name__ == "__main__":

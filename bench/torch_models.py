@@ -1,17 +1,15 @@
 """Wall time, memory and accuracy of PyTorch models on this machine, stock against offloaded.
 
-    python bench/torch_models.py [--only speed|memory|accuracy] [--threads 1 2] [--rounds 7]
+    python bench/torch_models.py [--only speed|memory|accuracy] [--threads 1 2] [--seconds 2]
 
 The models are downloaded from Hugging Face. The variants take turns, so that they meet the same noise,
-and each figure is the median of its rounds.
+and each time is that of the fastest call.
 """
 
 import argparse
 import copy
 import multiprocessing
 import re
-import statistics
-import time
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,6 +19,7 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import brgemm
+from brgemm.cli.timing import interleaved
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,20 +48,10 @@ def offloaded(model, quantize=None, compute=None):
     return model
 
 
-def race(calls, rounds):
+def race(calls, seconds):
     """The milliseconds that each call takes."""
-    turns = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, medians in zip(calls, turns, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            call()
-            times = []
-            while len(times) < 3 or sum(times) < TURN_SECONDS:
-                start = time.perf_counter()
-                call()
-                times.append(time.perf_counter() - start)
-            medians.append(statistics.median(times))
-    return [1e3 * statistics.median(medians) for medians in turns]
+    times = interleaved(dict(enumerate(calls)), seconds * len(calls), burst=TURN_SECONDS, pause=SETTLE_SECONDS)
+    return [1e3 * min(turns) for turns in times.values()]
 
 
 def decode_step(model):
@@ -80,7 +69,7 @@ def show(case, threads, stock, ours):
     print(f"{case:34} {threads:7} {stock:9.2f} {ours:13.2f} {stock / ours:8.2f}x", flush=True)
 
 
-def speed(thread_counts, rounds):
+def speed(thread_counts, seconds):
     minilm = AutoModel.from_pretrained(MINILM)
     f32, bf16 = (AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=t) for t in ("float32", "bfloat16"))
     print(f"{'':34} threads  stock ms  offloaded ms  speed-up")
@@ -92,15 +81,15 @@ def speed(thread_counts, rounds):
         with torch.inference_mode():
             for tokens in TOKENS:
                 ids = torch.arange(tokens)[None] + 1000
-                times = race([partial(model, ids) for model in encoders], rounds)
+                times = race([partial(model, ids) for model in encoders], seconds)
                 show(f"MiniLM, {tokens} tokens", threads, *times)
             steps = [decode_step(model) for model in (f32, bf16, *decoders.values())]
-            stock, stock_bf16, *ours = race(steps, rounds)
+            stock, stock_bf16, *ours = race(steps, seconds)
             for kind, ms in zip(decoders, ours, strict=True):
                 show(f"SmolLM2 decode, {kind}", threads, stock_bf16 if kind == "bf16" else stock, ms)
             for name, shape in OTHERS.items():
                 model, image = AutoModel.from_pretrained(name), torch.randn(shape)
-                show(name, threads, *race([partial(x, image) for x in (model, offloaded(model))], rounds))
+                show(name, threads, *race([partial(x, image) for x in (model, offloaded(model))], seconds))
 
 
 def resident(field):
@@ -170,7 +159,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=("speed", "memory", "accuracy"))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=2, help="for each figure")
     args = parser.parse_args()
     if brgemm.host().name == "numpy":
         raise SystemExit(f"there are no kernels for {brgemm.host()}")
@@ -182,7 +171,7 @@ def main():
         minilm_accuracy()
         smollm_accuracy()
     if args.only in (None, "speed"):
-        speed(args.threads, args.rounds)
+        speed(args.threads, args.seconds)
 
 
 if __name__ == "__main__":
