@@ -50,7 +50,9 @@ def offloaded(model, quantize=None, compute=None):
 
 def race(calls, seconds):
     """The milliseconds that each call takes."""
-    times = interleaved(dict(enumerate(calls)), seconds * len(calls), burst=TURN_SECONDS, pause=SETTLE_SECONDS)
+    times = interleaved(
+        dict(enumerate(calls)), seconds * len(calls), burst=TURN_SECONDS, pause=SETTLE_SECONDS
+    )
     return [1e3 * min(turns) for turns in times.values()]
 
 
