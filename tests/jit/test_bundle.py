@@ -172,7 +172,8 @@ def test_writing_again_drops_stale_entries_mends_damaged_ones_and_keeps_other_fi
     stale = contents(tmp_path).keys() - foreign - {"profile.json"}
     precompile(tmp_path, "--target=rvv256")
     entries = contents(tmp_path).keys() - foreign - {"profile.json"}
-    assert entries and stale
+    assert entries
+    assert stale
     assert not entries & stale
     assert json.loads((tmp_path / "profile.json").read_text())["target"] == "rvv256"
 
