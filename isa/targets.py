@@ -52,6 +52,7 @@ class Costs:
     thread: float  # the least work for which one more thread pays
     bus: float  # the least time for a line from memory, for all the cores together
     sure_streams: int  # of misses, that the prefetcher is known to follow at once
+    unaligned: float = 0  # added to a load from an array that the caller placed
 
 
 @dataclass(frozen=True)
@@ -162,8 +163,8 @@ X86 = Costs(
     bus=0.5,
     sure_streams=16,
 )
-# Not fitted: from the same figures for each register, but for a transpose of twice the lanes.
-AVX512 = replace(X86, transpose=5, reduce=4)
+# Fitted loosely on one Ice Lake core. A register is as wide as a line, so an unaligned one always spans two.
+AVX512 = replace(X86, transpose=7, reduce=6, unaligned=1)
 
 
 def _core(name: str, isa: Isa, costs: Costs, caches: Caches | None = None) -> Target:

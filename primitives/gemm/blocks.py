@@ -109,8 +109,11 @@ class _Candidates:
         if self.stage and self.stage.transposed:
             # Each block starts every row of weights afresh, so a deeper one can be worth its misses.
             yield outer, even_blocks(outer, self.l1 / 2 / (width * size), self.unit)
-        if isinstance(layout, Panels) and not self.stage and (rows + width) * k * size <= self.l2:
-            yield k, k  # for a core that streams from L2 at full speed
+        # These two are for a core that streams from L2 at full speed.
+        if (isinstance(layout, Panels) or self.stage) and (rows + width) * k * size <= self.l2:
+            yield k, k
+        if self.stage:
+            yield outer, outer
         if isinstance(layout, Columns) and k > STREAMED_STEPS and not self.tiling.pack_src:
             yield STREAMED_STEPS, STREAMED_STEPS
 

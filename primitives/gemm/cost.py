@@ -71,6 +71,7 @@ class _Model:
         self.outer_blocks = ceil_div(self.k, blocks.outer_steps)
         self.inner_blocks = ceil_div(blocks.outer_steps, blocks.inner_steps)  # in an outer one
         self.strips = ceil_div(n, tiling.width)
+        self.stagings = 1 if blocks.keep_staged else self.row_blocks  # of each weight, if they are staged
 
         # Bytes an element: where the caller keeps them, and then where the kernel reads them.
         format, operand_size = FORMATS[problem.format], ELEMENTS[tiling.operand].size
@@ -115,7 +116,7 @@ class _Model:
         if isinstance(shape, Dot):
             exposed = DOT_EXPOSED_IN_ORDER if self.isa.in_order else DOT_EXPOSED_OUT_OF_ORDER
             sums = rows * shape.columns
-            arithmetic, loads = sums * costs.fma, (rows + shape.columns) * costs.load
+            arithmetic, loads = sums * costs.fma, (rows + shape.columns) * (costs.load + costs.unaligned)
             step = max(shape.lmul * (max(arithmetic, loads) + arithmetic * exposed), costs.latency)
             return ceil_div(self.k, shape.lmul * self.isa.lanes) * step + sums * costs.reduce + costs.tile
         registers = shape.vectors * shape.lmul
@@ -135,8 +136,7 @@ class _Model:
             total += self.column_blocks * self.m * self.k / self.isa.lanes * loads * costs.load
         if stage:
             each = (costs.transpose if stage.transposed else 2 * costs.load) + self.decode
-            passes = 1 if self.blocks.keep_staged else self.row_blocks
-            total += passes * self.n * self.k / self.isa.lanes * each
+            total += self.stagings * self.n * self.k / self.isa.lanes * each
         return total
 
     def _fetch(self, size: float, *, run: float, since: _Distance, readers: int = 1) -> float:
@@ -200,6 +200,8 @@ class _Model:
             later_passes = self._fetch(again * stored, run=run, since=between_row_blocks, readers=readers)
 
         room, block_run = self._inner_block()
+        if self.tiling.pack_weights:  # a block that is too deep for L1 misses as it is written, too
+            first_pass += self._fetch(self.stagings * as_read, run=LINE, since=self._distance(b=room))
         between_groups = self._distance(a=height * self.blocks.inner_steps * self.a_size, b=room)
         later_groups = ceil_div(self.m, height) - self.row_blocks
         return (

@@ -22,9 +22,10 @@ from brgemm.kernels.tile import Tile
 from brgemm.primitives.gemm.layout import Columns, Layout, Panels, Rows
 from brgemm.primitives.gemm.problem import Problem
 
-DOT_GROUPS = 16  # register groups for a dot tile's sums and operands
-WIDENING_GROUPS = 3  # of those, for operands on their way to the operand type
+DOT_COLUMNS = 7  # at most, since each takes a pointer
+WIDENING_GROUPS = 3  # of registers in a dot tile, for operands on their way to the operand type
 WIDE_REGISTERS = 8  # sums that hide a multiply-add's latency
+WIDE_PANELS = 4  # streams that keep a core's share of memory busy
 PACES = (0, 1, 2, 4)  # the values of Tile.prefetch
 
 Shape: TypeAlias = TileShape | Dot
@@ -153,7 +154,9 @@ def _step_product(target: Target, layout: Layout, operand: str, stage: PackWeigh
 def _dots(problem: Problem, target: Target, layout: Layout, operand: str) -> Iterator[Tiling]:
     # One LMUL for every tile, since it fixes the order of summation. LMUL 1 loads at two thirds the rate.
     lmul = min(2, target.isa.lmuls[-1])
-    groups = DOT_GROUPS if problem.src == layout.format == operand else DOT_GROUPS - WIDENING_GROUPS
+    groups = target.isa.registers // lmul
+    if not problem.src == layout.format == operand:
+        groups -= WIDENING_GROUPS
     if problem.oc > 1:
         tallest = 4
     elif target.isa.in_order:
@@ -162,7 +165,7 @@ def _dots(problem: Problem, target: Target, layout: Layout, operand: str) -> Ite
         tallest = 6
     for rows in range(1, min(tallest, problem.mb) + 1):
         # Each column takes a group for each of its sums, and one for its weights.
-        columns = max(1, min(problem.oc, (groups - rows) // (rows + 1)))
+        columns = max(1, min(problem.oc, DOT_COLUMNS, (groups - rows) // (rows + 1)))
         tile = Dot(rows, columns, lmul, problem.src, layout.format, operand)
         tail = replace(tile, columns=problem.oc % columns) if problem.oc % columns else None
         yield Tiling(layout, operand, tile, tail, columns)
@@ -246,6 +249,7 @@ def _widened(problem: Problem, target: Target, layout: Layout, product: StepProd
         return vectors
     # A weight that is used once can go from memory straight into its multiply-add.
     spare = 0 if mb == 1 and native and isa.backend.memory_operands else product.temporaries(isa)
-    while mb * 2 * vectors * lmul <= WIDE_REGISTERS and isa.tile_rows(2 * vectors, lmul, spare) >= mb:
+    most = max(WIDE_REGISTERS, WIDE_PANELS * vectors)
+    while mb * 2 * vectors * lmul <= most and isa.tile_rows(2 * vectors, lmul, spare) >= mb:
         vectors *= 2
     return vectors
