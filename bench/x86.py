@@ -172,10 +172,11 @@ class Peak(Routine):
 
 
 def peak_gflops(target, count=100_000):
+    """The best of many short runs, spread over seconds, since a neighbour may share the core for a while."""
     core, memory = selection.resolve(target), np.zeros(16, np.float32)
     machine = selection.machine(core)
     call = partial(machine.call, machine.address(Peak(), core.isa), memory.ctypes.data, count)
-    return 2e-9 * count * Peak.SUMS * core.isa.lanes / min(median_seconds(call) for _ in range(10))
+    return 2e-9 * count * Peak.SUMS * core.isa.lanes / min(median_seconds(call) for _ in range(500))
 
 
 def call_costs():

@@ -77,7 +77,8 @@ class Avx2Lanes(Lanes):
     def _mask(self) -> Value:
         assert self.length is not None
         lane = Value(self.f, self.type("int32"), _indices(range(self.width)))
-        return lane < self.f.value(self.length).cast("trunc", "i32")
+        mask = lane < self.f.value(self.length).cast("trunc", "i32")
+        return mask if self.skipped is None else mask & (lane >= self.skipped.cast("trunc", "i32"))
 
     def shuffle(self, a: Value, b: Value, indices: Sequence[int]) -> Value:
         type, picks = (

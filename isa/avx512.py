@@ -68,6 +68,7 @@ class Avx512(Avx2):
     extensions = Avx2.extensions | {"avx512f", "avx512bw", "avx512dq", "avx512vl", VNNI}
     vector = Avx512Lanes
     registers = 32
+    skips_lanes = True  # an unaligned register spans two lines, and loads from L2 at half the rate
 
     def tile_shape(self, vlen: int, *, in_order: bool) -> tuple[int, int]:
         # 6 x 4 sums make 10 loads for 24 multiply-adds, and their six rows of src fit x86's few pointers.

@@ -29,6 +29,7 @@ class Backend:
     broadcast_registers: ClassVar[int] = 0  # taken by the element of src that multiplies a vector
     free_tails: ClassVar[bool] = False  # a vector costs no more for ending at a run-time length
     memory_operands: ClassVar[bool] = False  # a multiply-add can read its vector from memory
+    skips_lanes: ClassVar[bool] = False  # to align loads. `Lanes.sum` must not mind if the lanes are rotated
     hand_scheduled: ClassVar[bool] = False  # LLVM must keep the order in which a tile is emitted
     prefetches: ClassVar[bool] = False  # by default
     dots_pairs: ClassVar[bool] = False  # it has `Lanes.dot_pairs`

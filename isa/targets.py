@@ -164,7 +164,7 @@ X86 = Costs(
     sure_streams=16,
 )
 # Fitted loosely on one Ice Lake core. A register is as wide as a line, so an unaligned one always spans two.
-AVX512 = replace(X86, transpose=7, reduce=6, unaligned=1)
+AVX512 = replace(X86, transpose=7, reduce=6, unaligned=1.5)
 
 
 def _core(name: str, isa: Isa, costs: Costs, caches: Caches | None = None) -> Target:

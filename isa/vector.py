@@ -29,6 +29,7 @@ class Lanes(ABC):
     extensions: frozenset[str]
     lmul: int
     length: "Int | None" = None
+    skipped: Value | None = None  # leading lanes that are not active after all: see `Backend.skips_lanes`
     held: tuple[tuple[str, Value], ...] = ()  # see `holding_constants`
 
     @property

@@ -4,7 +4,7 @@ Each lane sums every so many terms, and the lanes are added up at the end. So th
 from the nest's. It depends on the vector's width alone, and not on the tile.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, accumulator
@@ -17,6 +17,7 @@ from brgemm.kernels.tile import TileArguments
 
 # An in-order core waits for the first and last loads of an iteration. With few sums, that is much of it.
 FEW_SUMS, UNROLL = 8, 4
+WORTH_ALIGNING = 8  # vectors along IC
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Dot(Routine):
             b_rows = row_pointers(given.b, given.ldb, self.columns)
             sums = [[f.variable(whole.zero(type)) for _ in b_rows] for _ in a_rows]
             left = f.variable(given.k)
+            if isa.backend.skips_lanes and self.a == self.b == "float32":
+                self._aligning_step(given, whole, a_rows, b_rows, sums, left)
             if isa.in_order and self.rows * self.columns <= FEW_SUMS:
                 with f.loop(given.k - (UNROLL * whole.width - 1), UNROLL * whole.width):
                     self._steps(whole, a_rows, b_rows, sums, count=UNROLL)
@@ -52,6 +55,27 @@ class Dot(Routine):
                 for j, total in enumerate(row):
                     (c + SUM_BYTES * j).store(total + bias[j])
         return f
+
+    def _aligning_step(
+        self,
+        given: TileArguments,
+        whole: Lanes,
+        a_rows: list[Variable],
+        b_rows: list[Variable],
+        sums: list[list[Variable]],
+        left: Variable,
+    ) -> None:
+        """A short first step, after which the larger factor is aligned. Lanes rotate, but no bit changes."""
+        first, stride = (given.a, given.lda) if self.columns == 1 else (given.b, given.ldb)
+        size = ELEMENTS["float32"].size
+        within_vector = whole.width * size - 1
+        skipped = (first.cast("ptrtoint", "i64") & within_vector) / size
+        all_alike = (stride & within_vector).eq(0)
+        with given.f.when(skipped.ne(0) & all_alike & (given.k >= WORTH_ALIGNING * whole.width)):
+            for row in a_rows + b_rows:
+                row.set(row + skipped * -size)
+            self._steps(replace(whole, length=whole.width, skipped=skipped), a_rows, b_rows, sums, count=1)
+            left.set(left + skipped - whole.width)
 
     def _steps(
         self,

@@ -116,7 +116,10 @@ class _Model:
         if isinstance(shape, Dot):
             exposed = DOT_EXPOSED_IN_ORDER if self.isa.in_order else DOT_EXPOSED_OUT_OF_ORDER
             sums = rows * shape.columns
-            arithmetic, loads = sums * costs.fma, (rows + shape.columns) * (costs.load + costs.unaligned)
+            # Where rows are whole lines apart, the kernel aligns one factor.
+            unaligned = rows + shape.columns if self.k * self.wei_size % LINE else rows
+            arithmetic = sums * costs.fma
+            loads = (rows + shape.columns) * costs.load + unaligned * costs.unaligned
             step = max(shape.lmul * (max(arithmetic, loads) + arithmetic * exposed), costs.latency)
             return ceil_div(self.k, shape.lmul * self.isa.lanes) * step + sums * costs.reduce + costs.tile
         registers = shape.vectors * shape.lmul

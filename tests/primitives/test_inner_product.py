@@ -21,6 +21,7 @@ from support import (
 
 import brgemm
 from brgemm.isa.targets import TARGETS
+from brgemm.kernels.dot import WORTH_ALIGNING
 
 
 @pytest.mark.parametrize("impl", IMPLS)
@@ -51,6 +52,29 @@ def test_inactive_lanes_never_join_a_sum(target, impl):
     for ic in sorted({1, 17, *lengths}):
         ones = np.ones((1, ic), np.float32)
         assert_exact(brgemm.inner_product(ones, ones, target=target, impl=impl), [[ic]])
+
+
+@pytest.mark.parametrize("oc", [1, 9])
+@pytest.mark.parametrize("target", X86)
+def test_bits_do_not_depend_on_alignment(target, oc):
+    lanes = TARGETS[target].isa.lanes
+    pitch = (WORTH_ALIGNING + 1) * lanes
+
+    def moved(array, elements):
+        """With NaN all round it, in rows that are whole vectors apart."""
+        frame = np.full((len(array) + 1) * pitch, np.nan, np.float32)
+        view = frame[elements:][: len(array) * pitch].reshape(-1, pitch)[:, : array.shape[1]]
+        view[:] = array
+        return view
+
+    src, wei = floats(5, pitch - 3), floats(oc, pitch - 3)
+    results = [
+        brgemm.inner_product(moved(src, 3 * shift % lanes), moved(wei, shift), target=target, impl="dot")
+        for shift in range(lanes)
+    ]
+    assert_accurate(results[0], src, wei)
+    for result in results[1:]:
+        assert_same_bits(result, results[0])
 
 
 def check_edges(target, cases):
