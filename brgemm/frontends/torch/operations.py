@@ -123,6 +123,7 @@ WHERE_PYTORCH_IS_SCALAR = EVERYWHERE | _table(
         "layer_norm": Operation("layer_norm", rowwise.layer_norm),
         "rms_norm": Operation("rms_norm", rowwise.rms_norm),
         "contiguous": Operation(None, rowwise.contiguous),
+        "cat concat": Operation(None, rowwise.concatenate),
         "softmax": Operation("softmax", rowwise.softmax),
         **{
             name: Operation(rowwise.KINDS.get(name, name), rowwise.activation(name))
@@ -174,7 +175,10 @@ def _is_slight(operation: Any, args: Any) -> bool:
     """Sums, products and copies of small tensors are common, and quickest in PyTorch."""
     if operation is _multi_head_steps or operation.kind:
         return False
-    return not args or type(args[0]) is not Tensor or args[0].numel() < rowwise.LEAST_ELEMENTS
+    first = args[0] if args else None
+    if type(first) in (list, tuple) and first:
+        first = first[0]
+    return type(first) is not Tensor or first.numel() < rowwise.LEAST_ELEMENTS
 
 
 def _note_left(site: Site, operation: Operation, reason: str, result: Any, args: Any, kwargs: Any) -> None:

@@ -104,10 +104,13 @@ def _each(site: Site, rows: Rows, input: Tensor, other: Any = None) -> Tensor:
     return result
 
 
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
+
+
 def _copy(to: Array, source: Array) -> None:
     """NumPy moves whole rows, where PyTorch's scalar code takes some fifteen cycles for each element."""
-    bits = f"u{to.itemsize}"
-    np.copyto(to.view(bits), source.view(bits))
+    np.copyto(_bits(to), _bits(source))
 
 
 def _overwrite(input: Tensor, result: Tensor) -> Tensor:
@@ -126,6 +129,20 @@ def contiguous(site: Site, input: Tensor) -> Tensor | None:
     source = read(input)
     result, out = new(source.shape, input.dtype)
     _copy(out, source)
+    return result
+
+
+def concatenate(site: Site, tensors: Any, dim: int = 0) -> Tensor | None:
+    """A KV cache is copied like this for every token."""
+    parts = [read(tensor) for tensor in tensors]
+    first, dtype = parts[0], tensors[0].dtype
+    alike = all(x.dtype is first.dtype and x.strides[-1:] == (x.itemsize,) for x in parts)
+    if not (alike and first.flags.c_contiguous and -first.ndim <= dim < first.ndim):
+        return None  # PyTorch may promote the type, or choose another layout
+    shape = list(first.shape)
+    shape[dim] = sum(tensor.size(dim) for tensor in tensors if tensor.ndim == first.ndim)
+    result, out = new(tuple(shape), dtype)
+    np.concatenate([_bits(x) for x in parts], dim, _bits(out))
     return result
 
 

@@ -169,6 +169,31 @@ def test_functions_are_taken_on_rvv(function):
     assert report.taken
 
 
+@pytest.mark.parametrize(
+    ("join", "copied"),
+    [
+        (lambda x: torch.cat([x, x[:, :1]], dim=-2), True),
+        (lambda x: torch.concat((x, x[..., 3:], x), 2), True),
+        (lambda x: torch.cat([x, x[:0]]), False),
+        (lambda x: torch.cat([x.bfloat16(), x.bfloat16()]), True),
+        (lambda x: torch.cat([x.half(), x.bfloat16()]), False),
+        (lambda x: torch.cat([x, x.long()]), False),
+        (lambda x: torch.cat([x, torch.empty(0)], 1), False),
+        (lambda x: torch.cat([x, x], axis=1), False),
+        (lambda x: torch.cat([x, x], out=torch.empty(0)), False),
+        (lambda x: torch.cat([x[None].movedim(-1, 1)] * 2, 1), False),
+    ],
+)
+def test_cat_gives_what_pytorch_gives_on_rvv(join, copied):
+    model, x = Calling(lambda self, x: join(x), w=IC), torch.randn(3, 200, IC)
+    offload(model, target=RVV)
+    with torch.profiler.profile() as profile:
+        result = model(x)
+    expected = join(x)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, check_stride=True)
+    assert any(event.name == "aten::cat" for event in profile.events()) != copied
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(
     ("make", "shape"),
