@@ -17,6 +17,7 @@ The layers have the models' shapes and random weights, so nothing is downloaded.
 
 import os
 import sys
+import time
 
 import torch
 from subjects import meter
@@ -26,6 +27,7 @@ from torch.nn import functional
 import brgemm
 
 CONTEXT = 256  # tokens before the decode step
+SETTLE_SECONDS = 2  # for the threads that packed the weights to sleep: the meter has only eight cores
 # The arguments of offload, and the relative error that is allowed.
 VARIANTS = {
     "f32": ({}, 1e-5),
@@ -153,6 +155,7 @@ def run(name, variants):
                 error = (call() - expected).norm() / expected.norm()
                 if report.left or not error < tolerance:
                     sys.exit(f"{report}\nthe relative error is {error}")
+                time.sleep(SETTLE_SECONDS)
             meter(call)
 
 
