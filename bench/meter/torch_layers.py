@@ -12,7 +12,8 @@
 `--no-deps` keeps out `kernels`, which transformers can do without. An argument is a layer's name, with any
 of its variants after a colon. The script names each call that it meters, and the results follow in order.
 
-The layers have the models' shapes and random weights, so nothing is downloaded.
+The layers have the models' shapes and random weights, so nothing is downloaded. Meter threads on an idle
+machine: on a busy one, idle workers are slow to sleep.
 """
 
 import os
