@@ -30,6 +30,7 @@ import brgemm
 from brgemm import InnerProduct, InvalidArgumentError, QuantizedWeights
 from brgemm.isa.formats import GROUPED
 from brgemm.isa.targets import TARGETS
+from brgemm.primitives.gemm.tiles import panels_for
 
 # Where each type's float16 scales lie in its block.
 GGUF = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
@@ -242,16 +243,17 @@ def test_any_grouping(shape, bits, group, scale, zero):
 
 @pytest.mark.parametrize("target", BOTH)
 def test_layers_stay_near_their_packed_size(target):
+    oc = panels_for(TARGETS[target], "float32").width  # the widest panel, so that no channel is padding
     for kind in GGUF:
         steps, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-        held = InnerProduct(random_gguf(kind, 32, 512)[0], compute="int8", target=target).nbytes
-        assert 1 <= held / (32 * 512 // steps * size) <= (1 if steps == 32 else 1.06)
+        held = InnerProduct(random_gguf(kind, oc, 512)[0], compute="int8", target=target).nbytes
+        assert 1 <= held / (oc * 512 // steps * size) <= (1 if steps == 32 else 1.06)
     types = [(x, zero) for x in (np.float32, np.float16, bfloat16) for zero in (None, "whole")]
     for bits, group in itertools.product((4, 8), (None, 16, 32, 64, 128)):
         for scale, zero in (*types, (np.float32, "fraction")):
-            wei, _, size = random_weights(64, 512, bits=bits, group=group, scale=scale, zero=zero)
+            wei, _, size = random_weights(oc, 512, bits=bits, group=group, scale=scale, zero=zero)
             assert InnerProduct(wei, target=target).nbytes <= 1.15 * size, (bits, group, scale, zero)
-        wei, _, size = random_weights(32, 512, bits=8, group=group, scale=np.float16, levels=float8_e4m3fn)
+        wei, _, size = random_weights(oc, 512, bits=8, group=group, scale=np.float16, levels=float8_e4m3fn)
         assert InnerProduct(wei, target=target).nbytes <= 1.15 * size
 
 
