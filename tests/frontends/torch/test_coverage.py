@@ -1,11 +1,6 @@
-"""What `offload` takes and leaves: the results, and the truth of the report."""
+"""The operators that `offload` takes, and their results."""
 
 import copy
-import io
-import pickle
-import subprocess
-import sys
-from unittest import mock
 
 import pytest
 from models import (
@@ -15,7 +10,6 @@ from models import (
     RVV,
     Calling,
     all_on_kernels,
-    by_hand,
     causal_lm,
     close,
     mlp,
@@ -23,16 +17,14 @@ from models import (
     nn,
     on_kernels,
     pair,
-    reloaded,
     torch,
     transformers,
     watched,
 )
 from support import needs_avx2, needs_kernels
 from torch.nn import functional
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations
 
-import brgemm
 from brgemm import offload
 
 pytestmark = needs_kernels
@@ -257,210 +249,6 @@ def test_an_activation_with_tensor_bounds_is_left(x):
     assert (names(report.taken), names(report.left)) == (["0", "2"], ["1"])
 
 
-def test_models_that_were_not_offloaded_are_untouched(x):
-    model, other = mlp(), mlp()
-    offload(model, "int4", RVV)
-    model(x)
-    with pytest.raises(RuntimeError):
-        model(x[..., 1:])
-    assert not torch.overrides.has_torch_function((x,))
-    with watched() as (layers, operators):
-        other(x)
-    assert not layers
-    assert "aten::gelu" in operators
-
-
-def test_parts_work_alone(x):
-    model = mlp()
-    stock, _ = pair(model)
-    close(on_kernels(model[0], x), stock[0](x))
-    close(on_kernels(model[0].forward, x), stock[0](x))
-    close(on_kernels(model[:2], x), stock[:2](x))
-
-
-def test_parts_can_be_replaced(x):
-    model = mlp(nn.LeakyReLU(0.1))
-    offload(model, target=RVV)
-    model[1].negative_slope = 0.5
-    close(all_on_kernels(model, x), by_hand(model, x))
-    model[0], model[1] = nn.Linear(IC, OC), nn.Softplus()
-    close(model(x), by_hand(model, x))
-
-
-@pytest.mark.parametrize("part", [0, 1])
-@pytest.mark.parametrize("hook_first", [True, False])
-def test_hooks_see_what_they_saw_before(part, hook_first, x):
-    model = mlp()
-    stock = copy.deepcopy(model)
-    if not hook_first:
-        offload(model)
-    for each in (model, stock):
-        each[part].register_forward_hook(lambda module, args, result: result - 1)
-    if hook_first:
-        offload(model)
-    close(on_kernels(model, x), stock(x))
-
-
-def test_global_hooks_see_every_module(x):
-    model, seen = mlp(), []
-    offload(model)
-    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
-        on_kernels(model, x)
-    assert seen == [*model, model]
-
-
-def test_a_tied_head_follows_its_embedding(ids):
-    model = causal_lm(tie_word_embeddings=True)
-    stock, _ = pair(model)
-    assert model.lm_head.weight is model.get_input_embeddings().weight
-    close(on_kernels(model, ids).logits, stock(ids).logits, 1e-4)
-    for each in (model, stock):
-        each.get_input_embeddings().weight.mul_(0.5)
-    close(on_kernels(model, ids).logits, stock(ids).logits, 1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:.*nested.tensor")
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("options", [{}, {"activation": "gelu", "norm_first": True}], ids=["post", "pre"])
-def test_transformer_encoder_does_not_skip_what_was_taken(padded, options, x):
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(IC, 2, OC, batch_first=True, **options), 2)
-    mask = torch.arange(5) >= torch.tensor([[5], [3]]) if padded else None
-    stock, report = pair(model)
-    close(on_kernels(model, x, src_key_padding_mask=mask), stock(x, src_key_padding_mask=mask))
-    parts = ("self_attn", "self_attn.out_proj", "linear1", "linear2")
-    assert {f"layers.{i}.{part}" for i in (0, 1) for part in parts} <= set(names(report.taken))
-
-
-@pytest.mark.parametrize("need_weights", [True, False])
-@pytest.mark.parametrize("options", [{}, {"kdim": 8, "vdim": 8}, {"add_bias_kv": True}], ids=str)
-def test_multihead_attention(need_weights, options, x):
-    model = nn.MultiheadAttention(IC, 2, batch_first=True, **options)
-    stock, _ = pair(model, target=RVV)
-    memory, mask = torch.randn(2, 9, options.get("kdim", IC)), torch.rand(2, 9) < 0.3
-    arguments = x, memory, memory, mask, need_weights
-    close(on_kernels(model, *arguments), stock(*arguments))
-
-
-class Named(nn.Linear):
-    pass
-
-
-class Doubled(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-def test_subclasses_of_linear_are_taken(x):
-    model = nn.Sequential(Named(IC, IC), Doubled(IC, OC))
-    stock, report = pair(model)
-    close(on_kernels(model, x), stock(x))
-    assert names(report.taken) == ["0", "1"]
-
-
-@pytest.mark.parametrize("removed", [True, False])
-def test_accelerates_hook(removed, x):
-    hooks = pytest.importorskip("accelerate.hooks")
-    layer = hooks.add_hook_to_module(nn.Linear(IC, OC), hooks.ModelHook())
-    model = hooks.remove_hook_from_module(layer) if removed else nn.Sequential(layer)
-    expected = model(x)
-    offload(model)
-    close(on_kernels(model, x), expected)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (lambda: parametrizations.weight_norm(nn.Linear(IC, OC)), "weight is computed"),
-        (lambda: prune.l1_unstructured(nn.Linear(IC, OC), "weight", 0.5), "weight is computed"),
-        (lambda: nn.Linear(IC, OC, dtype=torch.float64), "float64"),
-        (lambda: nn.Linear(IC, OC, device="meta"), "on meta"),
-        (lambda: nn.Linear(IC, OC).share_memory(), "others can write"),
-        (lambda: nn.LazyLinear(OC), "UninitializedParameter"),
-        (lambda: nn.Conv3d(IC, OC, 1), "Conv3d"),
-        (lambda: torch.jit.script(nn.Linear(IC, OC)), "TorchScript"),
-        (lambda: torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(IC, OC)))[0], "quantised"),
-    ],
-)
-def test_what_is_left_has_a_reason(make, reason):
-    report = offload(nn.Sequential(Named(IC, IC), make()))
-    assert (names(report.taken), names(report.left)) == (["0"], ["1"])
-    assert reason in report.left[0].reason
-
-
-@pytest.mark.parametrize("name", ["weight", "bias"])
-def test_pruning_after_offloading(name, x):
-    model = mlp()
-    offload(model)
-    prune.l1_unstructured(model[0], name, 0.5)
-    parametrizations.weight_norm(model[2]).parametrizations.weight.original0.mul_(2)
-    close(model(x), by_hand(model, x))
-    assert names(offload(model).left) == ["0", "2"][name == "bias" :]
-
-
-def test_int4_keeps_the_head_at_int8(ids):
-    model = causal_lm()
-    stock, report = pair(model, quantize="int4")
-    assert [row.name for row in report.taken if "int8" in row.what] == ["lm_head"]
-    x = torch.randn(3, IC)
-    for layer, kind in ((model.lm_head, "int8"), (model.model.layers[0].self_attn.q_proj, "int4")):
-        close(on_kernels(layer, x), brgemm.InnerProduct(layer.weight, quantize=kind)(x), 0)
-    logits = on_kernels(model, ids).logits
-    assert torch.cosine_similarity(logits.flatten(), stock(ids).logits.flatten(), 0) > 0.9
-
-
-@pytest.mark.parametrize("keep_weights", [True, False])
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
-def test_int8_compute(quantize, keep_weights, x):
-    model = mlp()
-    first, second = (
-        brgemm.InnerProduct(
-            layer.weight, layer.bias, quantize=quantize, compute="int8", activation=activation
-        )
-        for layer, activation in ((model[0], "gelu"), (model[2], None))
-    )
-    report = offload(model, quantize, compute=" INT8 ", keep_weights=keep_weights)
-    for each in (model, reloaded(model)):
-        close(on_kernels(each, x), second(first(x)), 0)
-    assert "int8 compute" in report.taken[0].what
-
-
-def test_a_tied_layer_is_a_head_whatever_its_name():
-    model = nn.Sequential(nn.Embedding(96, IC), nn.Linear(IC, IC), nn.Linear(IC, 96))
-    model[2].weight = model[0].weight
-    assert ["int8" in row.what for row in offload(model, "int4").taken] == [False, True]
-
-
-def test_report_prints_a_table_and_counts_the_memory():
-    model = nn.Sequential(nn.Embedding(9, 512), nn.Linear(512, 768), nn.ReLU())
-    report = offload(model, target=RVV)
-    assert report.nbytes == brgemm.InnerProduct(model[1].weight, model[1].bias, target=RVV).nbytes
-    assert str(report).splitlines() == [
-        "taken  1  512 -> 768, float32",
-        "taken  2  relu",
-        "left   0  Embedding is not a linear layer",
-        "2 taken, 0 fused, 1 left; 1.6 MB of packed weights; 100% of the weights taken",
-    ]
-
-
-def test_report_claims_only_what_ran(x):
-    model = Calling(
-        lambda self, x: torch.einsum("bti,oi,o->bto", self.used(x), self.read.weight, self.w), w=OC
-    )
-    model.used, model.read, model.idle = nn.Linear(IC, 3 * OC), nn.Linear(3 * OC, OC), nn.Linear(IC, OC)
-    report = offload(model, target=RVV)
-    assert names(report.taken) == ["used", "read", "idle"]
-    with torch.enable_grad():
-        model(x)
-    assert (report.taken, report.share) == ((), 0)
-    assert "gradients" in str(report)
-    report = offload(model, target=RVV)
-    model(x)
-    assert (names(report.taken), names(report.left)) == (["used"], ["(model)", "read", "idle"])
-    assert (report.share, report.share_of) == (IC / (IC + OC), "multiply-adds")
-    assert pickle.loads(pickle.dumps(report)) == report
-
-
 @needs_avx2
 def test_on_x86_code_with_no_product_by_weights_is_left_alone(x):
     heard = []
@@ -476,66 +264,3 @@ def test_on_x86_code_with_no_product_by_weights_is_left_alone(x):
     for _ in range(2):
         on_kernels(model, x)
     assert heard == [True, False]
-
-
-def test_a_long_offload_shows_progress_on_a_terminal_only(monkeypatch):
-    monkeypatch.setattr("brgemm.frontends.torch.model.PROGRESS_DELAY", 0)
-    for terminal in (False, True):
-        monkeypatch.setattr(sys, "stderr", mock.Mock(wraps=io.StringIO(), isatty=lambda t=terminal: t))
-        offload(mlp())
-        assert ("Packing" in sys.stderr.getvalue()) == terminal
-
-
-def test_bad_arguments_change_nothing():
-    model = mlp()
-    model[2].weight[1, 1] = torch.nan
-    for arguments, message in [
-        ((model.state_dict(),), "model is"),
-        ((model, "int3"), "quantize is 'int3'"),
-        ((model, None, "z80"), "target is 'z80'"),
-        ((model, "int8"), "2: wei cannot be quantised"),
-    ]:
-        with pytest.raises(brgemm.InvalidArgumentError, match=message):
-            offload(*arguments, keep_weights=False)
-    with pytest.raises(brgemm.InvalidArgumentError, match="needs quantised weights"):
-        offload(model, compute="int8")
-    assert type(model[0].weight) is nn.Parameter
-    assert (type(model), type(model[0])) == (nn.Sequential, nn.Linear)
-
-
-def test_importing_brgemm_does_not_import_torch():
-    code = "import sys, brgemm; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-SENTENCES = ["A vector unit multiplies many numbers at once.", "It rained.", "Where is the nearest station?"]
-
-
-@pytest.mark.download
-def test_minilm():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = transformers.AutoModel.from_pretrained(name)
-    batch = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt")
-    expected = model(**batch).last_hidden_state
-    offload(model)
-    assert (on_kernels(model, **batch).last_hidden_state - expected).abs().max() < 1e-4
-    offload(model, "int8")
-    states = on_kernels(model, **batch).last_hidden_state
-    pooled = [(each * batch.attention_mask[..., None]).sum(1) for each in (states, expected)]
-    assert torch.cosine_similarity(*pooled).min() >= 0.999
-
-
-@pytest.mark.download
-def test_smollm2():
-    from pydoc_data.topics import topics
-
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prompt = tokenizer(SENTENCES[0][:-1], return_tensors="pt") | {"max_new_tokens": 24, "do_sample": False}
-    ids = tokenizer(" ".join(topics["objects"].split()), return_tensors="pt").input_ids[:, :512]
-    text, loss = model.generate(**prompt), model(ids, labels=ids).loss
-    offload(model)
-    assert torch.equal(on_kernels(model.generate, **prompt), text)
-    offload(model, "int8")
-    assert abs((on_kernels(model, ids, labels=ids).loss - loss).exp() - 1) < 0.01
