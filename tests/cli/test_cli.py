@@ -141,7 +141,10 @@ def test_a_closed_pipe_is_quiet(line):
     assert process.returncode == 128 + signal.SIGPIPE
 
 
-def test_ctrl_c_leaves_no_traceback():
+def test_ctrl_c_leaves_no_traceback(request):
+    # A shell's background job ignores SIGINT, and so would its children.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with start("run", "mb2048ic2048oc2048", "--target=rvv256", verbose="1") as process:
         next(line for line in process.stderr if "on rvv256" in line)
         process.send_signal(signal.SIGINT)
