@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from brgemm.frontends.relax import offload_relax as offload_relax
     from brgemm.frontends.torch import offload as offload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BrgemmError",
     "Clamp",
