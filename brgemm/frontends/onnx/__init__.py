@@ -1,4 +1,4 @@
-"""Runs an ONNX model's linear layers on generated kernels, and the remainder in ONNX Runtime."""
+"""Runs an ONNX model's layers on generated kernels, and what is left in ONNX Runtime."""
 
 from brgemm.frontends.onnx.session import OnnxSession
 

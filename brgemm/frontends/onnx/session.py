@@ -16,12 +16,15 @@ from brgemm.errors import (
     choice,
     invalid,
 )
-from brgemm.frontends.onnx import options, patterns, remainder, summary
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.model import OVERRIDES_FROM, load
-from brgemm.frontends.onnx.program import Program
-from brgemm.frontends.onnx.signature import Argument, Input, Metadata
-from brgemm.frontends.onnx.steps import Settings, Tally
+from brgemm.frontends.onnx import summary
+from brgemm.frontends.onnx.executor.executor import Executor
+from brgemm.frontends.onnx.ort import options, sessions
+from brgemm.frontends.onnx.ort.cuts import Tally
+from brgemm.frontends.onnx.patterns import search
+from brgemm.frontends.onnx.patterns.tasks import Settings
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.model import OVERRIDES_FROM, load
+from brgemm.frontends.onnx.reading.signature import Argument, Input, Metadata
 from brgemm.frontends.report import Report
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.isa.targets import Target
@@ -41,7 +44,7 @@ class _Prepared(NamedTuple):
 class OnnxSession:
     """Runs a model's products, convolutions, attention and norms on generated kernels.
 
-    ONNX Runtime runs the remainder. `.report` says who runs what. Several threads may call `run` at once.
+    ONNX Runtime runs what is left. `.report` says who runs what. Several threads may call `run` at once.
 
     Args:
         path: A model's file, its bytes or a `ModelProto`. `path_or_bytes` is ONNX Runtime's name for it.
@@ -106,22 +109,22 @@ class OnnxSession:
     def _prepare(self, graph: Graph) -> _Prepared:
         """Cut the graph round what we can run. Failing that, ONNX Runtime gets all of it."""
         given, threads = self._sess_options, self._settings.threads
-        reasons, obstacle = {}, patterns.obstacle(graph)
+        reasons, obstacle = {}, search.obstacle(graph)
         if replaced := options.replaced_initializer(given, graph.dense):
             obstacle = f"sess_options replaces the initializer {replaced!r}"
         if not obstacle:
-            findings = patterns.find(graph, self._settings)
+            findings = search.find(graph, self._settings)
             reasons = findings.reasons
-            if any(step.what for step in findings.steps):
+            if any(task.what for task in findings.tasks):
                 try:
-                    program = Program(
-                        findings.context, findings.steps, remainder.Remainder(graph, given, threads)
+                    executor = Executor(
+                        findings.context, findings.tasks, sessions.Sessions(graph, given, threads)
                     )
-                    return _Prepared(program.run, summary.describe(findings), findings.context.tally)
+                    return _Prepared(executor.run, summary.describe(findings), findings.context.tally)
                 except BrgemmError as error:
                     obstacle = str(error)
             del findings  # with its layers
-        run = remainder.whole(graph.model, given, threads)
+        run = sessions.whole(graph.model, given, threads)
         return _Prepared(run, summary.nothing_taken(graph, reasons, obstacle), tally=None)
 
     @property

@@ -4,26 +4,26 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from brgemm.frontends.onnx import glue
-from brgemm.frontends.onnx.counting import is_product, products_within
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.patterns import Findings
-from brgemm.frontends.onnx.steps import Tally
+from brgemm.frontends.onnx.ort.cuts import Tally, is_product, products_within
+from brgemm.frontends.onnx.patterns.search import Findings
+from brgemm.frontends.onnx.reading import numpy_operators
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.frontends.report import Fusion, Left, Report, Taken
 
-MOVING = (*glue.OPERATORS, "Pad")  # operators that do no work worth a row, whatever constants they read
+# Operators that do no work worth a row, whatever constants they read.
+MOVING = (*numpy_operators.OPERATORS, "Pad")
 
 
 def describe(findings: Findings) -> Report:
     graph = findings.context.graph
     place = {node: index for index, node in enumerate(graph.nodes)}
-    steps = sorted((step for step in findings.steps if step.what), key=lambda step: place[step.nodes[0]])
+    tasks = sorted((task for task in findings.tasks if task.what), key=lambda task: place[task.nodes[0]])
     weights = {node: _count_weights(graph, node) for node in graph.nodes if is_product(node)}
     taken = sum(count for node, count in weights.items() if node in findings.claimed)
     return Report(
-        taken=tuple(Taken(step.name, step.what) for step in steps),
-        fusions=tuple(Fusion(step.name, ", ".join(step.fusions)) for step in steps if step.fusions),
+        taken=tuple(Taken(task.name, task.what) for task in tasks),
+        fusions=tuple(Fusion(task.name, ", ".join(task.fusions)) for task in tasks if task.fusions),
         left=tuple(_left(graph, findings.reasons, taken=findings.claimed)),
         nbytes=sum(layer.nbytes for layer in findings.context.layers.values()),
         share=taken / sum(weights.values()) if any(weights.values()) else None,

@@ -1,4 +1,4 @@
-"""Finds the steps that can stand for a graph's nodes. A new operator is a function, and a row of STARTS."""
+"""Finds the tasks that can stand for a graph's nodes. A new operator is a function, and a row of STARTS."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,24 +9,23 @@ from typing import TypeAlias
 import numpy as np
 
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx import (
+from brgemm.frontends.onnx.patterns import (
     activations,
     attention,
     attention_nodes,
     convolutions,
-    glue,
     integers,
     norms,
-    partition,
     products,
     rows,
 )
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.steps import Context, Settings, Spelling, Step
+from brgemm.frontends.onnx.patterns.tasks import Context, Settings, Spelling, Task
+from brgemm.frontends.onnx.reading import numpy_operators
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 
-# Gives the steps, or none if the node is not the pattern's. UnsupportedError is the reason for leaving it.
-Pattern: TypeAlias = Callable[[Context, Node], list[Step]]
+# Gives the tasks, or none if the node is not the pattern's. UnsupportedError is the reason for leaving it.
+Pattern: TypeAlias = Callable[[Context, Node], list[Task]]
 
 # Declared as expressions, so they are found from their last node.
 ENDS: list[Pattern] = [attention.spelt_out, norms.spelt_out]
@@ -60,7 +59,7 @@ FIRST_OPSET = 7  # before it, broadcasting had other rules
 @dataclass
 class Findings:
     context: Context
-    steps: list[Step] = field(default_factory=list)  # of two that write a value, the later one counts
+    tasks: list[Task] = field(default_factory=list)  # of two that write a value, the later one counts
     reasons: dict[Node, str] = field(default_factory=dict)  # for leaving a node to ONNX Runtime
     claimed: set[Node] = field(default_factory=set)
 
@@ -69,12 +68,12 @@ class Findings:
             return
         try:
             with np.errstate(all="ignore"):
-                steps = pattern(self.context, node)
+                tasks = pattern(self.context, node)
         except UnsupportedError as error:
             self.reasons[node] = str(error)
         else:
-            self.steps += steps
-            self.claimed.update(node for step in steps for node in step.nodes)
+            self.tasks += tasks
+            self.claimed.update(node for task in tasks for node in task.nodes)
 
 
 def obstacle(graph: Graph) -> str:
@@ -90,7 +89,7 @@ def find(graph: Graph, settings: Settings) -> Findings:
     spellings = _spellings(graph, computing)
     fusable = {found.x: found for found in spellings.values() if graph.private(found.x, found.nodes)}
     context = Context(graph, settings, fusable)
-    findings = Findings(context, [_glue(context, node) for node in nodes if _is_glue(graph, node)])
+    findings = Findings(context, [_in_numpy(context, node) for node in nodes if _has_numpy_form(graph, node)])
     for node in reversed(computing):  # so that the longest match comes first
         for pattern in ENDS:
             findings.attempt(pattern, node)
@@ -101,7 +100,6 @@ def find(graph: Graph, settings: Settings) -> Findings:
             findings.attempt(STARTS[node.op], node)
     for node in spellings:
         findings.attempt(lambda context, last: rows.lone_activation(context, spellings[last]), node)
-    partition.fuse_sides(graph, findings.steps)
     return findings
 
 
@@ -115,22 +113,22 @@ def _spellings(graph: Graph, nodes: list[Node]) -> dict[Node, Spelling]:
     return found
 
 
-def _is_glue(graph: Graph, node: Node) -> bool:
-    if node.op not in glue.OPERATORS or len(node.writes) != len(node.proto.output):
+def _has_numpy_form(graph: Graph, node: Node) -> bool:
+    if node.op not in numpy_operators.OPERATORS or len(node.writes) != len(node.proto.output):
         return False
     types = [graph.dtype(name) for name in (*node.reads, *node.writes)]
     if any(dtype is None for dtype in types):
         return False
     # NumPy computes on float16 in software.
-    return node.op not in glue.ARITHMETIC or np.float16 not in types
+    return node.op not in numpy_operators.ARITHMETIC or np.float16 not in types
 
 
-def _glue(context: Context, node: Node) -> Step:
-    """The step for such a node, by a quicker way where there is one."""
-    run = glue.OPERATORS[node.op](node)
+def _in_numpy(context: Context, node: Node) -> Task:
+    """The task for such a node, by a quicker way where there is one."""
+    run = numpy_operators.OPERATORS[node.op](node)
     if node.op == "Reshape" and (sizes := context.graph.constant(node.input(1))) is not None and sizes.all():
-        return Step([node], node.inputs[:1], node.writes, methodcaller("reshape", sizes.tolist()), cheap=True)
+        return Task([node], node.inputs[:1], node.writes, methodcaller("reshape", sizes.tolist()), cheap=True)
     if node.op in rows.BINARY and context.graph.dtype(node.writes[0]) == np.float32:
         with suppress(UnsupportedError):
             run = rows.binary(context, node.op, np.dtype(np.float32))
-    return Step([node], node.inputs, node.writes, run, cheap=True)
+    return Task([node], node.inputs, node.writes, run, cheap=True)

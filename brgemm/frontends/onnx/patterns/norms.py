@@ -8,11 +8,11 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx import rows
-from brgemm.frontends.onnx.expressions import ROW_MEAN, AnyOf, Expression, Named, is_scalar, match_at
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.steps import Context, Step
+from brgemm.frontends.onnx.patterns import rows
+from brgemm.frontends.onnx.patterns.expressions import ROW_MEAN, AnyOf, Expression, Named, is_scalar, match_at
+from brgemm.frontends.onnx.patterns.tasks import Context, Task
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.primitives.rows import Rows
 
 
@@ -41,24 +41,24 @@ WITH_SKIP = {  # of the sum of two inputs and a bias
 }
 
 
-def spelt_out(context: Context, last: Node) -> list[Step]:
+def spelt_out(context: Context, last: Node) -> list[Task]:
     graph = context.graph
     for operation, expression in SPELLINGS.items():
         if match := match_at(graph, expression, last):
             reads = tuple(match.values.get(name, "") for name in ("x", "weight", "bias"))
             epsilon = float(np.asarray(graph.scalar(match.values["epsilon"])))
             run = _normaliser(rows.kernel(context, operation, _common_type(graph, reads), epsilon), axis=-1)
-            return [Step(list(match.nodes), reads, last.writes, run, _describe(operation, "spelt out"))]
+            return [Task(list(match.nodes), reads, last.writes, run, _describe(operation, "spelt out"))]
     return []
 
 
-def one_node(context: Context, node: Node) -> list[Step]:
+def one_node(context: Context, node: Node) -> list[Task]:
     graph, operation, axis = context.graph, NODES[node.op], node.attribute("axis", -1)
     reads, epsilon = tuple(map(node.input, range(3))), node.attribute("epsilon", 1e-5)
     normalise = _normaliser(rows.kernel(context, operation, _common_type(graph, reads), epsilon), axis)
     what = _describe(operation, node.proto.op_type)
     if not any(map(graph.needed, node.writes[1:])):
-        return [Step([node], reads, node.writes[:1], normalise, what)]
+        return [Task([node], reads, node.writes[:1], normalise, what)]
     if operation != "layer_norm" or any(graph.dtype(name) != np.float32 for name in node.writes[1:]):
         raise UnsupportedError("its statistics are needed")
     wanted = [bool(node.output(index)) for index in range(3)]
@@ -69,10 +69,10 @@ def one_node(context: Context, node: Node) -> list[Step]:
         results = normalise(x, weight, bias), mean, 1 / np.sqrt(variance + np.float32(epsilon))
         return [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted]
 
-    return [Step([node], reads, node.writes, with_statistics, what)]
+    return [Task([node], reads, node.writes, with_statistics, what)]
 
 
-def with_skip(context: Context, node: Node) -> list[Step]:
+def with_skip(context: Context, node: Node) -> list[Task]:
     graph, operation = context.graph, WITH_SKIP[node.op]
     if any(name and graph.needed(name) for name in map(node.output, (1, 2))):
         raise UnsupportedError("its statistics are needed")
@@ -88,7 +88,7 @@ def with_skip(context: Context, node: Node) -> list[Step]:
         return (y, total) if gives_sum else y
 
     writes = tuple(filter(None, map(node.output, (0, 3))))
-    return [Step([node], reads, writes, run, _describe(operation, node.proto.op_type))]
+    return [Task([node], reads, writes, run, _describe(operation, node.proto.op_type))]
 
 
 def _describe(operation: str, form: str) -> str:

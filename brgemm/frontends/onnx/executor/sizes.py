@@ -4,38 +4,38 @@ from collections.abc import Sequence
 from typing import Any
 
 from brgemm.arrays import Array
-from brgemm.frontends.onnx.graph import Graph, ancestors
-from brgemm.frontends.onnx.steps import Step
+from brgemm.frontends.onnx.patterns.tasks import Task
+from brgemm.frontends.onnx.reading.graph import Graph, ancestors
 
 
-def remembered(graph: Graph, steps: Sequence[Step]) -> list[Step]:
+def remembered(graph: Graph, tasks: Sequence[Task]) -> list[Task]:
     """With each value that follows from shapes alone read straight from the tensors that have them.
 
-    The steps between stay in the list, and run only if something else still reads them.
+    The tasks between stay in the list, and run only if something else still reads them.
     """
-    writer: dict[str, Step] = {}
-    for step in steps:
-        if step.cheap and len(step.writes) == 1 and step.writes[0] in graph.sizes:
+    writer: dict[str, Task] = {}
+    for task in tasks:
+        if task.cheap and len(task.writes) == 1 and task.writes[0] in graph.sizes:
             from_here = all(
-                not name or name in writer or graph.constant(name) is not None for name in step.reads
+                not name or name in writer or graph.constant(name) is not None for name in task.reads
             )
-            if from_here or step.nodes[0].op == "Shape":
-                writer[step.writes[0]] = step
+            if from_here or task.nodes[0].op == "Shape":
+                writer[task.writes[0]] = task
     inner = set(writer.values())
-    wanted = {*graph.outputs, *(name for step in steps if step not in inner for name in step.reads)}
+    wanted = {*graph.outputs, *(name for task in tasks if task not in inner for name in task.reads)}
     return [
-        _look_up(graph, step, writer) if step in inner and step.writes[0] in wanted else step
-        for step in steps
+        _look_up(graph, task, writer) if task in inner and task.writes[0] in wanted else task
+        for task in tasks
     ]
 
 
-def _look_up(graph: Graph, last: Step, writer: dict[str, Step]) -> Step:
+def _look_up(graph: Graph, last: Task, writer: dict[str, Task]) -> Task:
     """It remembers one result, since most runs have the shapes of the one before."""
-    parts = ancestors(last.writes, writer)
-    outside = dict.fromkeys(name for part in parts for name in part.reads if name not in writer)
+    chain = ancestors(last.writes, writer)
+    outside = dict.fromkeys(name for link in chain for name in link.reads if name not in writer)
     constants = {name: graph.constant(name) for name in outside if not name or name in graph.static}
     measured, wanted = tuple(name for name in outside if name not in constants), last.writes[0]
-    recipe = [(part.run, part.reads, part.writes[0]) for part in parts]
+    recipe = [(link.run, link.reads, link.writes[0]) for link in chain]
     memory: tuple[Any, Any] = None, None
 
     def run(*tensors: Array) -> Any:
@@ -50,4 +50,4 @@ def _look_up(graph: Graph, last: Step, writer: dict[str, Step]) -> Step:
             memory = shapes, result
         return result
 
-    return Step(last.nodes, measured, last.writes, run, cheap=True)
+    return Task(last.nodes, measured, last.writes, run, cheap=True)

@@ -7,9 +7,10 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx import attention, layers, remainder, rows, weights
-from brgemm.frontends.onnx.node import INTERNAL, Node
-from brgemm.frontends.onnx.steps import Context, Step
+from brgemm.frontends.onnx.ort import sessions
+from brgemm.frontends.onnx.patterns import attention, layers, rows, weights
+from brgemm.frontends.onnx.patterns.tasks import Context, Task
+from brgemm.frontends.onnx.reading.node import INTERNAL, Node
 
 ANY = object()  # an attribute that may have any value
 SHORT_MASKS_FROM = 24  # the opset. Since then, a mask hides the keys past its end
@@ -37,12 +38,12 @@ def _check(
     return dtype
 
 
-def _step(
+def _task(
     node: Node, dtype: np.dtype[Any], reads: Sequence[str], run: Callable[..., Sequence[Array]]
-) -> Step:
+) -> Task:
     """`run` gives the result, and then all the keys and all the values, whether or not the node does."""
     writes = tuple(node.output(index) or f"{INTERNAL}{node.writes[0]}/{index}" for index in range(3))
-    return Step([node], tuple(reads), writes, run, f"{node.proto.op_type}, attention, {dtype}", count=_count)
+    return Task([node], tuple(reads), writes, run, f"{node.proto.op_type}, attention, {dtype}", count=_count)
 
 
 def _count(results: Sequence[Array], *_: Any) -> float:
@@ -90,7 +91,7 @@ def _attend(
     return kernel(q, k, v, _hide(mask, np.arange(keys) <= np.arange(queries)[:, None] + past), scale)
 
 
-def standard(context: Context, node: Node) -> list[Step]:
+def standard(context: Context, node: Node) -> list[Task]:
     free = ("scale", "is_causal", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "softmax_precision")
     windows = "left_window_size", "right_window_size"
     dtype = _check(context, node, dict.fromkeys(free + windows, ANY), inputs=7, outputs=3)
@@ -120,7 +121,7 @@ def standard(context: Context, node: Node) -> list[Step]:
         y = _attend(kernel, _split(q, heads), k, v, mask, scale, past if causal else None)
         return y if q.ndim == 4 else _join(y), k, v
 
-    return [_step(node, dtype, [node.input(index) for index in range(7)], run)]
+    return [_task(node, dtype, [node.input(index) for index in range(7)], run)]
 
 
 def _multi_head(
@@ -160,7 +161,7 @@ def _seen(padding: Array, batch: int, keys: int) -> Any:
 MULTI_HEAD = dict.fromkeys(("num_heads", "scale", "unidirectional", "mask_filter_value"), ANY)
 
 
-def multi_head(context: Context, node: Node) -> list[Step]:
+def multi_head(context: Context, node: Node) -> list[Task]:
     dtype = _check(context, node, MULTI_HEAD, inputs=8, outputs=3)
     if not (node.input(1) and node.input(2)):
         raise UnsupportedError("its keys and values are packed together")
@@ -174,10 +175,10 @@ def multi_head(context: Context, node: Node) -> list[Step]:
                 k, v = k + bias[width : 2 * width], v + bias[2 * width :]
         return attend(q, k, v, *others)
 
-    return [_step(node, dtype, [node.input(index) for index in range(8)], run)]
+    return [_task(node, dtype, [node.input(index) for index in range(8)], run)]
 
 
-def with_projection(context: Context, node: Node) -> list[Step]:
+def with_projection(context: Context, node: Node) -> list[Task]:
     """ONNX Runtime's Attention, which has the weights of q, k and v side by side."""
     graph, (src, name, bias, mask, past, added) = context.graph, map(node.input, range(6))
     dtype = _check(context, node, {**MULTI_HEAD, "qkv_hidden_sizes": ANY}, inputs=6, outputs=1)
@@ -192,8 +193,8 @@ def with_projection(context: Context, node: Node) -> list[Step]:
         return attend(qkv[..., :width], qkv[..., width : 2 * width], qkv[..., 2 * width :], *masks)
 
     qkv, what = f"{INTERNAL}{node.writes[0]}/qkv", f"Attention, {layers.describe(context, found)}"
-    projection = Step([node], (src,), (qkv,), project, what, depth=found.ic)
-    return [projection, _step(node, dtype, (qkv, mask, added), run)]
+    projection = Task([node], (src,), (qkv,), project, what, depth=found.ic)
+    return [projection, _task(node, dtype, (qkv, mask, added), run)]
 
 
 GROUPED = {
@@ -205,7 +206,7 @@ GROUPED = {
 }
 
 
-def grouped(context: Context, node: Node) -> list[Step]:
+def grouped(context: Context, node: Node) -> list[Task]:
     """GroupQueryAttention. ONNX Runtime gets the runs with padding, or with room to spare in the cache."""
     dtype = _check(context, node, GROUPED, inputs=9, outputs=3)
     if not (node.output(1) and node.output(2)):
@@ -214,7 +215,7 @@ def grouped(context: Context, node: Node) -> list[Step]:
     rotates, interleaved = node.attribute("do_rotary"), node.attribute("rotary_interleaved")
     window = node.attribute("local_window_size", -1)
     reads, kernel = [node.input(index) for index in range(9)], attention.kernel(context, dtype)
-    stock = remainder.on_demand(context, [node], reads, node.writes[:3], _count)
+    stock = sessions.on_demand(context.graph, context.tally, [node], reads, node.writes[:3], _count)
 
     def run(*operands: Any) -> Any:
         q, k, v, past_k, past_v, last_positions, total, cos, sin = operands
@@ -232,7 +233,7 @@ def grouped(context: Context, node: Node) -> list[Step]:
         k, v = _after(past_k, k), _after(past_v, v)
         return _join(_attend(kernel, q, k, v, None, scale or None, past)), k, v
 
-    return [_step(node, dtype, reads, run)]
+    return [_task(node, dtype, reads, run)]
 
 
 def _rotated(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:

@@ -13,11 +13,11 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx import activations, integers, layers, rows, weights
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.steps import Chain, Context, Step
-from brgemm.frontends.onnx.weights import Weights
+from brgemm.frontends.onnx.patterns import activations, integers, layers, rows, weights
+from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
+from brgemm.frontends.onnx.patterns.weights import Weights
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.kernels.activations import Activation
 
 INT8_ACCURACY = 4  # MatMulNBits's accuracy_level that allows src to be rounded to 8 bits
@@ -38,7 +38,7 @@ class Product:
     compute: str | None = None
 
 
-def matmul(context: Context, node: Node) -> list[Step]:
+def matmul(context: Context, node: Node) -> list[Task]:
     """MatMul and Gemm, and ONNX Runtime's fused forms of them, whose attributes have the same names."""
     graph, (a, b) = context.graph, node.inputs[:2]
     if node.attribute("transBatchA") or node.attribute("transBatchB"):
@@ -58,18 +58,18 @@ def matmul(context: Context, node: Node) -> list[Step]:
         activation=activations.inside(node),
     )
     chain = Chain(context, node)
-    return [_dequantized_step(chain, product) or step(chain, product)]
+    return [_dequantized_task(chain, product) or task(chain, product)]
 
 
-def matmul_nbits(context: Context, node: Node) -> list[Step]:
+def matmul_nbits(context: Context, node: Node) -> list[Task]:
     compute = "int8" if node.attribute("accuracy_level") == INT8_ACCURACY else None
     product = Product(
         node.input(0), weights.of_matmul_nbits(context.graph, node), c=node.input(5), compute=compute
     )
-    return [step(Chain(context, node), product)]
+    return [task(Chain(context, node), product)]
 
 
-def _dequantized_step(chain: Chain, product: Product) -> Step | None:
+def _dequantized_task(chain: Chain, product: Product) -> Task | None:
     """A product of integers, if both operands come from DequantizeLinear, as in a QDQ model."""
     src = integers.dequantized(chain.graph, product.src)
     bias = _as_bias(chain.graph, product, product.c)
@@ -77,16 +77,16 @@ def _dequantized_step(chain: Chain, product: Product) -> Step | None:
     if not src or rearranged or (product.c and bias is None) or not integers.are_bytes(product.weights):
         return None
     scaled_bias = None if bias is None else bias * np.float32(product.beta)
-    return integers.static_step(chain, src, product.weights, scaled_bias, product.alpha)
+    return integers.static_task(chain, src, product.weights, scaled_bias, product.alpha)
 
 
-def step(chain: Chain, product: Product) -> Step:
+def task(chain: Chain, product: Product) -> Task:
     graph = chain.graph
     dtype = rows.float_type(graph, product.src)
     bias = _as_bias(graph, product, product.c)
     # Folded into the weights, alpha could overflow or be rounded to 16 bits.
     if product.alpha != 1 or (product.c and bias is None):
-        return _scaled_step(chain, product, dtype)
+        return _scaled_task(chain, product, dtype)
 
     rank, activation = 0, product.activation
     if bias is not None:
@@ -99,7 +99,7 @@ def step(chain: Chain, product: Product) -> Step:
     run = _layer(chain, product, dtype, bias=bias, activation=activation or chain.absorb_activation())
     run = _rearranged(run, product, rank)
     sides = {} if product.transpose_result else {"Mul": 1, "Add": 2}
-    return chain.step(
+    return chain.task(
         layers.describe(chain.context, product.weights, product.compute),
         product.weights.ic,
         (product.src, "", ""),
@@ -115,7 +115,7 @@ def _layer(chain: Chain, product: Product, dtype: np.dtype[Any], **options: Any)
     return layers.with_sides(layer, product.weights.oc)
 
 
-def _scaled_step(chain: Chain, product: Product, dtype: np.dtype[Any]) -> Step:
+def _scaled_task(chain: Chain, product: Product, dtype: np.dtype[Any]) -> Task:
     """With alpha as the layer's `mul`, and C as its `add`."""
     activate = product.activation and rows.kernel(chain.context, product.activation, dtype)
     multiply, oc = _layer(chain, product, dtype), product.weights.oc
@@ -132,7 +132,7 @@ def _scaled_step(chain: Chain, product: Product, dtype: np.dtype[Any]) -> Step:
         return activate(y) if activate else y
 
     what = layers.describe(chain.context, product.weights, product.compute)
-    return chain.step(what, product.weights.ic, (product.src, product.c), _rearranged(run, product, rank=0))
+    return chain.task(what, product.weights.ic, (product.src, product.c), _rearranged(run, product, rank=0))
 
 
 def _rearranged(run: Callable[..., Array], product: Product, rank: int) -> Callable[..., Array]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx.steps import Context
-from brgemm.frontends.onnx.weights import Weights
+from brgemm.frontends.onnx.patterns.tasks import Context
+from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.isa.capabilities import TABLE
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.layer import InnerProduct

@@ -1,4 +1,4 @@
-"""Threads and memory do not grow with the cuts, and glue keeps the cuts few."""
+"""Threads and memory do not grow with the cuts, and NumPy keeps the cuts few."""
 
 import os
 
@@ -8,10 +8,10 @@ from graphs import OnnxSession, as_array, compare, model_of, node_cases, onnxrun
 from support import floats, needs_kernels
 
 from brgemm import ExecutionError, InvalidArgumentError
-from brgemm.frontends.onnx import glue
-from brgemm.frontends.onnx.model import NUMERIC
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.remainder import MOST_ALONE
+from brgemm.frontends.onnx.ort.sessions import MOST_ALONE
+from brgemm.frontends.onnx.reading import numpy_operators
+from brgemm.frontends.onnx.reading.model import NUMERIC
+from brgemm.frontends.onnx.reading.node import Node
 
 pytestmark = needs_kernels
 
@@ -90,7 +90,7 @@ def test_shape_arithmetic_needs_no_session_and_follows_the_shapes(remainder):
 @pytest.mark.parametrize(
     ("tail", "error"), [("y = Reshape(p, i)", ExecutionError), ("y = Gather(p, i)", InvalidArgumentError)]
 )
-def test_glue_fails_as_onnx_runtime_does(tail, error, remainder):
+def test_a_numpy_operator_fails_as_onnx_runtime_does(tail, error, remainder):
     session = OnnxSession(model_of(f"p = MatMul(x, w) {tail}", "(float[n, 8] x, int64[1] i) => (float[] y)"))
     with pytest.raises(error, match="node y"):
         session.run(None, {"x": floats(3, 8), "i": [7]})
@@ -103,13 +103,13 @@ def is_numeric(case):
 
 
 @pytest.mark.parametrize(
-    "case", node_cases(*(op.lower() for op in glue.OPERATORS if op != "Cast"), only=is_numeric)
+    "case", node_cases(*(op.lower() for op in numpy_operators.OPERATORS if op != "Cast"), only=is_numeric)
 )
-def test_glue_passes_onnxs_node_cases(case):
+def test_a_numpy_operator_passes_onnxs_node_cases(case):
     graph = case.model.graph
     node, (inputs, outputs) = Node(graph.node[0]), case.data_sets[0]
     values = {"": None, **{value.name: as_array(x) for value, x in zip(graph.input, inputs, strict=True)}}
-    results = glue.OPERATORS[node.op](node)(*(values[name] for name in node.inputs))
+    results = numpy_operators.OPERATORS[node.op](node)(*(values[name] for name in node.inputs))
     for actual, expected in zip(results if len(outputs) > 1 else [results], outputs, strict=True):
         assert type(actual) is np.ndarray
         assert not any(actual is x for x in values.values())

@@ -1,16 +1,17 @@
-"""A step is work that Python starts: a kernel, a NumPy call or an ONNX Runtime session."""
+"""A task is work that Python starts: a kernel, a NumPy call or an ONNX Runtime session."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.ort.cuts import Tally
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.kernels.activations import Activation
 
 
 @dataclass(eq=False)
-class Step:
+class Task:
     """`run` takes the values in `reads`, with None for "". It gives that in `writes`, or a sequence of them.
 
     It must hold no node or weights, which would keep the model in memory.
@@ -20,7 +21,7 @@ class Step:
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     run: Callable[..., Any]
-    what: str = ""  # for the report, which leaves a step out without it
+    what: str = ""  # for the report, which leaves a task out without it
     fusions: list[str] = field(default_factory=list)
     # The Mul and the Add that it could still do on its way out, with the other operand's place in `reads`.
     sides: dict[str, int] = field(default_factory=dict)
@@ -41,15 +42,6 @@ class Settings:
     threads: int | None
     quantize: str | None = None
     compute: str | None = None
-
-
-@dataclass
-class Tally:
-    """The multiply-adds of all runs so far."""
-
-    taken: float = 0
-    left: float = 0
-    complete: bool = True  # every product that is left can be counted
 
 
 @dataclass(frozen=True)
@@ -74,7 +66,7 @@ class Context:
 
 
 class Chain:
-    """A node, and those that follow it into one step. One joins if nothing else needs its operand."""
+    """A node, and those that follow it into one task. One joins if nothing else needs its operand."""
 
     def __init__(self, context: Context, node: Node) -> None:
         self.context, self.graph = context, context.graph
@@ -103,8 +95,8 @@ class Chain:
         self.absorb(str(spelling.activation), *spelling.nodes)
         return spelling.activation
 
-    def step(
+    def task(
         self, what: str, depth: float, reads: tuple[str, ...], run: Callable[..., Any], **sides: int
-    ) -> Step:
+    ) -> Task:
         what = f"{self.nodes[0].proto.op_type}, {what}"
-        return Step(self.nodes, reads, (self.result,), run, what, self.fusions, sides, depth)
+        return Task(self.nodes, reads, (self.result,), run, what, self.fusions, sides, depth)

@@ -10,17 +10,17 @@ from onnx import helper, numpy_helper
 
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError
-from brgemm.frontends.onnx import glue, inference
-from brgemm.frontends.onnx.model import NUMERIC, Model
-from brgemm.frontends.onnx.node import STANDARD, Node
-from brgemm.frontends.onnx.wire import LARGE
+from brgemm.frontends.onnx.reading import inference, numpy_operators
+from brgemm.frontends.onnx.reading.model import NUMERIC, Model
+from brgemm.frontends.onnx.reading.node import STANDARD, Node
+from brgemm.frontends.onnx.reading.wire import LARGE
 
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # how the operators' names start
 CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
 class Unit(Protocol):
-    """A node, or a step that stands for some."""
+    """A node, or a task that stands for some."""
 
     @property
     def name(self) -> str: ...
@@ -144,7 +144,7 @@ class Graph:
         return node.op == "Identity"
 
     def constant(self, name: str) -> Array | None:
-        """An initializer or a Constant, or what glue makes of them."""
+        """An initializer or a Constant, or what NumPy makes of them."""
         if name in self._small_constants:
             return self._small_constants[name]
         if name not in self.static:
@@ -176,10 +176,10 @@ class Graph:
         return values.get(name)
 
     def _folding(self, node: Node) -> Callable[..., Any] | None:
-        known = node.op in glue.OPERATORS and self.sparse.keys().isdisjoint(node.reads)
+        known = node.op in numpy_operators.OPERATORS and self.sparse.keys().isdisjoint(node.reads)
         if not known or (node.op == "Cast" and node.attribute("to") not in NUMERIC):
             return None
-        return glue.OPERATORS[node.op](node)
+        return numpy_operators.OPERATORS[node.op](node)
 
 
 def _constant_tensor(node: Node) -> onnx.TensorProto | None:

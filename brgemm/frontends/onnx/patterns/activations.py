@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx.expressions import AnyOf, Expression, match_at
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.steps import Spelling
+from brgemm.frontends.onnx.patterns.expressions import AnyOf, Expression, match_at
+from brgemm.frontends.onnx.patterns.tasks import Spelling
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
 
 X = "x"

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 
 TOLERANCE = 1e-5  # exporters write their constants to six digits or more
 ROW_MEAN = "RowMean"  # stands for a ReduceMean that keeps the last axis, with a size of 1

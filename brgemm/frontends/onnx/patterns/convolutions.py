@@ -1,6 +1,6 @@
 """Convolutions in one or two dimensions, with constant weights.
 
-What can follow one into its step:
+What can follow one into its task:
 
     Conv or FusedConv   [BatchNormalization]  [Add a bias]  [activation]  [Add]
     ConvTranspose       [BatchNormalization]  [Add a bias]  [activation]
@@ -15,10 +15,10 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx import activations, layers, rows, weights
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.steps import Chain, Context, Step
+from brgemm.frontends.onnx.patterns import activations, layers, rows, weights
+from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.integers import ceil_div
 from brgemm.primitives.convolution.layer import Convolution
 
@@ -106,7 +106,7 @@ def _same_padding(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[i
     return tuple(padding)
 
 
-def convolution(context: Context, node: Node) -> list[Step]:
+def convolution(context: Context, node: Node) -> list[Task]:
     graph, chain, groups = context.graph, Chain(context, node), node.attribute("group", 1)
     if groups > 1 and graph.shape(node.input(1))[1:2] == (1,):
         raise UnsupportedError("it is depthwise")
@@ -135,7 +135,7 @@ def convolution(context: Context, node: Node) -> list[Step]:
     conv = _packed(context, filters, dtype, activation=None if residual else activation, **options)
     what, depth = _describe(filters.values, groups), math.prod(filters.values.shape[1:])
     sides = {} if residual else {"Add": 1}
-    return [chain.step(what, depth, (node.input(0), residual), _runner(conv, pad_for, activate), **sides)]
+    return [chain.task(what, depth, (node.input(0), residual), _runner(conv, pad_for, activate), **sides)]
 
 
 def _runner(
@@ -156,7 +156,7 @@ def _runner(
     return run
 
 
-def transposed(context: Context, node: Node) -> list[Step]:
+def transposed(context: Context, node: Node) -> list[Task]:
     """Each phase of the output, one position in every `stride`, is a plain convolution of the input."""
     graph, chain = context.graph, Chain(context, node)
     plain = node.attribute("group", 1) == 1 and set(node.attribute("dilations", [1])) == {1}
@@ -188,7 +188,7 @@ def transposed(context: Context, node: Node) -> list[Step]:
         return np.ascontiguousarray(y[:, :, *kept])
 
     depth = ic * math.prod(window) / math.prod(stride)
-    return [chain.step(_describe(filters.values), depth, (node.input(0),), run)]
+    return [chain.task(_describe(filters.values), depth, (node.input(0),), run)]
 
 
 def _phases(values: Array, stride: Sequence[int], taps: Sequence[int]) -> Array:

@@ -1,26 +1,43 @@
-"""Counts the multiply-adds that runs do on generated kernels, and those that they do in ONNX Runtime."""
+"""A cut is nodes that ONNX Runtime runs in one go. Their multiply-adds are counted, for the report."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import helper
 
-from brgemm.frontends.onnx import inference
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import INTERNAL, Node
-from brgemm.frontends.onnx.partition import Cut
-from brgemm.frontends.onnx.steps import Tally
+from brgemm.frontends.onnx.reading import inference
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import INTERNAL, Node
 
 Shape: TypeAlias = list[int]
 Formula: TypeAlias = Callable[[Shape, Shape], float]  # of the shapes of a node's first two inputs
-# Parts of the names of the operators that multiply and add.
+# Words in the names of the operators that multiply and add.
 PRODUCTS = ("MatMul", "Gemm", "Conv", "Einsum", "Attention", "LSTM", "GRU", "RNN", "MoE")
 
 
+@dataclass(eq=False)
+class Cut:
+    """The nodes of one session, but for those that make its constants."""
+
+    nodes: list[Node]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]  # what later tasks, or the caller, want of it
+
+
+@dataclass
+class Tally:
+    """The multiply-adds of all runs so far."""
+
+    taken: float = 0
+    left: float = 0
+    complete: bool = True  # every product that is left can be counted
+
+
 def is_product(node: Node) -> bool:
-    return any(part in node.proto.op_type for part in PRODUCTS)
+    return any(word in node.proto.op_type for word in PRODUCTS)
 
 
 def _matmul(node: Node) -> Formula:

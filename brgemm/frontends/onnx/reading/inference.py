@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper
+from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from brgemm.frontends.onnx import options
-from brgemm.frontends.onnx.model import NUMERIC
-from brgemm.frontends.onnx.signature import Argument
+from brgemm.frontends.onnx.reading.model import NUMERIC
+from brgemm.frontends.onnx.reading.signature import Argument
 
+FATAL_ONLY = 4  # errors reach the caller as exceptions, so they need not be logged too
 # The types that ONNX Runtime both hands to Python and takes back.
 PORTABLE = re.compile(r"(seq\()?tensor\((float|float16|double|bool|string|u?int(?:8|16|32|64))\)\)?")
 
@@ -38,13 +40,22 @@ class Type:
 UNKNOWN = Type()
 
 
+def unstarted_session(model: bytes, options: Any = None) -> Any:
+    """A session that has checked a model and inferred its types, and has made no kernel."""
+    if options is None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = FATAL_ONLY
+        options.intra_op_num_threads = 1
+    return native.InferenceSession(options, model, False, False)
+
+
 def infer(outline: onnx.ModelProto) -> dict[str, Type]:
     """The types of a model's outputs. An invalid model has none, so nothing is taken from it.
 
     Only ONNX Runtime knows its own operators, and only onnx may know a new opset.
     """
     try:
-        values = options.unstarted_session(outline.SerializeToString()).outputs_meta
+        values = unstarted_session(outline.SerializeToString()).outputs_meta
     except Exception:  # its exceptions have no base of their own
         try:
             graph = onnx.shape_inference.infer_shapes(outline, check_type=True, strict_mode=True).graph

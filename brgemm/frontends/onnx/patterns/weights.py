@@ -8,9 +8,9 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.model import NIBBLES
-from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.model import NIBBLES
+from brgemm.frontends.onnx.reading.node import Node
 
 GROUPS = (128, 64, 32, 16)  # the numbers of weights that may share a scale in a layer
 LEVEL_TYPES = ("int8", "uint8", "float8_e4m3fn", "float8_e5m2")

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -20,48 +20,46 @@ from onnxruntime.capi import onnxruntime_pybind11_state as status
 from brgemm import log
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx import branches, options
-from brgemm.frontends.onnx.branches import Ports
-from brgemm.frontends.onnx.counting import PRODUCTS
-from brgemm.frontends.onnx.graph import Graph, ancestors
-from brgemm.frontends.onnx.model import NUMERIC, Model
-from brgemm.frontends.onnx.node import INTERNAL, Node
-from brgemm.frontends.onnx.partition import Cut
-from brgemm.frontends.onnx.steps import Context, Step
+from brgemm.frontends.onnx.ort import joining, options
+from brgemm.frontends.onnx.ort.cuts import PRODUCTS, Cut, Tally
+from brgemm.frontends.onnx.ort.joining import Ports
+from brgemm.frontends.onnx.reading.graph import Graph, ancestors
+from brgemm.frontends.onnx.reading.model import NUMERIC, Model
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.runtime import cpus
 
-RUN_OPTIONS = f"{INTERNAL}run_options"  # the value that a cut reads first
+Run: TypeAlias = Callable[..., Any]  # takes RunOptions or None, and then what a cut reads
 MOST_ALONE = 8  # light cuts. A session takes 0.6 MB, but joining one doubles the cost of a short run
-# Parts of the names of the operators that do much work for each element.
+# Words in the names of the operators that do much work for each element.
 HEAVY = (*PRODUCTS, "Pool", "Resize", "Sample", "Norm", "FT", "LRN", "RoiAlign", "TopK", "Tree", "SVM")
 
 
-class Remainder:
+class Sessions:
     """Opens a graph's sessions. `given` is the caller's SessionOptions, or None."""
 
     def __init__(self, graph: Graph, given: Any, threads: int | None) -> None:
         self._graph, self._threads = graph, cpus.available(threads)
         self._options = given and options.copy(given, threads=1)
 
-    def steps(self, cuts: Sequence[Cut]) -> dict[Cut, Step]:
+    def open(self, cuts: Sequence[Cut]) -> dict[Cut, Run]:
         longest_first = sorted(cuts, key=lambda cut: -len(cut.nodes))
         heavy = [cut for cut in longest_first if self._threads > 1 and any(map(self._is_heavy, cut.nodes))]
         pooled = self._joinable(heavy) or heavy[:1]
         light = [cut for cut in longest_first if cut not in pooled]
-        steps = self._together(pooled, self._threads) | self._together(
+        runs = self._together(pooled, self._threads) | self._together(
             self._joinable(light[MOST_ALONE:]), threads=1
         )
-        return {cut: steps.get(cut) or self._alone(cut, threads=1) for cut in cuts}
+        return {cut: runs.get(cut) or self._alone(cut, threads=1) for cut in cuts}
 
     def constants(self, names: Sequence[str]) -> dict[str, Any]:
-        """Static values that glue cannot compute."""
-        values = self._alone(Cut([], (), tuple(names)), threads=1).run(None)
+        """Static values that NumPy cannot compute."""
+        values = self._alone(Cut([], (), tuple(names)), threads=1)(None)
         return dict(zip(names, values if len(names) > 1 else [values], strict=True))
 
     def _is_heavy(self, node: Node) -> bool:
-        return bool(self._graph.bodies(node)) or any(part in node.proto.op_type for part in HEAVY)
+        return bool(self._graph.bodies(node)) or any(word in node.proto.op_type for word in HEAVY)
 
-    def _alone(self, cut: Cut, threads: int) -> Step:
+    def _alone(self, cut: Cut, threads: int) -> Run:
         graph, model = self._graph, self._graph.model.emptied()
         large = self._fill(model.graph, cut)
         for name in cut.reads:
@@ -70,20 +68,20 @@ class Remainder:
             )
         for name in cut.writes:
             model.graph.output.add(name=name)
-        return _step(cut, self._open(model, large, threads), Ports(cut.reads, cut.writes))
+        return partial(_run, self._open(model, large, threads), Ports(cut.reads, cut.writes))
 
     def _joinable(self, cuts: Sequence[Cut]) -> list[Cut]:
-        return [cut for cut in cuts if branches.can_join(self._graph, cut)]
+        return [cut for cut in cuts if joining.can_join(self._graph, cut)]
 
-    def _together(self, cuts: Sequence[Cut], threads: int) -> dict[Cut, Step]:
+    def _together(self, cuts: Sequence[Cut], threads: int) -> dict[Cut, Run]:
         if len(cuts) < 2:
             return {cut: self._alone(cut, threads) for cut in cuts}
         bodies = {cut: onnx.GraphProto(name=cut.nodes[0].name) for cut in cuts}
         large = {name for cut, body in bodies.items() for name in self._fill(body, cut)}
-        model, (tree, ports) = self._graph.model.emptied(), branches.join(self._graph, bodies)
+        model, (tree, ports) = self._graph.model.emptied(), joining.join(self._graph, bodies)
         model.graph.MergeFrom(tree)
         session = self._open(model, large, threads)
-        return {cut: _step(cut, session, ports[cut]) for cut in cuts}
+        return {cut: partial(_run, session, ports[cut]) for cut in cuts}
 
     def _fill(self, body: onnx.GraphProto, cut: Cut) -> set[str]:
         """Add a cut's nodes and small constants. Gives the names of the large ones."""
@@ -106,7 +104,7 @@ class Remainder:
         settings, source = options.copy(self._options, threads), self._graph.model
         if threads == 1:
             _light(settings)
-        # A spinning pool would take the cores from the next step.
+        # A spinning pool would take the cores from the next task.
         for key, value in {options.SPINNING: "0", options.DATA_FOLDER: str(source.folder)}.items():
             if not options.entry(settings, key):
                 settings.add_session_config_entry(key, value)
@@ -127,22 +125,18 @@ class Remainder:
         return _session(model, settings)
 
 
-def _step(cut: Cut, session: Any, ports: Ports) -> Step:
-    return Step(cut.nodes, (RUN_OPTIONS, *cut.reads), cut.writes, partial(_run, session, ports))
-
-
 def on_demand(
-    context: Context,
+    graph: Graph,
+    tally: Tally,
     nodes: Sequence[Node],
     reads: Sequence[str],
     writes: Sequence[str],
     count: Callable[..., float],
 ) -> Callable[..., Any]:
-    """Runs the nodes that a step stands for, on operands that it cannot take. The session opens on first use.
+    """Runs the nodes that a task stands for, on operands that it cannot take. The session opens on first use.
 
-    The other arguments are the step's.
+    The other arguments are the task's.
     """
-    graph, tally = context.graph, context.tally
     model, given = graph.model.emptied(), [name for name in dict.fromkeys(reads) if name]
     made = {name for node in nodes for name in node.writes}
     others = {name for node in nodes for name in node.reads}.difference(made, given)

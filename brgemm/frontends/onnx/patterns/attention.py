@@ -9,11 +9,12 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx import remainder, rows
-from brgemm.frontends.onnx.expressions import AnyOf, Expression, Named, match_at
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.steps import Context, Step
+from brgemm.frontends.onnx.ort import sessions
+from brgemm.frontends.onnx.patterns import rows
+from brgemm.frontends.onnx.patterns.expressions import AnyOf, Expression, Named, match_at
+from brgemm.frontends.onnx.patterns.tasks import Context, Task
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.primitives.attention.function import attention, explain_attention
 
 FUSED = "com.microsoft.FusedMatMul"
@@ -76,7 +77,7 @@ _WEIGHTS = ("Softmax", _masked(_masked(_scaled(_PRODUCT, "scores"), "first"), "s
 SPELLING = ("MatMul", AnyOf(_WEIGHTS, ("Where", ("IsNaN", _WEIGHTS), 0.0, _WEIGHTS)), "v")
 
 
-def spelt_out(context: Context, last: Node) -> list[Step]:
+def spelt_out(context: Context, last: Node) -> list[Task]:
     graph = context.graph
     if not (match := match_at(graph, SPELLING, last)):
         return []
@@ -95,13 +96,13 @@ def spelt_out(context: Context, last: Node) -> list[Step]:
     run = _Spelt(
         roles=roles,
         attend=kernel(context, dtype),
-        stock=remainder.on_demand(context, match.nodes, reads, writes, count),
+        stock=sessions.on_demand(context.graph, context.tally, match.nodes, reads, writes, count),
         alpha=product.attribute("alpha", 1.0),
         transposed=not product.attribute("transB"),
         axis=axis,
     )
     nodes = [product, *(node for node in match.nodes if node is not product)]
-    return [Step(nodes, reads, writes, run, f"spelt out, attention, {dtype}", count=count)]
+    return [Task(nodes, reads, writes, run, f"spelt out, attention, {dtype}", count=count)]
 
 
 def _count(q_place: int, v_place: int, result: Array, *operands: Array) -> float:

@@ -19,12 +19,12 @@ from onnx import TensorProto
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx import layers, weights
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.patterns import layers, weights
+from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
+from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.quantizer import Quantizer
-from brgemm.frontends.onnx.steps import Chain, Context, Step
-from brgemm.frontends.onnx.weights import Weights
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.runtime import selection
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
@@ -83,7 +83,7 @@ def _quantizer(context: Context) -> Quantizer:
     return quantizer
 
 
-def quantize_linear(context: Context, node: Node) -> list[Step]:
+def quantize_linear(context: Context, node: Node) -> list[Task]:
     """One that no product has taken in."""
     graph, x = context.graph, node.input(0)
     result = _quantized(graph, node.writes[0], node.input(1), node.input(2))
@@ -96,7 +96,7 @@ def quantize_linear(context: Context, node: Node) -> list[Step]:
     scale, zero_point = np.array(result.scale), np.array(result.zero_point, result.dtype)
     with suppress(UnsupportedError):
         run = partial(_quantizer(context).static, scale=scale, zero_point=zero_point)
-        return [Step([node], (x,), node.writes, run, cheap=True)]
+        return [Task([node], (x,), node.writes, run, cheap=True)]
     return []
 
 
@@ -112,16 +112,16 @@ def _dynamic_layer(
     return layers.with_sides(layers.for_bytes(context, found, dtype, **options), found.oc)
 
 
-def _quantizing_steps(chain: Chain, src: str) -> list[Step]:
-    """The DynamicQuantizeLinear that makes src. Layers may share it, so it is a step of its own."""
+def _quantizing_tasks(chain: Chain, src: str) -> list[Task]:
+    """The DynamicQuantizeLinear that makes src. Layers may share it, so it is a task of its own."""
     node = chain.graph.writer.get(src)
     if not node or node.op != "DynamicQuantizeLinear" or len(node.writes) != 3:
         return []
     chain.fusions.insert(0, "quantize")
-    return [Step([node], node.inputs, node.writes, _quantizer(chain.context).dynamic)]
+    return [Task([node], node.inputs, node.writes, _quantizer(chain.context).dynamic)]
 
 
-def matmul_integer(context: Context, node: Node) -> list[Step]:
+def matmul_integer(context: Context, node: Node) -> list[Task]:
     src, zero_point, chain = node.input(0), node.input(2), Chain(context, node)
     found = _weights(context.graph, node.input(1), scale="", zero_point=node.input(3))
     cast = chain.next("Cast")
@@ -131,12 +131,12 @@ def matmul_integer(context: Context, node: Node) -> list[Step]:
     run = _dynamic_layer(context, found, src, zero_point, scale=1.0 if to_float else None)
     sides = {"Mul": 1, "Add": 2} if to_float else {}
     return [
-        *_quantizing_steps(chain, src),
-        chain.step(str(found), found.ic, (src, "", "", zero_point), run, **sides),
+        *_quantizing_tasks(chain, src),
+        chain.task(str(found), found.ic, (src, "", "", zero_point), run, **sides),
     ]
 
 
-def matmul_integer_to_float(context: Context, node: Node) -> list[Step]:
+def matmul_integer_to_float(context: Context, node: Node) -> list[Task]:
     src, name, scale, wei_scale, zero_point, wei_zero_point, bias = map(node.input, range(7))
     if context.graph.dtype(node.writes[0]) != np.float32:
         raise UnsupportedError("its result is not float32")
@@ -147,12 +147,12 @@ def matmul_integer_to_float(context: Context, node: Node) -> list[Step]:
         return multiply(src, scale * scales, bias, zero_point)
 
     return [
-        *_quantizing_steps(chain, src),
-        chain.step(str(found), found.ic, (src, scale, zero_point, bias), run),
+        *_quantizing_tasks(chain, src),
+        chain.task(str(found), found.ic, (src, scale, zero_point, bias), run),
     ]
 
 
-def dynamic_quantize_matmul(context: Context, node: Node) -> list[Step]:
+def dynamic_quantize_matmul(context: Context, node: Node) -> list[Task]:
     src, name, wei_scale, wei_zero_point, bias = map(node.input, range(5))
     found = _weights(context.graph, name, wei_scale, wei_zero_point)
     multiply = _dynamic_layer(context, found, src="", zero_point="", scale=1.0)
@@ -162,10 +162,10 @@ def dynamic_quantize_matmul(context: Context, node: Node) -> list[Step]:
         levels, scale, zero_point = quantize(src)
         return multiply(levels, scale * scales, bias, zero_point)
 
-    return [Chain(context, node).step(str(found), found.ic, (src, bias), run)]
+    return [Chain(context, node).task(str(found), found.ic, (src, bias), run)]
 
 
-def qlinear_matmul(context: Context, node: Node) -> list[Step]:
+def qlinear_matmul(context: Context, node: Node) -> list[Task]:
     """QLinearMatMul, and QGemm, which has an int32 bias between the weights and the result's scale."""
     graph, is_gemm = context.graph, node.op != "QLinearMatMul"
     result_scale, result_zero_point = map(node.input, (7, 8) if is_gemm else (6, 7))
@@ -179,10 +179,10 @@ def qlinear_matmul(context: Context, node: Node) -> list[Step]:
         raise UnsupportedError("its input is transposed, or its C is not a row")
     scales = src.scale * np.float32(node.attribute("alpha", 1.0)) * np.asarray(found.scales, np.float32)
     row = None if bias is None else bias.ravel()
-    return [_static_step(Chain(context, node), src, found, scales, result, bias=row)]
+    return [_static_task(Chain(context, node), src, found, scales, result, bias=row)]
 
 
-def static_step(chain: Chain, src: Quantized, found: Weights, bias: Array | None, alpha: float) -> Step:
+def static_task(chain: Chain, src: Quantized, found: Weights, bias: Array | None, alpha: float) -> Task:
     """For a float product of dequantised operands. `bias` is float32."""
     scales = src.scale * np.float32(alpha) * np.asarray(found.scales, np.float32)
     chain.fusions.append("dequantize")
@@ -197,7 +197,7 @@ def static_step(chain: Chain, src: Quantized, found: Weights, bias: Array | None
         result = _quantized(chain.graph, node.writes[0], node.input(1), node.input(2))
         if result:
             chain.absorb("quantize", node)
-    return _static_step(chain, src, found, scales, result, bias, **options)
+    return _static_task(chain, src, found, scales, result, bias, **options)
 
 
 def _in_units(bias: Array, scales: Array, ic: int) -> Array | None:
@@ -207,7 +207,7 @@ def _in_units(bias: Array, scales: Array, ic: int) -> Array | None:
     return units.astype(np.int32) if fits and np.allclose(units * scales, bias, rtol=1e-6, atol=0) else None
 
 
-def _static_step(
+def _static_task(
     chain: Chain,
     src: Quantized,
     found: Weights,
@@ -215,7 +215,7 @@ def _static_step(
     result: Quantized | None,
     add: Array | None = None,
     **options: Any,
-) -> Step:
+) -> Task:
     """`(sums * scales + add)`, quantised as `result` says. `options` are the layer's."""
     if result:
         scales, add = scales / result.scale, None if add is None else add / result.scale
@@ -223,5 +223,5 @@ def _static_step(
     options |= {"scale": scales, "src_zero_point": src.zero_point}
     run = layers.with_sides(layers.for_bytes(chain.context, found, src.dtype, **options), found.oc)
     if result or add is not None:
-        return chain.step(str(found), found.ic, (src.name,), lambda levels: run(levels, None, add))
-    return chain.step(str(found), found.ic, (src.name, "", ""), run, Mul=1, Add=2)
+        return chain.task(str(found), found.ic, (src.name,), lambda levels: run(levels, None, add))
+    return chain.task(str(found), found.ic, (src.name, "", ""), run, Mul=1, Add=2)

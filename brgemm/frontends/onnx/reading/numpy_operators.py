@@ -13,8 +13,8 @@ import numpy as np
 from onnx import numpy_helper
 
 from brgemm.arrays import Array
-from brgemm.frontends.onnx.model import NUMERIC
-from brgemm.frontends.onnx.node import Node
+from brgemm.frontends.onnx.reading.model import NUMERIC
+from brgemm.frontends.onnx.reading.node import Node
 
 Function: TypeAlias = Callable[..., Any]
 

@@ -13,9 +13,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from brgemm.arrays import Array
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import INTERNAL
-from brgemm.frontends.onnx.partition import Cut
+from brgemm.frontends.onnx.ort.cuts import Cut
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import INTERNAL
 
 CHOICE = f"{INTERNAL}choice"
 FIRST_OPSET = 11  # before it, the branches of an If may not differ in known shapes

@@ -1,6 +1,6 @@
 """The work between products that has kernels of its own: softmax, lone activations, sums and products.
 
-The report leaves these out, as it does glue.
+The report leaves these out, as it does what NumPy runs.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,9 @@ import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx.graph import Graph
-from brgemm.frontends.onnx.node import Node
-from brgemm.frontends.onnx.steps import Context, Spelling, Step
+from brgemm.frontends.onnx.patterns.tasks import Context, Spelling, Task
+from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.kernels.activations import Activation
 from brgemm.primitives.rows import Rows
 
@@ -64,15 +64,15 @@ def binary(context: Context, op: str, dtype: np.dtype[Any]) -> Callable[[Array, 
     return run
 
 
-def _if_there_is_a_kernel(context: Context, operation: Activation, x: str, nodes: list[Node]) -> list[Step]:
+def _if_there_is_a_kernel(context: Context, operation: Activation, x: str, nodes: list[Node]) -> list[Task]:
     with suppress(UnsupportedError):
         rows = kernel(context, operation, float_type(context.graph, x))
         cheap = len(nodes) == 1 and nodes[0].op in PIECEWISE_LINEAR
-        return [Step(nodes, (x,), nodes[-1].writes, rows, cheap=cheap)]
+        return [Task(nodes, (x,), nodes[-1].writes, rows, cheap=cheap)]
     return []
 
 
-def lone_activation(context: Context, spelling: Spelling) -> list[Step]:
+def lone_activation(context: Context, spelling: Spelling) -> list[Task]:
     return _if_there_is_a_kernel(context, spelling.activation, spelling.x, spelling.nodes)
 
 
@@ -80,7 +80,7 @@ def softmax_axis(graph: Graph, node: Node) -> int:
     return int(node.attribute("axis", -1 if graph.opset >= LAST_AXIS_ONLY_FROM else 1))
 
 
-def softmax(context: Context, node: Node) -> list[Step]:
+def softmax(context: Context, node: Node) -> list[Task]:
     graph, x = context.graph, node.input(0)
     if softmax_axis(graph, node) not in (-1, len(graph.shape(x)) - 1):
         return []

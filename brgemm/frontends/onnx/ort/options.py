@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from brgemm.errors import UnsupportedError, invalid
+from brgemm.frontends.onnx.reading.inference import FATAL_ONLY, unstarted_session
 
 CPU = "CPUExecutionProvider"
 IDLE_PROVIDERS = ("AzureExecutionProvider",)  # every wheel lists it, and it runs no ordinary node
-FATAL_ONLY = 4  # errors reach the caller as exceptions, so they need not be logged too
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 SPINNING = "session.intra_op.allow_spinning"
 # These write a file about one session, and here there may be many, or none.
@@ -50,7 +49,7 @@ def check(options: Any) -> None:
         raise invalid("sess_options", options, "must be an onnxruntime.SessionOptions")
     for name in REFUSED:
         if getattr(options, name, None):
-            raise UnsupportedError(f"sess_options.{name} is not supported, since the model runs in parts")
+            raise UnsupportedError(f"sess_options.{name} is not supported, since the model runs in cuts")
 
 
 def entry(options: Any, key: str) -> str:
@@ -59,11 +58,6 @@ def entry(options: Any, key: str) -> str:
         return str(options.get_session_config_entry(key)) if options else ""
     except RuntimeError:
         return ""
-
-
-def unstarted_session(model: bytes, options: Any = None) -> Any:
-    """A session that has checked a model and inferred its types, and has made no kernel."""
-    return native.InferenceSession(options or copy(None, threads=1), model, False, False)
 
 
 def copy(options: Any, threads: int) -> Any:

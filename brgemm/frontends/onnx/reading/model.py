@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
-from brgemm.frontends.onnx import wire
+from brgemm.frontends.onnx.reading import wire
 
 # The types that NumPy, ONNX and ONNX Runtime all hold in the same way.
 NUMERIC = {

@@ -1,0 +1,1 @@
+"""Puts tasks and cuts in order, and runs them."""

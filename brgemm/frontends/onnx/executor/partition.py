@@ -1,0 +1,90 @@
+"""Cuts a graph into rounds: our tasks, then one ONNX Runtime session, then our tasks again, and so on.
+
+Everything runs in the earliest round that it can, which gives the fewest sessions. Round s runs its tasks
+at time 2s, and its session at 2s + 1.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from brgemm.frontends.onnx.ort.cuts import Cut
+from brgemm.frontends.onnx.patterns.tasks import Task
+from brgemm.frontends.onnx.reading.graph import Graph, ancestors
+from brgemm.frontends.onnx.reading.node import Node
+
+Unit: TypeAlias = Task | Node
+
+
+def _in_session(time: int) -> bool:
+    return time % 2 == 1
+
+
+def _earliest_times(graph: Graph, tasks: Sequence[Task]) -> dict[Unit, int]:
+    """The tasks and the nodes that the outputs need, in an order in which they can run."""
+    writer: dict[str, Unit] = {name: node for name, node in graph.writer.items() if name not in graph.static}
+    writer.update((name, task) for task in tasks for name in task.writes)
+    times: dict[Unit, int] = {}
+    for unit in ancestors(graph.outputs, writer):
+        time = max((times[writer[name]] for name in unit.reads if name in writer), default=0)
+        may_join = isinstance(unit, Task) and unit.cheap
+        times[unit] = time if may_join or _in_session(time) == isinstance(unit, Node) else time + 1
+    return times
+
+
+def fuse_sides(graph: Graph, tasks: Sequence[Task]) -> None:
+    """Add the gates and residuals that would not hold a task back: waiting could cost a session."""
+    times = _earliest_times(graph, tasks)
+    ready = {name: time for unit, time in times.items() for name in unit.writes}
+    claimed = {node for task in tasks if not task.cheap for node in task.nodes}
+    for task in tasks:
+        for op, place in task.sides.items():
+            node = graph.only_reader(result := task.writes[0])
+            if not node or node.op != op or node in claimed or len(node.reads) != 2:
+                continue
+            other = node.other_input(result)
+            if ready.get(other, 0) <= times.get(task, -1):
+                task.reads = (*task.reads[:place], other, *task.reads[place + 1 :])
+                task.writes = node.writes
+                task.nodes.append(node)
+                task.fusions.append(op.lower())
+                claimed.add(node)
+
+
+def schedule(graph: Graph, tasks: Sequence[Task]) -> list[Task | Cut]:
+    """What to run, in order. Of two tasks that write a value, the later one in `tasks` counts."""
+    times = _earliest_times(graph, tasks)
+    read_at = _postpone_cheap_tasks(graph, times)
+    rounds: defaultdict[int, list[Unit]] = defaultdict(list)
+    for unit, time in times.items():
+        rounds[time].append(unit)
+    order: list[Task | Cut] = []
+    for time, units in sorted(rounds.items()):
+        if not _in_session(time):
+            order += [unit for unit in units if isinstance(unit, Task)]
+            continue
+        nodes = [unit.nodes[0] if isinstance(unit, Task) else unit for unit in units]
+        made = dict.fromkeys(name for node in nodes for name in node.writes)
+        read = dict.fromkeys(name for node in nodes for name in node.reads)
+        reads = tuple(name for name in read if name not in made and name not in graph.static)
+        order.append(Cut(nodes, reads, tuple(name for name in made if read_at[name] - {time})))
+    return order
+
+
+def _postpone_cheap_tasks(graph: Graph, times: dict[Unit, int]) -> defaultdict[str, set[int]]:
+    """Move a cheap task into the session that alone needs it. Gives the times at which each value is read."""
+    after_all = 2 * len(times) + 2
+    read_at = defaultdict(set, {name: {after_all} for name in graph.outputs})
+    for unit in reversed(times):
+        if isinstance(unit, Task) and unit.cheap and not _reads_a_table(graph, unit):
+            first, *others = {time for name in unit.writes for time in read_at[name]}
+            if _in_session(first) and not others:
+                times[unit] = first
+        for name in unit.reads:
+            read_at[name].add(times[unit])
+    return read_at
+
+
+def _reads_a_table(graph: Graph, task: Task) -> bool:
+    """A session would hold a table of embeddings twice while it loads."""
+    return task.nodes[0].op == "Gather" and task.reads[0] in graph.static

@@ -1,0 +1,1 @@
+"""What is left to ONNX Runtime: cuts, their sessions, and its options."""

@@ -1,0 +1,1 @@
+"""From a model's file to a graph of nodes, with their types and constants."""
