@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 from brgemm import moved, once
 from brgemm.errors import BrgemmError, ExecutionError, FallbackWarning, InvalidArgumentError, UnsupportedError
-from brgemm.kernels.activations import Clamp, LeakyRelu
-from brgemm.kernels.descriptor import Descriptor
+from brgemm.kernels.micro.activations import Clamp, LeakyRelu
+from brgemm.kernels.micro.descriptor import Descriptor
 from brgemm.primitives.attention.function import attention, explain_attention
-from brgemm.primitives.batch_reduce import Kernel, kernel
+from brgemm.primitives.batch.kernel import Kernel, kernel
 from brgemm.primitives.convolution.layer import Convolution
+from brgemm.primitives.gemm.inner_product import explain, inner_product
+from brgemm.primitives.gemm.layer import InnerProduct
+from brgemm.primitives.gemm.matmul import matmul
 from brgemm.primitives.gemm.plan import Plan
-from brgemm.primitives.inner_product import explain, inner_product
-from brgemm.primitives.layer import InnerProduct
-from brgemm.primitives.matmul import matmul
-from brgemm.primitives.quantized_weights import QuantizedWeights
+from brgemm.primitives.weights.quantized_weights import QuantizedWeights
 from brgemm.runtime.selection import capabilities, host, targets
 
 if TYPE_CHECKING:

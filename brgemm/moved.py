@@ -7,8 +7,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 NEW_PATHS = {
-    "brgemm.activations": "brgemm.kernels.activations",
-    "brgemm.descriptor": "brgemm.kernels.descriptor",
+    "brgemm.activations": "brgemm.kernels.micro.activations",
+    "brgemm.descriptor": "brgemm.kernels.micro.descriptor",
+    "brgemm.kernels.activations": "brgemm.kernels.micro.activations",
+    "brgemm.kernels.descriptor": "brgemm.kernels.micro.descriptor",
+    "brgemm.primitives.layer": "brgemm.primitives.gemm.layer",
+    "brgemm.primitives.quantized_weights": "brgemm.primitives.weights.quantized_weights",
     "brgemm.primitives.report": "brgemm.frontends.report",
     "brgemm.primitives.torch_offload": "brgemm.frontends.torch",
     "brgemm.primitives.torch_offload.blocks": "brgemm.frontends.torch.legacy",

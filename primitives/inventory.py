@@ -6,11 +6,12 @@ from functools import partial
 from brgemm.isa.capabilities import TABLE, Capability
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels import dynamic
-from brgemm.primitives import batch_job, rows
+from brgemm.kernels.moves import quantize_tensor as dynamic
 from brgemm.primitives.attention import plan as attention
+from brgemm.primitives.batch import plan as batch_job
 from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
+from brgemm.primitives.rows import operation as rows
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server
 

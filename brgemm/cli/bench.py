@@ -18,7 +18,7 @@ from brgemm.cli import benchdnn, case, options, reference, timing
 from brgemm.cli.benchdnn import Shape
 from brgemm.cli.info import describe, emulated
 from brgemm.cli.output import progress, require_writable
-from brgemm.primitives.gemm.options import Options
+from brgemm.primitives.common.options import Options
 from brgemm.runtime import cpus, selection
 
 # Those on which the peer libraries were measured.

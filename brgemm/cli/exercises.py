@@ -15,12 +15,12 @@ from brgemm.arrays import Array
 from brgemm.cli.reference import ACTIVATION_ERROR, ROUNDING
 from brgemm.errors import ExecutionError
 from brgemm.isa.capabilities import BYTES, COMPUTES, FLOATS, QUANTIZED, TABLE, Capability
-from brgemm.kernels import activations
-from brgemm.kernels.activations import Activation
-from brgemm.primitives.gemm import gguf
-from brgemm.primitives.gemm.options import GENERATED
-from brgemm.primitives.quantized_weights import QuantizedWeights
-from brgemm.primitives.rows import Rows
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common.options import GENERATED
+from brgemm.primitives.rows.operation import Rows
+from brgemm.primitives.weights import gguf
+from brgemm.primitives.weights.quantized_weights import QuantizedWeights
 from brgemm.runtime import cpus, selection
 
 # MB, IC and OC. The small ones have tails on every target, and the last is worth several threads.

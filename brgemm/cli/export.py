@@ -15,8 +15,8 @@ from brgemm.cli.output import make_folder, require_writable
 from brgemm.errors import invalid
 from brgemm.isa.targets import Target
 from brgemm.jit import compiler
-from brgemm.kernels.descriptor import SIGNATURES, Descriptor
-from brgemm.primitives.batch_reduce import Kernel
+from brgemm.kernels.micro.descriptor import SIGNATURES, Descriptor
+from brgemm.primitives.batch.kernel import Kernel
 from brgemm.runtime import selection
 
 # Those of C23 and of C++, whose programs may include the header too, and names that compilers claim.

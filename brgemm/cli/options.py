@@ -6,9 +6,9 @@ from argparse import ArgumentParser
 
 from brgemm.errors import invalid
 from brgemm.isa.capabilities import QUANTIZED
-from brgemm.kernels import activations
-from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
-from brgemm.primitives.gemm.options import IMPLEMENTATIONS
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu
+from brgemm.primitives.common.options import IMPLEMENTATIONS
 from brgemm.runtime import selection
 
 ACTIVATIONS = ", ".join([*activations.NAMES, "clamp:LO:HI", "leaky_relu:SLOPE"])

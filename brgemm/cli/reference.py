@@ -8,10 +8,10 @@ from brgemm.cli.case import Case
 from brgemm.errors import ExecutionError
 from brgemm.isa.elements import element
 from brgemm.isa.formats import BLOCK_FORMATS
-from brgemm.kernels import activations
+from brgemm.kernels.micro import activations
 from brgemm.primitives.gemm import fallback
+from brgemm.primitives.gemm.layer import InnerProduct
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.layer import InnerProduct
 
 # A type's rounding error: relative, and absolute near zero.
 ROUNDING = {

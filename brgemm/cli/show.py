@@ -9,11 +9,11 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS
 from brgemm.jit import compiler
 from brgemm.jit.routine import Routine
+from brgemm.primitives.common.options import GENERATED, Options
 from brgemm.primitives.gemm import arrange, dispatch
-from brgemm.primitives.gemm.layout import dense
-from brgemm.primitives.gemm.options import GENERATED, Options
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.weights.layout import dense
 from brgemm.runtime import selection
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from brgemm.cli import timing
 from brgemm.cli.benchdnn import Shape
 from brgemm.isa.targets import Target, Tuning
+from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.arrange import arrange
 from brgemm.primitives.gemm.checks import check_call
-from brgemm.primitives.gemm.options import Options
-from brgemm.primitives.gemm.weights import Weights
+from brgemm.primitives.weights.stored import Weights
 from brgemm.runtime import cpus
 from brgemm.runtime.job import Job
 

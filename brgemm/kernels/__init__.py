@@ -1,1 +1,1 @@
-"""All generated arithmetic: the loop nest, the micro-kernels, the epilogue, packing and the tile driver."""
+"""Generated arithmetic: the micro-kernels, the routines that move data, and each operation's driver."""

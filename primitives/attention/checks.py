@@ -11,9 +11,9 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, invalid, real
 from brgemm.isa.capabilities import FLOATS
-from brgemm.kernels.activations import FLOAT32_MAX
-from brgemm.kernels.attention import FEATURES, HEADS, POSITIONS
-from brgemm.primitives.staged import check_out, read_floats, size_class
+from brgemm.kernels.drivers.attention import FEATURES, HEADS, POSITIONS
+from brgemm.kernels.micro.activations import FLOAT32_MAX
+from brgemm.primitives.common.strips import check_out, read_floats, size_class
 from brgemm.runtime.operands import MOST_AXES
 
 

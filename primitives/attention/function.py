@@ -12,13 +12,13 @@ from numpy import ndarray
 from brgemm import arrays, log
 from brgemm.arrays import AnyTensor, Array, ArrayLike, Tensor
 from brgemm.jit import cache
-from brgemm.kernels.attention import FEATURES, POSITIONS, Operands
-from brgemm.primitives import staged
+from brgemm.kernels.drivers.attention import FEATURES, POSITIONS, Operands
 from brgemm.primitives.attention import fallback
 from brgemm.primitives.attention.checks import Call, Problem, check_call, query_class
 from brgemm.primitives.attention.plan import KeyClass, Schedule, key_classes
-from brgemm.primitives.gemm.options import Options
-from brgemm.primitives.staged import Explanation
+from brgemm.primitives.common import strips as staged
+from brgemm.primitives.common.options import Options
+from brgemm.primitives.common.strips import Explanation
 from brgemm.runtime import cpus
 from brgemm.runtime.fallbacks import Fallback
 from brgemm.runtime.job import Job, run_fresh

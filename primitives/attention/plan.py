@@ -10,14 +10,14 @@ from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import Way
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels.attention import AttentionDriver, Operands, Parameters, Scratch
-from brgemm.kernels.epilogue import Finish, FinishSettings
-from brgemm.kernels.nest import TileShape
-from brgemm.kernels.softmax import RowState, Softmax
-from brgemm.kernels.stage import FLOAT, Stage
-from brgemm.primitives import staged
+from brgemm.kernels.drivers.attention import AttentionDriver, Operands, Parameters, Scratch
+from brgemm.kernels.drivers.softmax import RowState, Softmax
+from brgemm.kernels.micro.epilogue import Finish, FinishSettings
+from brgemm.kernels.micro.nest import TileShape
+from brgemm.kernels.moves.stage import FLOAT, Stage
 from brgemm.primitives.attention.checks import Problem
-from brgemm.primitives.staged import TileChoice, odd_lines
+from brgemm.primitives.common import strips as staged
+from brgemm.primitives.common.strips import TileChoice, odd_lines
 from brgemm.runtime import selection
 from brgemm.runtime.job import Job, Work
 

@@ -8,9 +8,9 @@ import numpy as np
 from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import invalid
-from brgemm.kernels.convolution import Strides
+from brgemm.kernels.drivers.convolution import Strides
+from brgemm.primitives.common.strips import check_out, kernels_can_write, read_floats
 from brgemm.primitives.convolution.filters import POINTWISE, Filters, Slide
-from brgemm.primitives.staged import check_out, kernels_can_write, read_floats
 
 
 class Steps(NamedTuple):

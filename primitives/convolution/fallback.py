@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from brgemm.arrays import Array, cast
-from brgemm.kernels import activations
-from brgemm.kernels.activations import Activation
-from brgemm.kernels.epilogue import post_ops
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.activations import Activation
+from brgemm.kernels.micro.epilogue import post_ops
 from brgemm.primitives.convolution.checks import Call
 
 

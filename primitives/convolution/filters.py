@@ -12,10 +12,10 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError, choice, integer, invalid
 from brgemm.isa.capabilities import FLOATS
-from brgemm.kernels import activations
-from brgemm.kernels.activations import Activation
-from brgemm.kernels.descriptor import MAX_SIZE
-from brgemm.primitives.staged import read_floats
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.activations import Activation
+from brgemm.kernels.micro.descriptor import MAX_SIZE
+from brgemm.primitives.common.strips import read_floats
 
 FORMAT = 1
 

@@ -14,16 +14,16 @@ from brgemm import arrays, log
 from brgemm.arrays import AnyTensor, Array, ArrayLike, Tensor
 from brgemm.errors import BrgemmError
 from brgemm.jit import cache
-from brgemm.kernels.activations import Activation
-from brgemm.kernels.convolution import Operands
-from brgemm.primitives import staged
+from brgemm.kernels.drivers.convolution import Operands
+from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common import strips as staged
+from brgemm.primitives.common.options import Options
+from brgemm.primitives.common.strips import Explanation
 from brgemm.primitives.convolution import fallback
 from brgemm.primitives.convolution.checks import Call, Problem, check_call
 from brgemm.primitives.convolution.filters import Filters
 from brgemm.primitives.convolution.plan import schedule_for
-from brgemm.primitives.gemm import archive
-from brgemm.primitives.gemm.options import Options
-from brgemm.primitives.staged import Explanation
+from brgemm.primitives.weights import archive
 from brgemm.runtime import cpus, shortcuts
 from brgemm.runtime.fallbacks import Fallback
 from brgemm.runtime.job import Job, run_fresh

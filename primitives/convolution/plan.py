@@ -13,18 +13,19 @@ from brgemm.isa.capabilities import Way
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels import activations, convolution
-from brgemm.kernels.activations import Activation
-from brgemm.kernels.convolution import ConvolutionDriver, Operands, Parameters
-from brgemm.kernels.epilogue import Finish, FinishSettings
-from brgemm.kernels.pointwise import PointwiseDriver
-from brgemm.kernels.stage import BAND_BYTES, FLOAT, Stage
-from brgemm.kernels.tile import Hop
-from brgemm.primitives import staged
+from brgemm.kernels.drivers import convolution
+from brgemm.kernels.drivers.convolution import ConvolutionDriver, Operands, Parameters
+from brgemm.kernels.drivers.pointwise import PointwiseDriver
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.activations import Activation
+from brgemm.kernels.micro.epilogue import Finish, FinishSettings
+from brgemm.kernels.micro.strips import heights
+from brgemm.kernels.micro.tile import Hop
+from brgemm.kernels.moves.stage import BAND_BYTES, FLOAT, Stage
+from brgemm.primitives.common import strips as staged
+from brgemm.primitives.common.strips import TileChoice
 from brgemm.primitives.convolution.checks import Axis, Problem, Steps
 from brgemm.primitives.convolution.pointwise import PointwiseSchedule
-from brgemm.primitives.gemm.tiles import heights
-from brgemm.primitives.staged import TileChoice
 from brgemm.runtime import selection
 from brgemm.runtime.job import Job, Work
 from brgemm.tables import remember

@@ -7,17 +7,17 @@ from brgemm.isa.capabilities import Way
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels import activations
-from brgemm.kernels.activations import Activation
-from brgemm.kernels.convolution import Operands
-from brgemm.kernels.epilogue import Finish, FinishSettings
-from brgemm.kernels.pointwise import Parameters, PointwiseDriver
-from brgemm.kernels.stage import FLOAT, Stage
-from brgemm.primitives import staged
+from brgemm.kernels.drivers.convolution import Operands
+from brgemm.kernels.drivers.pointwise import Parameters, PointwiseDriver
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.activations import Activation
+from brgemm.kernels.micro.epilogue import Finish, FinishSettings
+from brgemm.kernels.micro.strips import heights
+from brgemm.kernels.moves.stage import FLOAT, Stage
+from brgemm.primitives.common import strips as staged
+from brgemm.primitives.common.strips import TileChoice
 from brgemm.primitives.convolution.checks import Problem
 from brgemm.primitives.convolution.filters import POINTWISE
-from brgemm.primitives.gemm.tiles import heights
-from brgemm.primitives.staged import TileChoice
 from brgemm.runtime import selection
 from brgemm.runtime.job import Job, Work
 

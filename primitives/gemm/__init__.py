@@ -1,1 +1,1 @@
-"""What the matrix products share: checks, layouts, the planner, dispatch, the fallback and storage."""
+"""Matrix products. In call order: layer, inner_product or matmul; operation, checks, plan, record."""

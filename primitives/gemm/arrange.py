@@ -12,14 +12,14 @@ from brgemm.isa.capabilities import QUANTIZED, TABLE, Way, way_for
 from brgemm.isa.elements import ELEMENTS, element
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.isa.targets import Target
-from brgemm.kernels.packing import PackWeights, PackWeightsArguments
-from brgemm.primitives.gemm import codec, dispatch
-from brgemm.primitives.gemm.layout import Panels, dense
-from brgemm.primitives.gemm.options import GENERATED, Options
+from brgemm.kernels.moves.packing import PackWeights, PackWeightsArguments
+from brgemm.primitives.common.options import GENERATED, Options
+from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.search import alone
-from brgemm.primitives.gemm.tiles import block_panels, panels_for
-from brgemm.primitives.gemm.weights import Weights
+from brgemm.primitives.weights import codec
+from brgemm.primitives.weights.layout import Panels, block_panels, dense, panels_for
+from brgemm.primitives.weights.stored import Weights
 from brgemm.runtime import selection
 
 TYPICAL_MB = 32  # a layer settles its order of summation before it has seen any batch

@@ -11,10 +11,10 @@ from brgemm.arrays import Array, type_name
 from brgemm.errors import InvalidArgumentError, integer, invalid
 from brgemm.isa.capabilities import QUANTIZED, TABLE, has_integer_sums
 from brgemm.isa.elements import element, limits, longest_exact_sum
-from brgemm.kernels.parameters import Operands
-from brgemm.primitives.gemm.options import Options
+from brgemm.kernels.gemm_record import Operands
+from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.weights import Weights, zero_operand
+from brgemm.primitives.weights.stored import Weights, zero_operand
 
 FLOAT32 = np.dtype(np.float32)
 

@@ -10,14 +10,14 @@ from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import LINE, PAGE, Miss, Target
-from brgemm.kernels.block_products import BlockSums
-from brgemm.kernels.dot import Dot
-from brgemm.kernels.integer_products import WordDots
-from brgemm.kernels.nest import SUM_BYTES
+from brgemm.kernels.micro.block_products import BlockSums
+from brgemm.kernels.micro.dot import Dot
+from brgemm.kernels.micro.integer_products import WordDots
+from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.primitives.gemm.blocks import STREAMS, Blocks, Part
-from brgemm.primitives.gemm.layout import Columns, Panels
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.tiles import Shape, Tiling
+from brgemm.primitives.weights.layout import Columns, Panels
 
 # Pages fall unevenly on a cache's sets, so misses begin well before it is full, and are not total just after.
 FIRST_MISSES, ALL_MISSES = 0.6, 1.3  # bytes since the last use, over the cache's size

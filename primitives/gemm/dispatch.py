@@ -10,10 +10,10 @@ from brgemm import arrays, log
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
 from brgemm.isa.capabilities import TABLE
-from brgemm.kernels.parameters import Operands
+from brgemm.kernels.gemm_record import Operands
+from brgemm.primitives.common.options import GENERATED, Options
 from brgemm.primitives.gemm import fallback
 from brgemm.primitives.gemm.checks import Call
-from brgemm.primitives.gemm.options import GENERATED, Options
 from brgemm.primitives.gemm.plan import Plan, make_plan, on_numpy
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.record import make_job

@@ -10,11 +10,11 @@ from brgemm.isa.capabilities import TABLE, has_integer_sums
 from brgemm.isa.elements import element
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.vector import SRC_PEAK
-from brgemm.kernels import activations
-from brgemm.kernels.epilogue import post_ops
-from brgemm.kernels.rounding import BOOST, TINY
-from brgemm.primitives.gemm import codec
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.epilogue import post_ops
+from brgemm.kernels.moves.rounding import BOOST, TINY
 from brgemm.primitives.gemm.checks import Call
+from brgemm.primitives.weights import codec
 
 WIDEST_PIECE = 256  # channels
 

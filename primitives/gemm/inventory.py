@@ -9,16 +9,16 @@ from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels import activations
-from brgemm.kernels.driver import Driver
-from brgemm.kernels.quantizer import QuantizeWeights
+from brgemm.kernels.drivers.gemm import Driver
+from brgemm.kernels.micro import activations
+from brgemm.kernels.moves.quantize_weights import QuantizeWeights
 from brgemm.primitives.gemm.arrange import layer_panels, panel_packer
-from brgemm.primitives.gemm.layout import Panels, dense
 from brgemm.primitives.gemm.plan import finish_for, kernels_for
 from brgemm.primitives.gemm.problem import Problem, row_class
-from brgemm.primitives.gemm.quantize import FORMAT_OF
-from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, block_panels, tilings
-from brgemm.primitives.gemm.weights import type_in_blocks
+from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, tilings
+from brgemm.primitives.weights.layout import Panels, block_panels, dense
+from brgemm.primitives.weights.quantize import FORMAT_OF
+from brgemm.primitives.weights.stored import type_in_blocks
 
 LARGE = 4096
 ZERO_POINTS = [frozenset(names.split()) for names in ("", "src_zero", "wei_zero", "src_zero wei_zero")]

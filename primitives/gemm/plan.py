@@ -9,17 +9,18 @@ from brgemm.isa.elements import accumulator
 from brgemm.isa.targets import Target
 from brgemm.jit import cache
 from brgemm.jit.routine import Routine
-from brgemm.kernels import activations
-from brgemm.kernels.driver import Driver
-from brgemm.kernels.epilogue import Finish
+from brgemm.kernels.drivers.gemm import Driver
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.epilogue import Finish
+from brgemm.kernels.micro.strips import heights
+from brgemm.primitives.common.options import GENERATED
 from brgemm.primitives.gemm import partition
 from brgemm.primitives.gemm.blocks import Blocks, prefetch_pace
-from brgemm.primitives.gemm.layout import Panels
-from brgemm.primitives.gemm.options import GENERATED
 from brgemm.primitives.gemm.partition import Rectangle
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.search import Offer, alone, on_threads, output_of, threads_worth
-from brgemm.primitives.gemm.tiles import Tiling, heights, layout_for
+from brgemm.primitives.gemm.tiles import Tiling, layout_for
+from brgemm.primitives.weights.layout import Panels
 from brgemm.runtime import job
 
 DIRECT_MARGIN = 1.25  # weights that pass the guards stay in place unless packing is clearly faster

@@ -6,8 +6,8 @@ from typing import TypeVar
 from brgemm.integers import round_up
 from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import Limits, Target
-from brgemm.kernels.activations import Activation
-from brgemm.primitives.gemm.layout import Layout
+from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.weights.layout import Layout
 
 L = TypeVar("L", bound=Layout)
 EXACT_ROWS = 4  # up to here, each number of rows has tiles of its own

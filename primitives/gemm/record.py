@@ -9,16 +9,16 @@ from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS, BlockFormat
 from brgemm.isa.targets import MAX_ROWS
 from brgemm.jit.routine import Routine
-from brgemm.kernels import activations
-from brgemm.kernels.driver import Driver
-from brgemm.kernels.epilogue import FinishSettings
-from brgemm.kernels.nest import SUM_BYTES
-from brgemm.kernels.parameters import RATE_BITS, Operands, Parameters, Piece, StripKernels
+from brgemm.kernels.drivers.gemm import Driver
+from brgemm.kernels.gemm_record import RATE_BITS, Operands, Parameters, Piece, StripKernels
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.epilogue import FinishSettings
+from brgemm.kernels.micro.nest import SUM_BYTES
+from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm.blocks import even_blocks
-from brgemm.primitives.gemm.layout import Panels
-from brgemm.primitives.gemm.options import Options
 from brgemm.primitives.gemm.plan import Schedule
 from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.weights.layout import Panels
 from brgemm.runtime import selection
 from brgemm.runtime.job import Job, Work
 

@@ -1,26 +1,27 @@
 """Which register tiles suit a problem. The bundle is built from the same rules, so it has them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from brgemm.errors import UnsupportedError
 from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS, element
-from brgemm.isa.formats import BLOCK_FORMATS, FORMATS, BlockFormat
+from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels.block_products import BlockSums, Dequantized, PartProduct, RoundedPart
-from brgemm.kernels.copy import CopyRows
-from brgemm.kernels.dot import Dot
-from brgemm.kernels.integer_products import ShiftBias, WordDots, byte_partner, shift_between
-from brgemm.kernels.nest import TileShape, edge
-from brgemm.kernels.packing import PackSrc, PackWeights
-from brgemm.kernels.product import StepProduct, product_for
-from brgemm.kernels.rounding import RoundSrc
-from brgemm.kernels.tile import Tile
-from brgemm.primitives.gemm.layout import Columns, Layout, Panels, Rows
+from brgemm.kernels.micro.block_products import BlockSums, Dequantized, PartProduct, RoundedPart
+from brgemm.kernels.micro.dot import Dot
+from brgemm.kernels.micro.integer_products import WordDots, byte_partner, shift_between
+from brgemm.kernels.micro.nest import TileShape, edge
+from brgemm.kernels.micro.product import StepProduct, product_for
+from brgemm.kernels.micro.tile import Tile
+from brgemm.kernels.moves.copy import CopyRows
+from brgemm.kernels.moves.packing import PackSrc, PackWeights
+from brgemm.kernels.moves.rounding import RoundSrc
+from brgemm.kernels.moves.shift_bias import ShiftBias
 from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.weights.layout import Columns, Layout, Panels, Rows, panel_vectors, panels_for
 
 DOT_COLUMNS = 7  # at most, since each takes a pointer
 WIDENING_GROUPS = 3  # of registers in a dot tile, for operands on their way to the operand type
@@ -67,30 +68,6 @@ class Tiling:
             return shape
         pace = 0 if tail else self.pace
         return Tile(shape, min(pace, 1) if isinstance(shape.product, PartProduct) else pace)
-
-
-def heights(rows: Sequence[int], tallest: int) -> set[int]:
-    """Of the groups into which the driver cuts any of those numbers of rows."""
-    found = set()
-    for count in rows:
-        groups = ceil_div(count, tallest)
-        found |= {count // groups, ceil_div(count, groups)}
-    return found
-
-
-def panel_vectors(target: Target, format: str) -> int:
-    """Decoding a block of several steps leaves room for only one group of several registers."""
-    return 1 if FORMATS[format].steps > 1 and target.tuning.lmul > 1 else target.tuning.vectors
-
-
-def panels_for(target: Target, format: str) -> Panels:
-    return Panels(format, panel_vectors(target, format) * target.tuning.lmul * target.isa.lanes)
-
-
-def block_panels(target: Target, format: BlockFormat, compute: str | None) -> Panels:
-    """Those that the kernels read: for block sums, as the back end's dot product wants them."""
-    layout = panels_for(target, format.laid(target.isa.backend.vector.DOT.DEPTH if compute else 1).name)
-    return replace(layout, width=target.tuning.lmul * target.isa.lanes) if compute else layout
 
 
 def layout_for(problem: Problem, impl: str) -> Layout | None:

@@ -34,7 +34,7 @@ from support import (
 import brgemm
 from brgemm import InnerProduct, inner_product
 from brgemm.jit import cache
-from brgemm.kernels.dot import Dot
+from brgemm.kernels.micro.dot import Dot
 from brgemm.runtime.native import Native, libc, native
 
 pytestmark = [pytest.mark.board, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]

@@ -18,7 +18,7 @@ from brgemm.jit import compiler
 from brgemm.primitives.gemm.arrange import layer_panels
 from brgemm.primitives.gemm.plan import make_plan
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import block_panels
+from brgemm.primitives.weights.layout import block_panels
 from brgemm.runtime import selection
 
 PLAIN = TARGETS["avx512"]

@@ -9,9 +9,9 @@ from support import assert_exact, ints, operands, product, wide
 import brgemm
 from brgemm.isa.targets import LINE, TARGETS
 from brgemm.jit import compiler
-from brgemm.kernels.nest import TileShape
-from brgemm.kernels.product import product_for
-from brgemm.kernels.tile import Tile
+from brgemm.kernels.micro.nest import TileShape
+from brgemm.kernels.micro.product import product_for
+from brgemm.kernels.micro.tile import Tile
 from brgemm.runtime import selection
 
 

@@ -15,15 +15,15 @@ from brgemm.isa.capabilities import BYTES, QUANTIZED
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache, profiles
-from brgemm.kernels import activations
+from brgemm.kernels.micro import activations
 from brgemm.primitives import inventory
+from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.checks import check_call
 from brgemm.primitives.gemm.inventory import routines
-from brgemm.primitives.gemm.options import Options
-from brgemm.primitives.gemm.weights import Weights, type_in_blocks
-from brgemm.primitives.layer import InnerProduct
-from brgemm.primitives.quantized_weights import QuantizedWeights
+from brgemm.primitives.gemm.layer import InnerProduct
+from brgemm.primitives.weights.quantized_weights import QuantizedWeights
+from brgemm.primitives.weights.stored import Weights, type_in_blocks
 from brgemm.runtime import selection
 from brgemm.runtime.job import Job
 from brgemm.runtime.native import Native

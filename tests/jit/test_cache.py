@@ -15,7 +15,7 @@ import brgemm
 from brgemm import files, tables
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache
-from brgemm.kernels.dot import Dot
+from brgemm.kernels.micro.dot import Dot
 from brgemm.primitives.gemm import record
 from brgemm.runtime.job import Job
 from brgemm.runtime.native import native
@@ -80,7 +80,9 @@ def test_another_machine_or_generator_misses(builds, monkeypatch):
     assert len(builds) == len(entries()) == 4
 
 
-@pytest.mark.parametrize("source", ["errors.py", "isa/rvv.py", "kernels/nest.py", "primitives/gemm/plan.py"])
+@pytest.mark.parametrize(
+    "source", ["errors.py", "isa/rvv.py", "kernels/micro/nest.py", "primitives/gemm/plan.py"]
+)
 def test_every_source_is_part_of_the_generators_version(source, monkeypatch):
     read, before = Path.read_bytes, cache.generator()
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"brgemm/{source}"))

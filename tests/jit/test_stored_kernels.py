@@ -12,8 +12,8 @@ from brgemm.isa import levels
 from brgemm.isa.capabilities import TABLE
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache, compiler, packaged, profiles
-from brgemm.kernels.dot import Dot
-from brgemm.kernels.epilogue import Finish
+from brgemm.kernels.micro.dot import Dot
+from brgemm.kernels.micro.epilogue import Finish
 from brgemm.primitives import inventory
 from brgemm.runtime import job, selection
 

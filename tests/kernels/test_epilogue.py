@@ -18,7 +18,7 @@ from support import (
 
 import brgemm
 from brgemm import Clamp, InvalidArgumentError, LeakyRelu
-from brgemm.kernels import activations
+from brgemm.kernels.micro import activations
 
 INF = np.inf
 LIMITS = {"sigmoid": [0, 1], "tanh": [-1, 1], Clamp(-1.5, 6): [-1.5, 6], LeakyRelu(0.125): [-INF, INF]}

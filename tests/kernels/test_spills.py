@@ -12,12 +12,12 @@ from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import MAX_ROWS, TARGETS
 from brgemm.jit import compiler
-from brgemm.kernels.dot import Dot
-from brgemm.primitives.gemm import gguf
-from brgemm.primitives.gemm.layout import dense
+from brgemm.kernels.micro.dot import Dot
 from brgemm.primitives.gemm.plan import kernels_for
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import block_panels, panels_for, tilings
+from brgemm.primitives.gemm.tiles import tilings
+from brgemm.primitives.weights import gguf
+from brgemm.primitives.weights.layout import block_panels, dense, panels_for
 
 MULTIPLY_ADD = re.compile(r"\bv[fw]*(macc|madd)")
 WHOLE_STORE, WHOLE_LOAD = re.compile(r"\bvs[1248]r\.v"), re.compile(r"\bvl[1248]r(e\d+)?\.v")

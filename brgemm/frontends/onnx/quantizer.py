@@ -6,8 +6,8 @@ from brgemm.arrays import Array
 from brgemm.isa.targets import Target
 from brgemm.jit import cache
 from brgemm.jit.routine import Routine
-from brgemm.kernels import dynamic
-from brgemm.kernels.dynamic import BLOCK, ZERO_POINT_AT, ChooseScale, Parameters, QuantizeTensor
+from brgemm.kernels.moves import quantize_tensor as dynamic
+from brgemm.kernels.moves.quantize_tensor import BLOCK, ZERO_POINT_AT, ChooseScale, Parameters, QuantizeTensor
 from brgemm.runtime import cpus, selection, shortcuts
 from brgemm.runtime.job import Job, Work, run_fresh
 from brgemm.runtime.shortcuts import Variation

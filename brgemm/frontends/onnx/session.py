@@ -29,7 +29,7 @@ from brgemm.frontends.report import Report
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.isa.targets import Target
 from brgemm.jit import cache
-from brgemm.primitives.gemm.options import Options
+from brgemm.primitives.common.options import Options
 from brgemm.runtime import job
 
 QUANTIZED_WEIGHTS = ("DequantizeLinear", "com.microsoft.MatMulNBits")  # the operators that may read some

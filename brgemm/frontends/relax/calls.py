@@ -13,10 +13,10 @@ import numpy as np
 import tvm
 
 from brgemm.arrays import Array
-from brgemm.kernels import activations
+from brgemm.kernels.micro import activations
 from brgemm.primitives.attention.function import attention
 from brgemm.primitives.convolution.layer import Convolution
-from brgemm.primitives.layer import InnerProduct
+from brgemm.primitives.gemm.layer import InnerProduct
 
 FUNCTION = "brgemm.call"
 

@@ -9,8 +9,8 @@ import numpy as np
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.frontends.relax.block import Block, Call, Expr, Match, float_type, same, sizes
-from brgemm.kernels import activations
-from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu
 
 ACTIVATIONS: dict[str, Callable[[Call], Activation]] = {
     "nn.relu": lambda _: "relu",

@@ -15,7 +15,7 @@ from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
 from brgemm.frontends.relax import attention, calls, layers
 from brgemm.frontends.relax.block import Block, Call, Expr, Match
 from brgemm.frontends.report import Fusion, Left, Report, Taken
-from brgemm.primitives.gemm.options import Options
+from brgemm.primitives.common.options import Options
 
 # By the operator that each starts with. UnsupportedError is the reason for leaving it.
 PATTERNS: dict[str, Callable[[Block, Call], Match]] = {

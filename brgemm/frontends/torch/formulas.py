@@ -18,8 +18,8 @@ from torch import nn
 from brgemm.arrays import Array
 from brgemm.frontends.torch import standins
 from brgemm.frontends.torch.standins import Opaque, Part, StandIn, Symbol
-from brgemm.kernels import activations
-from brgemm.kernels.rows import NORMS
+from brgemm.kernels.drivers.rows import NORMS
+from brgemm.kernels.micro import activations
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 SCALES = (1e-6, 1e-4, 1e-2, 0.3, 1, 3, 30)  # of the rows of input. The small ones tell a norm's epsilon

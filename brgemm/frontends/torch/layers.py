@@ -12,7 +12,7 @@ from brgemm.frontends.torch.operands import FLOAT_TYPES, read
 from brgemm.frontends.torch.sites import Declined, Settings, describe
 from brgemm.isa.capabilities import way_for
 from brgemm.primitives.convolution.layer import Convolution
-from brgemm.primitives.layer import InnerProduct
+from brgemm.primitives.gemm.layer import InnerProduct
 from brgemm.runtime import selection
 
 Layer: TypeAlias = InnerProduct | Convolution

@@ -17,7 +17,7 @@ from brgemm.frontends.torch.layers import Layer, Recipe, Window
 from brgemm.frontends.torch.operands import GRADIENTS, PLAIN, obstacle
 from brgemm.frontends.torch.released import Released
 from brgemm.frontends.torch.sites import Declined, Record, Site, running, site_of
-from brgemm.kernels.activations import Activation
+from brgemm.kernels.micro.activations import Activation
 
 MOST_COPIES = 3  # of a storage, in all its packed views. Further views are multiplied as they lie
 Role: TypeAlias = bool | Window  # for a matrix, whether it is (IC, OC); or a convolution's window

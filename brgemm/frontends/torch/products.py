@@ -14,8 +14,8 @@ from brgemm.frontends.torch.layers import PRODUCT
 from brgemm.frontends.torch.operands import new, read, read_bias
 from brgemm.frontends.torch.released import Released
 from brgemm.frontends.torch.sites import FASTER, Declined, Site
-from brgemm.primitives.inner_product import inner_product
-from brgemm.primitives.matmul import matmul as batched_matmul
+from brgemm.primitives.gemm.inner_product import inner_product
+from brgemm.primitives.gemm.matmul import matmul as batched_matmul
 
 # Multiply-adds. A product with nothing packed is planned for each new shape, which costs about this many.
 LEAST_UNPACKED = 1 << 15

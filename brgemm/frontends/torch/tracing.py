@@ -15,7 +15,7 @@ from brgemm.frontends.torch import formulas, rowwise, standins
 from brgemm.frontends.torch.layers import PRODUCT
 from brgemm.frontends.torch.sites import site_of
 from brgemm.frontends.torch.standins import Opaque, Part, StandIn, Symbol
-from brgemm.kernels.activations import Activation
+from brgemm.kernels.micro.activations import Activation
 
 Place = tuple[int, str]  # of a parameter: a part's index, and its name there
 INPUT = "input"

@@ -15,7 +15,7 @@ from brgemm.jit import cache
 from brgemm.primitives.gemm.partition import Grid, Output, grids, pieces, shares, widest
 from brgemm.primitives.gemm.plan import make_plan
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.tiles import panels_for
+from brgemm.primitives.weights.layout import panels_for
 from brgemm.runtime import selection
 
 

@@ -10,7 +10,7 @@ from brgemm.frontends.onnx.patterns.expressions import AnyOf, Expression, match_
 from brgemm.frontends.onnx.patterns.tasks import Spelling
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.kernels.activations import Activation, Clamp, LeakyRelu
+from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu
 
 X = "x"
 

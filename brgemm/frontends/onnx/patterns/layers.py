@@ -12,9 +12,9 @@ from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx.patterns.tasks import Context
 from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.isa.capabilities import TABLE
+from brgemm.primitives.gemm.layer import InnerProduct
 from brgemm.primitives.gemm.plan import Plan
-from brgemm.primitives.layer import InnerProduct
-from brgemm.primitives.quantized_weights import QuantizedWeights
+from brgemm.primitives.weights.quantized_weights import QuantizedWeights
 from brgemm.runtime import selection
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from brgemm.frontends.onnx.patterns.expressions import ROW_MEAN, AnyOf, Expressi
 from brgemm.frontends.onnx.patterns.tasks import Context, Task
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.primitives.rows import Rows
+from brgemm.primitives.rows.operation import Rows
 
 
 def _is_row(graph: Graph, name: str) -> bool:

@@ -18,7 +18,7 @@ from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
 from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.kernels.activations import Activation
+from brgemm.kernels.micro.activations import Activation
 
 INT8_ACCURACY = 4  # MatMulNBits's accuracy_level that allows src to be rounded to 8 bits
 

@@ -14,8 +14,8 @@ from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx.patterns.tasks import Context, Spelling, Task
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.kernels.activations import Activation
-from brgemm.primitives.rows import Rows
+from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.rows.operation import Rows
 
 BINARY = {"Add": ("add", np.add), "Mul": ("multiply", np.multiply)}
 LEAST_ELEMENTS = 512  # with fewer, NumPy has added them before a kernel has started

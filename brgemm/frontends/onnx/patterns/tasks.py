@@ -7,7 +7,7 @@ from typing import Any
 from brgemm.frontends.onnx.ort.cuts import Tally
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.kernels.activations import Activation
+from brgemm.kernels.micro.activations import Activation
 
 
 @dataclass(eq=False)

@@ -1,0 +1,1 @@
+"""Each operation's loops round the micro-kernels."""

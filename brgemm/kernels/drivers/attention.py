@@ -1,0 +1,308 @@
+"""The driver of attention.
+
+    for each piece: some queries, of heads that share their keys and values
+      for each block of queries           they, their scores and their sums of values stay in L2
+        for each block of keys            a checkpoint
+          scores = queries @ keys.T       keys are staged through L1, a panel at a time
+          the running softmax
+          sums += weights @ values        values are staged through L1 too
+
+A row is one query of one head, and a query's heads lie together. Staged queries and scores lie in planes: a
+run of columns from every row, and then the next run. So tiles pass through each plane from end to end.
+
+Under `causal`, each stage leaves out the rows that see none of its keys. Sizes and strides are read from the
+operands, so one job serves many lengths. A row's bits depend only on the blocks of keys, and not on threads.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
+
+from brgemm.isa.backend import Isa
+from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.records import Float, Struct, Word
+from brgemm.jit.routine import Routine
+from brgemm.kernels.drivers.softmax import RowState, SoftmaxArguments
+from brgemm.kernels.micro.epilogue import FinishArguments, FinishSettings
+from brgemm.kernels.micro.strips import Matrix, Strip, StripTiles
+from brgemm.kernels.moves.stage import FLOAT, StageArguments, fill, stage_matrix
+from brgemm.runtime.operands import ArrayHeader
+from brgemm.runtime.shares import Share
+
+T = TypeVar("T")
+HEADS, POSITIONS, FEATURES = -3, -2, -1  # axes. A mask has the queries and the keys for its last two
+
+
+class Operands(NamedTuple, Generic[T]):
+    out: T
+    q: T
+    k: T
+    v: T
+    mask: T
+
+
+class Scratch(Struct):
+    """The offset of each part of a thread's scratch."""
+
+    queries: Word
+    sums: Word
+    states: Word
+    scores: Word
+    mask: Word
+    panels: Word  # of keys, or of values
+
+
+class Parameters(Struct):
+    """Zeros follow, as many as a row of the mask has."""
+
+    scale: Float
+    causal: Word
+    zero_mask: Word  # there is no mask, but the softmax needs one for this scale
+    group: Word  # heads that share their keys and values
+    piece_heads: Word  # the most of those in a piece
+    query_parts: Word  # pieces that the queries are cut into
+
+    block_queries: Word  # each of these is the most
+    mask_queries: Word  # whose mask is staged at a time
+    block_keys: Word
+    inner_keys: Word  # whose values are staged at a time
+    inner_depth: Word  # of a panel of keys, that a tile takes at a time
+
+    plane: Word  # in scratch, in bytes
+    ld_mask: Word
+    ld_sums: Word
+    scratch: Scratch
+
+    score_tiles: StripTiles
+    narrow_keys: Word  # the width of their tail; or 0 if they have none
+    value_tiles: StripTiles
+    stage_q: Word  # addresses
+    stage_k: Word
+    stage_v: Word
+    stage_mask: Word
+    softmax: Word
+    finish: Word
+    settings: FinishSettings
+
+
+@dataclass(frozen=True)
+class AttentionDriver(Routine):
+    run: int  # columns in a plane
+    width: int  # of a whole tile
+
+    def emit(self, isa: Isa) -> Function:
+        share = Share()
+        _Loops(share, isa, self.run, self.width).emit()
+        return share.f
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Some queries of a piece's heads."""
+
+    at: Operands[Value]  # the first head
+    heads: Value
+    query: Value
+    queries: Value
+    offset: Int = 0  # of the first row, in the block
+
+    @property
+    def count(self) -> Value:
+        return self.queries * self.heads
+
+    def part(self, first: Value, queries: Value) -> "_Rows":
+        return replace(
+            self, query=self.query + first, queries=queries, offset=first * self.heads + self.offset
+        )
+
+
+class _Loops:
+    def __init__(self, share: Share, isa: Isa, run: int, width: int) -> None:
+        self.f, self.share, self.job = share.f, share, Parameters(share.parameters)
+        self.run, self.run_bytes, self.width = run, run * FLOAT, width
+        self.lanes = isa.vector(self.f, isa.lmuls[-1])
+        self.headers = Operands(*share.operands(len(Operands._fields)))
+        self.zeros = Matrix(self.job.address + Parameters.SIZE, 0)
+        self.depth, self.value_depth = self.headers.q.size(FEATURES), self.headers.out.size(FEATURES)
+
+    def emit(self) -> None:
+        f, job, share = self.f, self.job, self.share
+        all_queries, all_keys = self.headers.out.size(POSITIONS), self.headers.k.size(POSITIONS)
+        block_keys = self._even(all_keys, job.block_keys, self.width)
+        block_queries = self._even(f.ceil_div(all_queries, job.query_parts), job.block_queries, 1)
+        with share.pieces() as piece:
+            # Later queries come first: under `causal` they see more keys.
+            part = job.query_parts - 1 - piece % job.query_parts
+            start, stop = (all_queries * index / job.query_parts for index in (part, part + 1))
+            at, heads = self._heads_of(piece / job.query_parts)
+            with share.blocks(stop - start, block_queries) as (query, queries):
+                rows = _Rows(at, heads, start + query, queries)
+                with share.blocks(self._seen(all_keys, rows.query + queries), block_keys) as (key, keys):
+                    share.checkpoint()
+                    with f.when(key.eq(0)):
+                        self._stage_rows(
+                            job.stage_q, self.headers.q, at.q, rows, self.depth, self._queries(rows)
+                        )
+                        fill(self.lanes, self._sums(rows).start, rows.count * job.ld_sums / FLOAT)
+                    self._score(rows, key, keys)
+                    self._softmax(self._seeing(rows, key), key, keys)
+                    self._weigh_values(rows, key, keys)
+                self._finish(rows)
+
+    def _even(self, total: Value, most: Value, unit: Int) -> Value:
+        """The step that cuts `total` most evenly into the fewest blocks of whole units."""
+        return self.f.ceil_div(total, self.f.ceil_div(total, most) * unit) * unit
+
+    def _seen(self, keys: Value, stop_query: Value) -> Value:
+        """How many of the first `keys` are seen by the queries before `stop_query`."""
+        return self.f.where(self.job.causal.ne(0), self.f.min(keys, stop_query), keys)
+
+    def _seeing(self, rows: _Rows, key: Value) -> _Rows:
+        """Those of the rows that may see this key."""
+        blind = self.f.where(self.job.causal.ne(0), self.f.max(key - rows.query, 0), 0)
+        return rows.part(blind, rows.queries - blind)
+
+    def _heads_of(self, index: Value) -> tuple[Operands[Value], Value]:
+        """Where one run of heads starts in each operand, and how many it has."""
+        f, job, out = self.f, self.job, self.headers.out
+        runs, all_heads = f.ceil_div(job.group, job.piece_heads), out.size(HEADS)
+        within, group = index % runs * job.piece_heads, index / runs
+        batch = f.variable(group * job.group / all_heads)
+        head = group * job.group - batch * all_heads + within
+        starts = [
+            f.variable(x.data + head * x.size(HEADS) / all_heads * x.stride(HEADS)) for x in self.headers
+        ]
+        with f.loop(out.ndim, counter=f.variable(-HEADS)) as axis:
+            position = batch % out.sizes[axis]
+            batch.set(batch / out.sizes[axis])
+            for start, header in zip(starts, self.headers, strict=True):
+                with f.when(axis < header.ndim), f.when(header.sizes[axis] > 1):
+                    start.set(start + position * header.strides[axis])
+        return Operands(*(start.get() for start in starts)), f.min(job.piece_heads, job.group - within)
+
+    def _planes(self, part: Value, rows: _Rows, column: Int) -> Matrix:
+        """A matrix in scratch, from a column that starts a plane."""
+        offset = self.f.value(column) / self.run * self.job.plane + rows.offset * self.run_bytes
+        return Matrix(self.share.scratch + part + offset, self.run_bytes, plane=self.job.plane)
+
+    def _queries(self, rows: _Rows, feature: Int = 0) -> Matrix:
+        return self._planes(self.job.scratch.queries, rows, feature)
+
+    def _scores(self, rows: _Rows, key: Int = 0) -> Matrix:
+        return self._planes(self.job.scratch.scores, rows, key)
+
+    def _sums(self, rows: _Rows, column: Int = 0) -> Matrix:
+        start = self.share.scratch + self.job.scratch.sums + rows.offset * self.job.ld_sums
+        return Matrix(start + column * FLOAT, self.job.ld_sums)
+
+    def _state(self, row: Int) -> RowState:
+        return RowState.at(self.share.scratch + self.job.scratch.states, row)
+
+    def _stage_rows(
+        self, stage: Value, header: ArrayHeader, src: Value, rows: _Rows, columns: Value, dst: Matrix
+    ) -> None:
+        StageArguments.call(
+            stage,
+            lines=rows.heads,
+            rows=rows.queries,
+            columns=columns,
+            src=src + rows.query * header.stride(POSITIONS),
+            src_line=header.stride(HEADS),
+            src_row=header.stride(POSITIONS),
+            src_column=header.stride(FEATURES),
+            dst=dst.start,
+            dst_line=dst.row,
+            dst_row=rows.heads * dst.row,
+            dst_run=dst.plane,
+        )
+
+    def _score(self, block: _Rows, first_key: Value, block_keys: Value) -> None:
+        """The last panel is padded, so that the number of keys needs no kernels of its own."""
+        f, job, k = self.f, self.job, self.headers.k
+        key_stride, feature_stride = k.stride(POSITIONS), k.stride(FEATURES)
+        panel = Matrix(self.share.scratch + job.scratch.panels, self.width * FLOAT)
+        with f.loop(block_keys, self.width) as key:
+            keys, rows = f.min(self.width, block_keys - key), self._seeing(block, first_key + key)
+            with f.when(keys < self.width):
+                fill(self.lanes, panel.start, self.depth * self.width)
+            transposed = Matrix(rows.at.k + (first_key + key) * key_stride, feature_stride)
+            stage_matrix(job.stage_k, transposed, key_stride, panel, rows=self.depth, columns=keys)
+
+            columns, scores = (
+                f.where(keys > job.narrow_keys, self.width, job.narrow_keys),
+                self._scores(rows, key),
+            )
+            strip = Strip(job.score_tiles.of(columns), rows=rows.count, columns=columns)
+            with f.loop(self.depth, job.inner_depth) as step:
+                strip.multiply(
+                    a=self._queries(rows, step),
+                    b=replace(panel, start=panel.start + step * panel.row),
+                    init=scores.unless(step.eq(0), self.zeros),
+                    c=scores,
+                    k=f.min(job.inner_depth, self.depth - step),
+                )
+
+    def _softmax(self, block: _Rows, key: Value, keys: Value) -> None:
+        f, job, header = self.f, self.job, self.headers.mask
+        staged = Matrix(self.share.scratch + job.scratch.mask, job.ld_mask, plane=self.run_bytes)
+        masked, one_row = header.data.ne(0), (header.stride(HEADS) | header.stride(POSITIONS)).eq(0)
+        at_a_time = f.where(one_row, block.queries, job.mask_queries)
+        with f.loop(block.queries, at_a_time) as query:
+            rows = block.part(query, f.min(at_a_time, block.queries - query))
+            with f.when(masked):
+                heads, queries = (f.where(one_row, 1, count) for count in (rows.heads, rows.queries))
+                distinct, src = (
+                    replace(rows, heads=heads, queries=queries),
+                    rows.at.mask + key * header.stride(FEATURES),
+                )
+                self._stage_rows(job.stage_mask, header, src, distinct, keys, staged)
+            SoftmaxArguments.call(
+                job.softmax,
+                scores=self._scores(rows).start,
+                scores_plane=job.plane,
+                rows=rows.count,
+                keys=keys,
+                visible=self._seen(key + keys, rows.query + 1) - key,
+                rows_alike=rows.heads,
+                mask=f.where(masked, staged.start, f.where(job.zero_mask.ne(0), self.zeros.start, 0)),
+                ld_mask=f.where(one_row, 0, staged.row),
+                scale=job.scale,
+                first=key.eq(0).cast("zext", "i64"),
+                states=self._state(rows.offset).address,
+                sums=self._sums(rows).start,
+                ld_sums=job.ld_sums,
+                depth=self.value_depth,
+            )
+
+    def _weigh_values(self, block: _Rows, first_key: Value, block_keys: Value) -> None:
+        f, job, v, ldb = self.f, self.job, self.headers.v, self.width * FLOAT
+        inner_keys = self._even(block_keys, job.inner_keys, self.run)
+        with f.loop(block_keys, inner_keys) as key:
+            keys, rows = f.min(inner_keys, block_keys - key), self._seeing(block, first_key + key)
+            values = Matrix(rows.at.v + (first_key + key) * v.stride(POSITIONS), v.stride(POSITIONS))
+            panels = Matrix(self.share.scratch + job.scratch.panels, ldb, plane=keys * ldb)
+            stage_matrix(job.stage_v, values, v.stride(FEATURES), panels, rows=keys, columns=self.value_depth)
+            with f.loop(self.value_depth, self.width) as column:
+                columns, sums = f.min(self.width, self.value_depth - column), self._sums(rows, column)
+                Strip(job.value_tiles.of(columns), rows=rows.count, columns=columns).multiply(
+                    a=self._scores(rows, key),
+                    b=Matrix(panels.start + column * keys * FLOAT, ldb),
+                    init=sums,
+                    c=sums,
+                    k=keys,
+                )
+
+    def _finish(self, rows: _Rows) -> None:
+        job, out, sums = self.job, self.headers.out, self._sums(rows)
+        with self.f.loop(rows.heads) as head:
+            FinishArguments.call(
+                job.finish,
+                sums=sums.start + head * sums.row,
+                ld_sums=rows.heads * sums.row,
+                out=rows.at.out + head * out.stride(HEADS) + rows.query * out.stride(POSITIONS),
+                ld_out=out.stride(POSITIONS),
+                rows=rows.queries,
+                n=self.value_depth,
+                row_scale=self._state(head).reciprocal.address,
+                ld_row_scale=rows.heads * RowState.SIZE,
+                settings=job.settings.address,
+            )

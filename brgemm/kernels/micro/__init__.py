@@ -1,0 +1,1 @@
+"""What runs in registers: the nest, its products and schedules, the tiles, the epilogue and activations."""

@@ -1,0 +1,170 @@
+"""What happens to sums on their way to the output."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from brgemm.isa.backend import Isa
+from brgemm.isa.elements import ELEMENTS, narrow, widen
+from brgemm.isa.ir import Function, Operand, Value
+from brgemm.isa.records import Float, Pointer, Signature, Struct, Word
+from brgemm.isa.vector import Lanes
+from brgemm.jit.routine import Routine
+from brgemm.kernels.micro.activations import FUNCTIONS, X
+
+PIECEWISE_LINEAR = ("", "relu", "clamp")
+
+
+@dataclass(frozen=True)
+class Perhaps:
+    """An operand of the epilogue whose presence is known only at run time."""
+
+    present: Value
+    load: Callable[[], Value]
+
+
+def post_ops(
+    sums: X,
+    activation: tuple[str, X, X],
+    *,
+    row_scale: X = None,
+    scale: X = None,
+    old: X = None,
+    bias: X = None,
+    mul: X = None,
+    add: X = None,
+) -> X:
+    """The one epilogue: `activation(sums * row_scale * scale + old + bias) * mul + add`.
+
+    Like an activation, it both emits vector code and computes on NumPy arrays. An operand is a number, a
+    vector, an array, a `Perhaps` or None. `activation` is as `activations.split` gives it.
+    """
+    name, *parameters = activation
+    y = _combined(sums, operator.mul, row_scale, scale)
+    y = FUNCTIONS[name](_combined(y, operator.add, old, bias), *parameters)
+    return _combined(_combined(y, operator.mul, mul), operator.add, add)
+
+
+def _combined(y: X, operation: Callable[[X, X], X], *operands: X) -> X:
+    for operand in operands:
+        if isinstance(operand, Perhaps):
+            result = y.f.variable(y)
+            with y.f.when(operand.present):
+                result.set(operation(y, operand.load()))
+            y = result.get()
+        elif operand is not None:
+            y = operation(y, operand)
+    return y
+
+
+def convert(lanes: Lanes, y: Value, to: str, zero_point: Operand) -> Value:
+    """From float32 to the output type. Integers are rounded half to even, shifted, and saturated."""
+    if not (limits := ELEMENTS[to].limits):
+        return narrow(y, to)
+    f = lanes.f
+    zero = f.value(zero_point, "float")
+    low, high = (limit - zero for limit in limits)
+    y = f.where(y > low, f.where(y < high, y, high), low)  # NaN goes to the low end
+    return (lanes.round(y) + zero.cast("fptosi", "i32")).cast("trunc", ELEMENTS[to].ir)
+
+
+class FinishSettings(Struct):
+    """What is the same in every call of a job's epilogue."""
+
+    first: Float  # the activation's two parameters
+    second: Float
+    zero_point: Float  # of an 8-bit output
+
+
+class FinishArguments(Signature):
+    """Strides are in bytes. An operand that is null is skipped."""
+
+    sums: Pointer  # (rows, n)
+    ld_sums: Word
+    out: Pointer
+    ld_out: Word
+    rows: Word
+    n: Word
+    settings: Pointer  # to FinishSettings
+    row_scale: Pointer  # float32, one for each row
+    ld_row_scale: Word
+    scale: Pointer  # float32, one for each column
+    bias: Pointer  # the same
+    mul: Pointer  # (rows, n)
+    ld_mul: Word
+    mul_size: Word  # bytes an element: 4 for float32, or 2 for the output's type
+    add: Pointer
+    ld_add: Word
+    add_size: Word
+
+    @classmethod
+    def call(cls, callee: Value, **arguments: Operand) -> Value:
+        """A call need not name the operands that it skips, which are those after `settings`."""
+        names = list(cls.types())
+        skipped = dict.fromkeys(names[names.index("settings") + 1 :], 0)
+        return super().call(callee, **{**skipped, **arguments})
+
+
+@dataclass(frozen=True)
+class Finish(Routine):
+    """`post_ops`, on a few tiles that are still in the cache. It writes each row from end to end."""
+
+    sums: str
+    out: str
+    activation: str
+    lmul: int
+
+    def emit(self, isa: Isa) -> Function:
+        given = FinishArguments()
+        f = given.f
+        if self.activation in PIECEWISE_LINEAR:
+            # So little arithmetic would be outweighed by asking, for each vector, about four absent operands.
+            with f.when(given.scale.eq(0) & given.bias.eq(0) & given.mul.eq(0) & given.add.eq(0)):
+                self._loop(given, isa, only="row_scale")
+                f.leave()
+        self._loop(given, isa)
+        return f
+
+    def _loop(self, given: FinishArguments, isa: Isa, *, only: str | None = None) -> None:
+        f, settings = given.f, FinishSettings(given.settings)
+        activation = self.activation, settings.first.get(), settings.second.get()
+        zero_point = settings.zero_point.get()
+        with f.loop(given.rows) as row:
+            for column, lanes in isa.vector(f, self.lmul).sweep(given.n):
+                sums = lanes.load(
+                    given.sums + row * given.ld_sums + ELEMENTS[self.sums].size * column, self.sums
+                )
+                operands = self._operands(given, lanes, row, column)
+                operands = {only: operands[only]} if only else operands
+                y = post_ops(widen(sums, self.sums, "float32"), activation, **operands)
+                address = given.out + row * given.ld_out + ELEMENTS[self.out].size * column
+                lanes.store(address, convert(lanes, y, self.out, zero_point))
+
+    def _operands(
+        self, given: FinishArguments, lanes: Lanes, row: Value, column: Value
+    ) -> dict[str, Perhaps]:
+        def by_column(start: Value) -> Perhaps:
+            return Perhaps(start.ne(0), lambda: lanes.load(start + 4 * column, "float32"))
+
+        def by_cell(start: Value, stride: Value, size: Value) -> Perhaps:
+            return Perhaps(start.ne(0), lambda: self._floats(lanes, start + row * stride, column, size))
+
+        return {
+            "row_scale": Perhaps(
+                given.row_scale.ne(0), lambda: (given.row_scale + row * given.ld_row_scale).load("float")
+            ),
+            "scale": by_column(given.scale),
+            "bias": by_column(given.bias),
+            "mul": by_cell(given.mul, given.ld_mul, given.mul_size),
+            "add": by_cell(given.add, given.ld_add, given.add_size),
+        }
+
+    def _floats(self, lanes: Lanes, row: Value, column: Value, size: Value) -> Value:
+        """Part of `mul` or `add`, of either type that they can have."""
+        if ELEMENTS[self.out].size != 2:
+            return lanes.load(row + 4 * column, "float32")
+        x = lanes.f.variable(lanes.zero("float32"))
+        for type in ("float32", self.out):
+            with lanes.f.when(size.eq(ELEMENTS[type].size)):
+                x.set(lanes.widen(lanes.load(row + ELEMENTS[type].size * column, type), type, "float32"))
+        return x.get()

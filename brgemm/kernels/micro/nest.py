@@ -1,0 +1,105 @@
+"""The one loop nest: sums += a @ b, for a tile of sums that stay in registers.
+
+    for each run of `unroll` steps along k, then of 4, then of 1      `Nest.multiply`
+      for each step                                                   a schedule, in schedules.py
+        load a vector of b for each column of the tile                a product, in product.py
+        for each row: load a scalar of a, and accumulate
+
+Each sum takes its terms in order, so the tile's shape and the schedule cannot change its bits.
+"""
+
+from dataclasses import dataclass, replace
+
+from brgemm.isa.backend import Isa
+from brgemm.isa.ir import Function, Int, Value, Variable
+from brgemm.isa.vector import Lanes
+from brgemm.kernels.micro.block_products import PartProduct
+from brgemm.kernels.micro.integer_products import WordDots
+from brgemm.kernels.micro.product import Product, StepProduct
+from brgemm.kernels.micro.schedules import AsNeeded, ByParts, Factors, Prefetcher, Registers, StepAhead
+
+SUM_BYTES = 4
+SHORT_RUN = 4  # steps in the loop that follows the unrolled one
+
+
+@dataclass(frozen=True)
+class TileShape:
+    """The sums that a nest keeps in registers: `rows` by `vectors` groups of `lmul` registers."""
+
+    rows: int
+    vectors: int
+    lmul: int
+    panel: int  # vectors in one panel of b; further ones are in the next panel
+    unroll: int  # steps in an iteration of the main loop
+    product: Product
+    ragged: bool = False  # the last vector ends at a column that is given at run time
+
+
+def edge(shape: TileShape, isa: Isa, columns: int) -> TileShape:
+    """The tile for the last few columns. Cost follows LMUL, not vl, so it gets the least that will do."""
+    lmul = min(isa.least_lmul(columns), shape.lmul)
+    vectors, rest = divmod(columns, lmul * isa.lanes)
+    # Where a ragged end is free, one kernel serves both cases.
+    return replace(
+        shape, vectors=vectors + bool(rest), lmul=lmul, ragged=bool(rest) or isa.backend.free_tails
+    )
+
+
+class Nest:
+    """A tile of sums over `columns` columns. They start at zero, and stay in registers until `store`."""
+
+    def __init__(self, f: Function, isa: Isa, shape: TileShape, columns: Int) -> None:
+        self.f, self.isa, self.shape, self.type = f, isa, shape, shape.product.sums
+        whole = isa.vector(f, shape.lmul)
+        last = whole.first(columns - (shape.vectors - 1) * whole.width) if shape.ragged else whole
+        self.lanes: list[Lanes] = [whole] * (shape.vectors - 1) + [last]
+        self.sums = [[f.variable(whole.zero(self.type)) for _ in self.lanes] for _ in range(shape.rows)]
+        f.keep_order = isa.backend.hand_scheduled
+
+    def load(self, address: Value, stride: Int) -> None:
+        """Start the sums from a matrix whose rows are `stride` bytes apart."""
+        for row in self.sums:
+            for j, (total, lanes) in enumerate(zip(row, self.lanes, strict=True)):
+                total.set(lanes.load(address + SUM_BYTES * j * lanes.width, self.type))
+            address = address + stride
+
+    def store(self, address: Value, stride: Int) -> None:
+        for row in self.sums:
+            for j, (total, lanes) in enumerate(zip(row, self.lanes, strict=True)):
+                lanes.store(address + SUM_BYTES * j * lanes.width, total.get())
+            address = address + stride
+
+    def multiply(self, factors: Factors, k: Int, prefetcher: Prefetcher | None = None) -> None:
+        """Add one product over k >= 1 steps. Unless b is staged, k must be whole blocks of its format."""
+        f, shape = self.f, self.shape
+        block = shape.product.format.steps
+        left = f.variable((k + (block - 1)) & -block if isinstance(shape.product, WordDots) else k)
+        schedule = self._schedule(factors, left, prefetcher)
+        counts = sorted({max(count, block) for count in (shape.unroll, SHORT_RUN, 1)}, reverse=True)
+        with f.block() as stop_if:
+            for count in counts:
+                if isinstance(k, int):  # a loop that a known k never enters is left out
+                    iterations, k = divmod(k, count)
+                    if not iterations:
+                        continue
+                again = f.variable(left >= count)
+                with f.repeat(again):
+                    schedule.iteration(count)
+                    again.set(left >= count)
+                if count == shape.unroll:  # blocks along k are mostly whole runs
+                    stop_if(left.eq(0))
+
+    def _schedule(
+        self, factors: Factors, left: Variable, prefetcher: Prefetcher | None
+    ) -> AsNeeded | StepAhead | ByParts:
+        shape, product = self.shape, self.shape.product
+        registers = Registers(self.sums, self.lanes, shape.panel, shape.unroll)
+        if isinstance(product, PartProduct):
+            return ByParts(product, registers, factors, left, prefetcher, self.isa)
+        assert isinstance(product, StepProduct)
+        if not self.isa.in_order:
+            return AsNeeded(product, registers, factors, left, prefetcher)
+        room_for_b = (shape.rows + 2) * shape.vectors * shape.lmul <= self.isa.registers
+        return StepAhead(
+            product, registers, factors, left, prefetcher, early_b=room_for_b and product.row_a_step
+        )

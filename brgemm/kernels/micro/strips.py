@@ -1,0 +1,130 @@
+"""How a driver runs the micro-kernel down a strip: any number of rows, by one tile's columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from brgemm.integers import ceil_div
+from brgemm.isa.ir import Int, Value
+from brgemm.isa.records import Struct, Word, Words
+from brgemm.isa.targets import MAX_ROWS
+from brgemm.kernels.micro.tile import TileArguments
+
+
+class Tiles(Struct):
+    """The micro-kernels of one width."""
+
+    by_height: Annotated[Words, MAX_ROWS + 1]  # their addresses
+    tallest: Word
+
+
+class StripTiles(Struct):
+    """The micro-kernels for a matrix: for its whole strips, and for a narrower last one."""
+
+    width: Word  # of a whole strip
+    whole: Tiles
+    tail: Tiles
+
+    def of(self, columns: Value) -> Tiles:
+        return Tiles(columns.f.where(columns < self.width, self.tail.address, self.whole.address))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Where a matrix is. Strides are in bytes."""
+
+    start: Value
+    row: Int
+    line: Int = 0  # to the next matrix, if a strip has several
+    plane: Int = 0  # from one run of a row's columns to the next
+
+    def unless(self, condition: Value, other: "Matrix") -> "Matrix":
+        """This matrix, or `other` where the condition holds."""
+        where = condition.f.where
+        return Matrix(
+            where(condition, other.start, self.start),
+            where(condition, other.row, self.row),
+            where(condition, other.line, self.line),
+            where(condition, other.plane, self.plane),
+        )
+
+
+def heights(rows: Sequence[int], tallest: int) -> set[int]:
+    """Of the groups into which the driver cuts any of those numbers of rows."""
+    found = set()
+    for count in rows:
+        groups = ceil_div(count, tallest)
+        found |= {count // groups, ceil_div(count, groups)}
+    return found
+
+
+class Strip:
+    """`lines` matrices of sums, each of `rows` by `columns`, which share their a or their b.
+
+    The rows are cut into the fewest groups that a tile can take. The first groups have one row more.
+    """
+
+    def __init__(self, tiles: Tiles, *, rows: Value, columns: Int, lines: Int = 1) -> None:
+        self.f, self._tiles, self._columns, self._lines = rows.f, tiles, columns, lines
+        self._groups = self.f.ceil_div(rows, tiles.tallest)
+        self._short_height = rows / self._groups
+        self._tall_groups = rows - self._short_height * self._groups
+
+    def multiply(
+        self,
+        *,
+        a: Matrix,
+        b: Matrix,
+        init: Matrix,
+        c: Matrix,
+        k: Int,
+        hop_count: Int = 0,
+        hops: Int = 0,
+    ) -> None:
+        """Emit c = init + the batch's products. The arguments are as in `TileArguments`."""
+        f, count = self.f, self.f.variable(0)
+        with f.loop(self._groups, count) as group:
+            tall = group < self._tall_groups
+            height = self._short_height + tall.cast("zext", "i64")
+            row = group * self._short_height + f.min(group, self._tall_groups)
+            count.set(f.where(tall, self._tall_groups, self._groups) - group)
+            # A call runs along one line, or if lines are short, through the same rows of every line.
+            through = (count < self._lines) & (self._groups < 4)
+
+            def move(matrix: Matrix) -> Value:
+                return f.where(through, matrix.line, height * matrix.row)
+
+            def start(matrix: Matrix, call: Value) -> Value:
+                return (
+                    matrix.start
+                    + row * matrix.row
+                    + call * f.where(through, height * matrix.row, matrix.line)
+                )
+
+            with f.loop(f.where(through, count, self._lines)) as call:
+                TileArguments.call(
+                    self._tiles.by_height[height],
+                    a=start(a, call),
+                    b=b.start + call * f.where(through, 0, b.line),
+                    init=start(init, call),
+                    c=start(c, call),
+                    k=k,
+                    n=self._columns,
+                    tiles=f.where(through, self._lines, count),
+                    lda=a.row,
+                    ldb=b.row,
+                    ld_init=init.row,
+                    ldc=c.row,
+                    a_run=a.plane,
+                    b_panel=0,
+                    a_move=move(a),
+                    b_move=f.where(through, b.line, 0),
+                    init_move=move(init),
+                    c_move=move(c),
+                    ahead=0,
+                    ahead_step=0,
+                    hop_count=hop_count,
+                    hops=hops,
+                    init_plane=init.plane,
+                    c_plane=c.plane,
+                )

@@ -1,0 +1,1 @@
+"""Routines that rearrange or convert data: packing, staging, copying, rounding and quantising."""

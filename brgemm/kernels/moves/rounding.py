@@ -1,0 +1,99 @@
+"""Rounds src to 8 bits for `compute="int8"`, once for all threads and columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from brgemm.isa.backend import Isa
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.ir import Function, Value
+from brgemm.isa.vector import SRC_PEAK
+from brgemm.jit.routine import Routine
+from brgemm.kernels.gemm_record import Operands, Parameters, output_rows
+from brgemm.kernels.micro.block_products import RoundedPart
+from brgemm.kernels.moves.packing import clipped, covering
+from brgemm.runtime.shares import Share
+
+# Below TINY, 127 over the peak might overflow, so the values are first multiplied by BOOST.
+TINY, BOOST = 2.0**-100, 2.0**64
+MAGNITUDE = 0x7FFFFFFF
+
+
+class PartReader:
+    """Loads `steps` floats of the type `source` as float32, in `vectors` that are all like `lanes`."""
+
+    def __init__(self, f: Function, isa: Isa, source: str, steps: int) -> None:
+        self.f, self.source, self.steps, self.vectors = f, source, steps, covering(f, isa, steps)
+        self.lanes = self.vectors[0][1]
+
+    def read(self, address: Value, left: Value) -> list[Value]:
+        """Only `left` elements are there to read, and zeros stand for the rest."""
+        f, source, size = self.f, self.source, ELEMENTS[self.source].size
+        start, copy = f.variable(address), f.stack(f"[{self.steps} x {ELEMENTS[source].ir}]")
+        with f.when(left < self.steps):
+            for at, present in clipped(self.vectors, left):
+                self.lanes.store(copy + at * size, self.lanes.zero(source))
+                present.store(copy + at * size, present.load(address + at * size, source))
+            start.set(copy)
+        loaded = [lanes.load(start + at * size, source) for at, lanes in self.vectors]
+        return [self.lanes.widen(x, source, "float32") for x in loaded]
+
+
+@dataclass(frozen=True)
+class RoundSrc(Routine):
+    """Prepares a job: fills the shared scratch with a row of `RoundedPart`s for each row of src.
+
+    A part that holds NaN or infinity gets NaN for its scale, which spoils every result in its row.
+    """
+
+    source: str
+    steps: int  # in a part
+
+    def emit(self, isa: Isa) -> Function:
+        share = Share()
+        f, job, rounded = share.f, Parameters(share.parameters), RoundedPart(self.steps)
+        headers = Operands(*share.operands(len(Operands._fields)))
+        size, reader = ELEMENTS[self.source].size, PartReader(f, isa, self.source, self.steps)
+        k, depth = job.k.get(), job.depth.get()
+        parts, centre = depth / self.steps, job.centre.cast("trunc", "i32")
+        in_all = output_rows(headers.out, job) * parts
+        first, stop = (in_all * (share.index + edge) / share.prepare_threads for edge in (0, 1))
+
+        row = f.variable(headers.src.data + first / parts * job.src_stride)
+        step, dst = (
+            f.variable(first % parts * self.steps),
+            f.variable(share.shared_scratch + first * rounded.size),
+        )
+        with f.loop(stop - first):
+            self._round(reader, reader.read(row + step * size, k - step), dst.get(), centre)
+            dst.set(dst + rounded.size)
+            step.set(step + self.steps)
+            with f.when(step.eq(depth)):
+                step.set(0)
+                row.set(row + job.src_stride)
+        return f
+
+    def _round(self, reader: PartReader, values: list[Value], dst: Value, centre: Value) -> None:
+        f, rounded, lanes = dst.f, RoundedPart(self.steps), reader.lanes
+        peak = lanes.largest(magnitudes(values)).cast("bitcast", "float")
+        scale = peak * (1 / SRC_PEAK) + (peak - peak)
+        boost, divisor = f.variable(peak.like(1)), f.variable(peak)
+        with f.when(peak < TINY):
+            f.barrier()  # keeps this rare case a branch
+            boost.set(BOOST)
+            divisor.set(f.where(peak > 0.0, peak * BOOST, 1.0))
+        inverse = peak.like(SRC_PEAK) / divisor
+        levels = [lanes.round(x * boost * inverse) for x in values]
+        for (at, _), level in zip(reader.vectors, levels, strict=True):
+            lanes.store(rounded.level(dst, at), level.cast("trunc", "i8"))
+        total = lanes.sum(sum(levels[1:], levels[0]))
+        rounded.scale(dst).set(scale)
+        rounded.total(dst).set(total.cast("sitofp", "float") * scale)
+        rounded.start(dst).set(0 - total * centre)
+
+
+def magnitudes(values: Sequence[Value]) -> Value:
+    """In each lane, the bits of the largest size. As integers they are in order, with NaN above infinity."""
+    largest, *others = (x.get().cast("bitcast", "i32") & MAGNITUDE for x in values)
+    for x in others:
+        largest = x.f.call(x.type, "@llvm.smax", largest, x)
+    return largest

@@ -1,0 +1,160 @@
+"""Staging: a copy of part of an operand, of any layout and type, as float32 in the order that tiles read."""
+
+import math
+from dataclasses import dataclass
+
+from brgemm.isa.backend import Isa
+from brgemm.isa.elements import ELEMENTS, widen
+from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.records import Pointer, Signature, Word
+from brgemm.isa.vector import Lanes
+from brgemm.jit.routine import Routine
+from brgemm.kernels.micro.strips import Matrix
+from brgemm.kernels.moves.packing import Vectors, clipped, covering
+
+FLOAT = 4  # bytes
+BAND_BYTES = 12288  # of the copy, which stay in L1 while they are filled column by column
+
+
+class StageArguments(Signature):
+    """`lines` matrices of `rows` by `columns`. Strides are in bytes."""
+
+    lines: Word
+    rows: Word
+    columns: Word
+    src: Pointer
+    src_line: Word
+    src_row: Word
+    src_column: Word
+    dst: Pointer
+    dst_line: Word
+    dst_row: Word
+    dst_run: Word  # from one run of a row's columns to the next
+
+
+@dataclass(frozen=True)
+class Stage(Routine):
+    """In the copy, each `run` columns of a row lie side by side.
+
+    `source` is a float type, or "bool" for a mask, which becomes 0 where it is true and else -inf.
+    """
+
+    source: str
+    run: int
+
+    def emit(self, isa: Isa) -> Function:
+        given = StageArguments()
+        f, done = given.f, given.f.variable(0)
+        with f.when(given.src_column.eq(self._size) & (given.columns > 1)):
+            self._copy(given, covering(f, isa, self.run))
+            f.leave()
+        with f.when(given.src_row.eq(self._size)):
+            lanes = isa.vector(f, isa.lmuls[-1])
+            if self.run % lanes.COLUMNS == 0:
+                done.set(given.columns - given.columns % lanes.COLUMNS)
+                self._transpose(given, lanes, done.get())
+        self._gather(given, done.get())
+        return f
+
+    @property
+    def _stored(self) -> str:
+        return "uint8" if self.source == "bool" else self.source
+
+    @property
+    def _size(self) -> int:
+        return ELEMENTS[self._stored].size
+
+    def _converted(self, x: Value, lanes: Lanes | None = None) -> Value:
+        if self.source == "bool":
+            return x.f.where(x.eq(0), x.f.value(-math.inf, "float"), 0.0)
+        return lanes.widen(x, self.source, "float32") if lanes else widen(x, self.source, "float32")
+
+    def _load(self, lanes: Lanes, address: Value) -> Value:
+        return self._converted(lanes.load(address, self._stored), lanes)
+
+    def _copy(self, given: StageArguments, whole_run: Vectors) -> None:
+        """For a source whose columns lie side by side."""
+        f, rest = given.f, given.columns % self.run
+        whole_columns, short_run = given.columns - rest, clipped(whole_run, rest)
+        with f.loop(given.lines) as line:
+            src_row, dst_row = (
+                f.variable(given.src + line * given.src_line),
+                f.variable(given.dst + line * given.dst_line),
+            )
+            with f.loop(given.rows):
+                src, dst = f.variable(src_row), f.variable(dst_row)
+
+                def copy_run(vectors: Vectors) -> None:
+                    for first, lanes in vectors:
+                        lanes.store(dst + first * FLOAT, self._load(lanes, src + first * self._size))
+
+                with f.loop(whole_columns, self.run):
+                    copy_run(whole_run)
+                    src.set(src + self.run * self._size)
+                    dst.set(dst + given.dst_run)
+                with f.when(rest > 0):
+                    copy_run(short_run)
+                src_row.set(src_row + given.src_row)
+                dst_row.set(dst_row + given.dst_row)
+
+    def _transpose(self, given: StageArguments, whole: Lanes, columns: Value) -> None:
+        """For a source whose rows lie side by side. Only the stores, into L1, are scattered."""
+        f, band = given.f, max(BAND_BYTES // (self.run * FLOAT), whole.width)
+        band_lines = f.max(f.value(band) / given.rows, 1)
+        with (
+            f.loop(columns, self.run) as first_column,
+            f.loop(given.lines, band_lines) as first_line,
+            f.loop(given.rows, band) as first_row,
+        ):
+            lines, rows = f.min(band_lines, given.lines - first_line), f.min(band, given.rows - first_row)
+            band_src = given.src + first_line * given.src_line + first_row * self._size
+            band_dst = given.dst + first_line * given.dst_line + first_row * given.dst_row
+            run_dst = band_dst + first_column / self.run * given.dst_run
+            with f.loop(f.min(self.run, columns - first_column), whole.COLUMNS) as column:
+                src = f.variable(band_src + (first_column + column) * given.src_column)
+                dst = f.variable(run_dst + column * FLOAT)
+                with f.loop(lines):
+                    for row, lanes in whole.sweep(rows):
+                        starts = [src + row * self._size]
+                        while len(starts) < whole.COLUMNS:
+                            starts.append(starts[-1] + given.src_column)
+                        vectors = [self._load(lanes, start) for start in starts]
+                        lanes.store_columns(dst + row * given.dst_row, given.dst_row, vectors)
+                    src.set(src + given.src_line)
+                    dst.set(dst + given.dst_line)
+
+    def _gather(self, given: StageArguments, first_column: Value) -> None:
+        """Element by element, for any strides."""
+        f = given.f
+        with f.loop(given.columns, counter=f.variable(first_column)) as column, f.loop(given.lines) as line:
+            within = column / self.run * given.dst_run + column % self.run * FLOAT
+            src = f.variable(given.src + line * given.src_line + column * given.src_column)
+            dst = f.variable(given.dst + line * given.dst_line + within)
+            with f.loop(given.rows):
+                dst.store(self._converted(src.load(ELEMENTS[self._stored].ir)))
+                src.set(src + given.src_row)
+                dst.set(dst + given.dst_row)
+
+
+def stage_matrix(stage: Value, src: Matrix, src_column: Int, dst: Matrix, *, rows: Int, columns: Int) -> None:
+    """Emit a call of the `Stage` at that address, for one matrix."""
+    StageArguments.call(
+        stage,
+        lines=1,
+        rows=rows,
+        columns=columns,
+        src=src.start,
+        src_line=0,
+        src_row=src.row,
+        src_column=src_column,
+        dst=dst.start,
+        dst_line=0,
+        dst_row=dst.row,
+        dst_run=dst.plane,
+    )
+
+
+def fill(whole: Lanes, address: Value, count: Value) -> None:
+    """Emit the stores of `count` float32 zeros."""
+    for index, lanes in whole.sweep(count):
+        lanes.store(address + index * FLOAT, whole.zero("float32"))

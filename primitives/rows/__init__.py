@@ -1,0 +1,1 @@
+"""The work between a model's products, which goes row by row."""

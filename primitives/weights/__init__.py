@@ -1,0 +1,1 @@
+"""Weights as layers keep them: formats, layouts, GGUF, quantising and files."""

@@ -1,0 +1,149 @@
+"""How weights lie in memory. Strides are in bytes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from brgemm.arrays import Array
+from brgemm.integers import ceil_div, round_up
+from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.formats import BLOCK_FORMATS, FORMATS, BlockFormat
+from brgemm.isa.targets import LINE, Target
+from brgemm.primitives.weights.codec import field_bytes
+
+
+@dataclass(frozen=True)
+class Strides:
+    """What the driver needs to find its way in one strip of weights."""
+
+    column: int  # from one output channel to the next
+    block: int  # from one block of the format to the next, along IC
+    ldb: int  # between the rows that a kernel or a packer reads
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each output channel is contiguous, as in a C-ordered (OC, IC) matrix."""
+
+    format: str
+    stride: int
+
+    def strides(self, depth: int, columns: int) -> Strides:
+        return Strides(column=self.stride, block=ELEMENTS[self.format].size, ldb=self.stride)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Each step along IC is contiguous, as in a Fortran-ordered (OC, IC) matrix."""
+
+    format: str
+    stride: int
+
+    def strides(self, depth: int, columns: int) -> Strides:
+        return Strides(column=ELEMENTS[self.format].size, block=self.stride, ldb=self.stride)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """`width` output channels side by side, for all of IC, and then the next `width`.
+
+    The rows of a narrow last panel are closed up, so that reading it skips no cache line. That is not done in
+    a block format, whose decoder counts on the width.
+    """
+
+    format: str
+    width: int
+
+    @property
+    def _element_size(self) -> int:
+        return ELEMENTS[FORMATS[self.format].stored].size
+
+    def last_pitch(self, oc: int) -> int:
+        """Elements from row to row in the last panel of `oc` channels."""
+        if self.format in BLOCK_FORMATS:
+            return self.width
+        return min(self.width, round_up(oc % self.width or self.width, LINE // self._element_size))
+
+    def strides(self, depth: int, columns: int) -> Strides:
+        """For the strip that ends after `columns` channels."""
+        format, ldb = FORMATS[self.format], self.last_pitch(columns) * self._element_size
+        column = depth // format.steps * format.rows * self._element_size
+        return Strides(column=column, block=format.rows * ldb, ldb=ldb)
+
+    def shape(self, oc: int, ic: int) -> tuple[int, int, int]:
+        """Of the array that holds them: panels, stored rows, and columns."""
+        return ceil_div(oc, self.width), FORMATS[self.format].rows_for(ic), self.width
+
+    def close_up(self, panels: Array, oc: int) -> None:
+        """Give the last panel its own pitch, after it has been filled like the others."""
+        narrow = panels[-1, :, : self.last_pitch(oc)].flatten()
+        panels[-1].reshape(-1)[: narrow.size] = narrow
+
+    def rows(self, panels: Array, oc: int, channels: slice = slice(None)) -> Array:
+        """The stored row of each of `channels`, out of the panels of `oc`."""
+        first, stop, _ = channels.indices(oc)
+        rows = np.empty((stop - first, panels.shape[1]), panels.dtype)
+        for start in range(first - first % self.width, stop, self.width):
+            low, high, panel = max(first, start), min(stop, start + self.width), panels[start // self.width]
+            part, columns = rows[low - first : high - first], slice(low - start, high - start)
+            if format := BLOCK_FORMATS.get(self.format):
+                for in_rows, in_panel in _field_views(format, part, panel):
+                    in_rows[...] = in_panel[columns]
+            else:
+                pitch = self.last_pitch(min(oc, start + self.width))
+                part[...] = panel.reshape(-1)[: len(panel) * pitch].reshape(-1, pitch).T[columns]
+        return rows
+
+    def fill(self, panel: Array, rows: Array) -> None:
+        """Put rows of a block format into the first columns of one panel."""
+        for in_rows, in_panel in _field_views(BLOCK_FORMATS[self.format], rows, panel):
+            in_panel[: len(rows)] = in_rows
+
+
+def _field_views(format: BlockFormat, rows: Array, panel: Array) -> Iterator[tuple[Array, Array]]:
+    """Each field in some rows and in a panel, both as (columns, blocks, parts, units that lie together)."""
+    blocks, width = len(panel) // format.rows, panel.shape[1]
+    for name, field in format.fields.items():
+        unit = f"u{format.together if name == 'levels' else field.size}"
+        in_rows = field_bytes(rows.reshape(len(rows), blocks, format.rows), format, field).view(unit)
+        in_panel = field_bytes(panel.reshape(blocks, -1), format, field, width).view(unit)
+        yield in_rows, np.moveaxis(in_panel.reshape(*in_rows.shape[1:], width), -1, 0)
+
+
+Layout: TypeAlias = Rows | Columns | Panels
+
+
+def layouts_of(data: Array, format: str) -> tuple[Layout, ...]:
+    """Each way in which stored weights can be read. A matrix with one row or column may have two, or none."""
+    if data.ndim == 3:
+        return (Panels(format, data.shape[2]),)
+    (oc, ic), (oc_stride, ic_stride) = data.shape, data.strides
+    columns = [Columns(format, ic_stride)] if oc == 1 or oc_stride == data.itemsize else []
+    rows = [Rows(format, oc_stride)] if ic == 1 or ic_stride == data.itemsize else []
+    return (*columns, *rows)
+
+
+def dense(format: str, oc: int, ic: int, *, transposed: bool) -> tuple[Layout, ...]:
+    """The layouts of a C-ordered matrix, or of a Fortran-ordered one, without making it."""
+    size = ELEMENTS[format].size
+    columns, rows = Columns(format, oc * size), Rows(format, ic * size)
+    if 1 in (oc, ic):
+        return columns, rows
+    return (columns,) if transposed else (rows,)
+
+
+def panel_vectors(target: Target, format: str) -> int:
+    """Decoding a block of several steps leaves room for only one group of several registers."""
+    return 1 if FORMATS[format].steps > 1 and target.tuning.lmul > 1 else target.tuning.vectors
+
+
+def panels_for(target: Target, format: str) -> Panels:
+    return Panels(format, panel_vectors(target, format) * target.tuning.lmul * target.isa.lanes)
+
+
+def block_panels(target: Target, format: BlockFormat, compute: str | None) -> Panels:
+    """Those that the kernels read: for block sums, as the back end's dot product wants them."""
+    layout = panels_for(target, format.laid(target.isa.backend.vector.DOT.DEPTH if compute else 1).name)
+    return replace(layout, width=target.tuning.lmul * target.isa.lanes) if compute else layout
