@@ -15,6 +15,15 @@ class Identity(NamedTuple):
     core: int | None
 
 
+class Cpuid(NamedTuple):
+    """The registers in which an x86-64 CPU lists its extensions, and XCR0, which has the saved state."""
+
+    leaf1_ecx: int = 0
+    leaf7_ebx: int = 0
+    leaf7_ecx: int = 0
+    xcr0: int = 0
+
+
 HWCAP_V = 1 << (ord("v") - ord("a"))
 # RISCV_HWPROBE_KEY_IMA_EXT_0, from Linux's asm/hwprobe.h
 HWPROBE_BITS = {"v": 2, "zfhmin": 28, "zvfh": 30, "zvfhmin": 31, "zvfbfwma": 54}
@@ -38,6 +47,18 @@ IDENTITIES = {
 CORE_NAMES = {identity: name for name, identity in IDENTITIES.items() if identity.core is not None}
 X86_TARGETS = ("avx512", "avx2")  # the first that a CPU can run is its default
 X86_OPTIONS = frozenset([VNNI])  # a target takes these if the CPU has them
+YMM_STATE, ZMM_STATE = 0x06, 0xE6  # in XCR0
+# Each extension's register and bit, from Intel's manual, and the state that Linux must save for it to run.
+CPUID_BITS = {
+    "fma": ("leaf1_ecx", 12, YMM_STATE),
+    "f16c": ("leaf1_ecx", 29, YMM_STATE),
+    "avx2": ("leaf7_ebx", 5, YMM_STATE),
+    "avx512f": ("leaf7_ebx", 16, ZMM_STATE),
+    "avx512dq": ("leaf7_ebx", 17, ZMM_STATE),
+    "avx512bw": ("leaf7_ebx", 30, ZMM_STATE),
+    "avx512vl": ("leaf7_ebx", 31, ZMM_STATE),
+    VNNI: ("leaf7_ecx", 11, ZMM_STATE),
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +73,7 @@ class Probe:
     marchid: int | None = None
     vector_control: int | None = None  # prctl(PR_RISCV_V_GET_CONTROL)
     vlenb: int | None = None
+    cpuid: Cpuid = Cpuid()  # noqa: RUF009
     l1: str = ""  # as sysfs spells it
     l2: str = ""
     l2_cores: int = 1  # that share it. SMT siblings count as one
@@ -109,7 +131,7 @@ def _reports_v(probe: Probe) -> bool:
 def has_vector_unit(probe: Probe) -> bool:
     """Whether the CPU has one of a kind that there are kernels for, even if it cannot be used."""
     if probe.machine == "x86_64":
-        return bool(_x86_targets(probe))
+        return bool(probe.refusal or _x86_targets(probe))  # without executable memory, nobody could ask
     known = any(identity in CORE_NAMES for identity in probe.identities)
     return probe.machine == "riscv64" and (known or _reports_v(probe))
 
@@ -148,8 +170,11 @@ def native_targets(probe: Probe) -> list[Target]:
 
 
 def _x86_flags(probe: Probe) -> frozenset[str]:
-    """Linux lists a flag only if it also saves that extension's registers."""
-    return frozenset(probe.field("flags").replace("_", "").split())  # it spells one avx512_vnni
+    return frozenset(
+        name
+        for name, (register, bit, state) in CPUID_BITS.items()
+        if getattr(probe.cpuid, register) >> bit & 1 and probe.cpuid.xcr0 & state == state
+    )
 
 
 def _x86_targets(probe: Probe) -> list[Target]:

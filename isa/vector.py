@@ -1,5 +1,6 @@
 """The vector operations that an instruction set must supply. Lane-wise arithmetic is plain IR."""
 
+import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ class Lanes(ABC):
     """
 
     COLUMNS: ClassVar[int]  # how many vectors `store_columns` takes
-    DOT: ClassVar[type["ByteDot"]]
+    DOT: ClassVar[builtins.type["ByteDot"]]  # in this class, `type` is a method
     CONSTANTS: ClassVar[Mapping[str, tuple[float, str]]] = {}  # scalars that decoders need, and their types
     CODED_ORIGIN: ClassVar[float] = 0
     CODED_UNIT: ClassVar[float] = 1

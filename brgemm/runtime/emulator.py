@@ -1,5 +1,6 @@
 """Runs generated RVV code under qemu-riscv64, with operands copied through shared memory."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -22,11 +23,14 @@ from brgemm.isa.backend import Isa
 from brgemm.jit import cache
 from brgemm.runtime import guest, pool
 from brgemm.runtime.machine import ARGUMENTS, Machine, extent, interrupted
+from brgemm.runtime.native import libc
 
 # Code has the same address in every worker, so that what was prepared outlives a crash.
 CODE, CODE_SIZE = 1 << 32, 64 << 20
 POOL = CODE + CODE_SIZE
-MAP_FIXED, CLONE_THREAD_FLAGS = 0x10, 0x50F00
+MAP_FIXED = 0x10
+MFD_CLOEXEC = 1
+CLONE_THREAD_FLAGS = 0x50F00
 KEPT_BYTES = 64 << 20  # of operands, between calls
 
 
@@ -47,7 +51,11 @@ def _cpu(isa: Isa) -> str:
 
 def _memory_file(use: str) -> int:
     """Its descriptor is above the standard three, which this process may have closed and QEMU's will use."""
-    with open(os.memfd_create(f"brgemm-{use}"), "rb") as file:
+    name = ctypes.create_string_buffer(f"brgemm-{use}".encode())
+    # Through libc, since some builds of Python have no os.memfd_create.
+    if (descriptor := ctypes.c_int(libc("memfd_create", ctypes.addressof(name), MFD_CLOEXEC)).value) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "rb") as file:
         return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
 
 

@@ -3,16 +3,18 @@
 import ctypes
 import os
 import platform
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import threadpoolctl
-from support import needs_avx2, run_python
+from support import ROOT, needs_avx2, run_python
 
 import brgemm
 from brgemm.cli import main
-from brgemm.isa.detect import Probe, detect, has_vector_unit, hwprobe_extensions, rvv_obstacle
+from brgemm.isa.detect import Cpuid, Probe, detect, has_vector_unit, hwprobe_extensions, rvv_obstacle
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache, profiles
 from brgemm.runtime import cpus, selection
@@ -23,7 +25,11 @@ HWCAP_GC, HWCAP_GCV = 0x112D, 0x20112D
 HWPROBE = {"v": 1 << 2, "zfhmin": 1 << 28, "zvfh": 1 << 30, "zvfhmin": 1 << 31, "zvfbfwma": 1 << 54}
 K1 = "rv64imafdcv_sscofpmf_sstc_svpbmt_zicbom_zicboz_zicbop_zihintpause"
 K230 = "rv64imafdcv_zicbom_zicboz_zicntr_zicsr_zifencei_zihpm_zba_zbb_zbs_svpbmt"
-X86 = "processor\t: 0\nvendor_id\t: AuthenticAMD\nflags\t\t: fpu sse2 fma avx f16c avx2\n"
+X86 = "processor\t: 0\nvendor_id\t: GenuineIntel\nflags\t\t: fpu fma avx f16c avx2 avx512f avx512dq\n"
+HASWELL = Cpuid(leaf1_ecx=0x7FFAFBFF, leaf7_ebx=0x000027AB, xcr0=0x07)
+SKYLAKE = Cpuid(leaf1_ecx=0x7FFEFBFF, leaf7_ebx=0xD39FFFFB, leaf7_ecx=0x008, xcr0=0x2FF)
+CASCADE_LAKE = SKYLAKE._replace(leaf7_ecx=0x808)
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="not x86-64")
 GENERIC = Probe("riscv64", hwcap=HWCAP_GCV, hwprobe=HWPROBE["v"], mvendorid=0, marchid=0, vlenb=32)
 
 
@@ -137,7 +143,8 @@ def test_which_cpus_have_a_vector_unit_to_miss():
     known_core_old_kernel = replace(GENERIC, hwprobe=3, mvendorid=0x710, marchid=0x8000000058000001)
     assert all(
         map(
-            has_vector_unit, [replace(GENERIC, vector_control=1), known_core_old_kernel, Probe("x86_64", X86)]
+            has_vector_unit,
+            [replace(GENERIC, vector_control=1), known_core_old_kernel, Probe("x86_64", cpuid=HASWELL)],
         )
     )
     assert not any(map(has_vector_unit, [replace(GENERIC, hwprobe=3), Probe("x86_64"), Probe("aarch64")]))
@@ -158,8 +165,9 @@ def test_prctl(control, name):
         (replace(GENERIC, vlenb=256), "VLEN is 2048"),
         (replace(GENERIC, refusal="mprotect said no"), "mprotect said no"),
         (Probe("aarch64"), "aarch64"),
-        (Probe("x86_64", X86.replace(" f16c", "")), "f16c"),
-        (Probe("x86_64"), "avx2"),
+        (Probe("x86_64", cpuid=HASWELL._replace(leaf1_ecx=HASWELL.leaf1_ecx ^ 1 << 29)), "lacks f16c"),
+        (Probe("x86_64", cpuid=HASWELL._replace(xcr0=0x03)), "avx2"),  # as after booting with noxsave
+        (Probe("x86_64", X86), "avx2"),
     ],
 )
 def test_no_usable_vector_unit(probe, reason):
@@ -170,19 +178,16 @@ def test_no_usable_vector_unit(probe, reason):
 @pytest.mark.parametrize("size", ["", "\n", "0K\n", "unknown"])
 def test_without_cache_information_the_defaults_hold(size):
     assert detect(replace(GENERIC, l1=size, l2=size)) == TARGETS["rvv256"]
-    assert detect(Probe("x86_64", X86, l1=size, l2=size)) == TARGETS["avx2"]
+    assert detect(Probe("x86_64", cpuid=HASWELL, l1=size, l2=size)) == TARGETS["avx2"]
     assert detect(Probe("riscv64", X86, HWCAP_GCV, vlenb=32, l1=size, l2=size)) == TARGETS["rvv256"]
-
-
-AVX512 = X86.replace("avx2", "avx2 avx512f avx512dq avx512bw avx512vl")
 
 
 @pytest.fixture
 def x86(monkeypatch, tmp_path):
-    """Makes this process see an x86-64 CPU with those flags. Nothing may be run."""
+    """Makes this process see an x86-64 CPU that gives those answers. Nothing may be run."""
 
-    def become(cpuinfo):
-        monkeypatch.setattr(selection, "probe", lambda: Probe("x86_64", cpuinfo))
+    def become(cpuid):
+        monkeypatch.setattr(selection, "probe", lambda: Probe("x86_64", X86, cpuid=cpuid))
         selection.detect_again()
 
     monkeypatch.setenv("BRGEMM_CACHE_DIR", str(tmp_path))
@@ -192,22 +197,25 @@ def x86(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("vnni", [False, True])
 def test_avx512_is_the_default_where_it_runs(vnni, x86):
-    x86(AVX512.replace("fpu", "avx512_vnni" if vnni else "avx_vnni"))
+    x86(CASCADE_LAKE if vnni else SKYLAKE)
     target = selection.resolve("avx512")
     assert selection.resolve(None) == brgemm.host() == target
     assert selection.in_process(target)
     assert ("avx512vnni" in target.extensions) == vnni
 
 
-@pytest.mark.parametrize("cpuinfo", [X86, AVX512.replace(" avx512bw", "")])
-def test_avx512_is_refused_elsewhere(cpuinfo, x86):
-    x86(cpuinfo)
+@pytest.mark.parametrize(
+    "cpuid", [HASWELL, SKYLAKE._replace(leaf7_ebx=SKYLAKE.leaf7_ebx ^ 1 << 30), SKYLAKE._replace(xcr0=0x07)]
+)
+def test_avx512_is_refused_elsewhere(cpuid, x86):
+    x86(cpuid)
+    assert brgemm.host().name == "avx2"
     with pytest.raises(brgemm.UnsupportedError, match=r"avx512.* cannot run on this machine"):
         brgemm.InnerProduct(np.ones((4, 4), np.float32), target="avx512")
 
 
 def test_with_avx512_as_the_default_what_was_made_for_avx2_is_not_lost(x86, monkeypatch, tmp_path, capsys):
-    x86(AVX512)
+    x86(SKYLAKE)
     profiles.write(selection.tuned_path("avx2"), TARGETS["avx2"], cpu=selection.cpu_name())
     assert selection.resolve(None).name == "avx512"
     assert selection.in_process(selection.resolve("avx2"))
@@ -217,6 +225,23 @@ def test_with_avx512_as_the_default_what_was_made_for_avx2_is_not_lost(x86, monk
     profiles.write(tmp_path / "profile.json", TARGETS["avx2"], generator=cache.generator())
     monkeypatch.setenv("BRGEMM_BUNDLE", str(tmp_path))
     assert selection.resolve(None).isa == TARGETS["avx2"].isa
+
+
+@on_x86
+def test_a_real_cpu_has_what_linux_lists():
+    listed = {*ask_linux().field("flags").replace("_", "").split()}
+    expected = [name for name in ("avx512", "avx2") if TARGETS[name].extensions <= listed] or ["numpy"]
+    assert [target.name for target in selection.hosts()] == expected
+    assert ("avx512vnni" in brgemm.host().extensions) == ("avx512vnni" in listed)
+
+
+@on_x86
+def test_an_emulated_cpu_is_not_taken_for_the_real_one():
+    """QEMU passes /proc/cpuinfo through, with extensions that it does not run."""
+    code = "import brgemm; print(brgemm.InnerProduct([[1.0, 2.0]])([3.0, 4.0]), brgemm.host().note)"
+    command = ["qemu-x86_64", "-cpu", "Haswell,-f16c", sys.executable, "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=ROOT)
+    assert done.stdout.strip() == "[11.] this CPU lacks f16c", done.stderr
 
 
 def test_reported_caches_size_the_blocks():

@@ -94,6 +94,11 @@ def check_call(**options):
     assert_exact(brgemm.inner_product(src, wei, bias, target="rvv256", **options), product(src, wei, bias))
 
 
+def test_qemu_runs_on_a_python_that_was_built_without_memfd():
+    code = "print(brgemm.inner_product(ones(1, 8), ones(8, 8), target='rvv256').min())"
+    assert run_python(code, before="import os; vars(os).pop('memfd_create', None)") == "8.0"
+
+
 def test_a_killed_worker_is_an_error_and_the_next_call_works():
     check_call(threads=2)
     process = selection.machine(TARGETS["rvv256"])._worker.process
