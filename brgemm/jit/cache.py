@@ -1,7 +1,7 @@
 """Linked kernels: from the bundle, from the wheel, from the disk cache, or else from the compiler.
 
 An entry is a SHA-256 of its name and its blob, then the blob. The name is a digest of the routine, the
-instruction set and the generator, so an entry from any other machine or release is simply not found.
+instruction set and the generator, so an entry from any other machine or generator is simply not found.
 """
 
 import functools
@@ -21,19 +21,23 @@ from brgemm.jit import compiler, linker, packaged, profiles
 from brgemm.jit.routine import Routine
 
 MAX_BYTES = 32 << 20
+TRIMS_A_FILLING = 32  # the folder is trimmed about this often while MAX_BYTES are written to it
+# The sources that shape a routine's code, within the package. Plans only choose among routines.
+GENERATOR_SOURCES = (
+    "isa/**/*.py",
+    "kernels/**/*.py",
+    "integers.py",
+    *(f"jit/{name}.py" for name in ("compiler", "linker", "routine")),
+    *(f"runtime/{name}.py" for name in ("guest", "lookup", "machine", "operands", "pool", "shares")),
+)
 _usable: set[tuple[Routine, Isa]] = set()
 
 
 @functools.cache
 def generator() -> str:
     """The generator's version: a digest of its source, which nobody can forget to raise."""
-    return source_digest(Path(files.__file__).parent)
-
-
-def source_digest(package: Path) -> str:
-    """Covers every Python file under `package`, in symlinked folders too."""
-    walk = os.walk(package, followlinks=True)
-    paths = sorted(Path(folder, name) for folder, _, names in walk for name in names if name.endswith(".py"))
+    package = Path(files.__file__).parent
+    paths = (path for pattern in GENERATOR_SOURCES for path in sorted(package.glob(pattern)))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
 
 
@@ -119,10 +123,8 @@ def _bundle_fault(folder: Path, routine: Routine, isa: Isa) -> tuple[str, str]:
 
 
 def _wheel_fault(routine: Routine, isa: Isa) -> tuple[str, str]:
-    kernels, reinstall = (
-        packaged.kernels(),
-        "install the wheel again, with `pip install --force-reinstall --no-deps`",
-    )
+    kernels = packaged.kernels()
+    reinstall = "install the wheel again, with `pip install --force-reinstall --no-deps`"
     if not kernels:
         others = "or llvmlite, or set BRGEMM_BUNDLE to a folder from `brgemm precompile`"
         return "no kernels came with this installation", f"install the wheel that `ci/wheel` builds, {others}"
@@ -145,6 +147,13 @@ def _keep(name: str, blob: bytes) -> None:
     (files.cache_folder() / "kernels").mkdir(0o700, exist_ok=True)
     folder = _private_folder()
     write(folder / name, blob, 0o600)
+    # Listing a full folder costs more than a compile. A name is as good as random, so it can say when to.
+    if int(name[:16], 16) % (MAX_BYTES // TRIMS_A_FILLING) < len(blob):
+        _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    """Delete the oldest entries beyond MAX_BYTES."""
     total = 0
     for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime_ns):
         total += entry.stat().st_size

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import importlib
 import os
 import pwd
 from dataclasses import replace
@@ -15,11 +16,13 @@ import brgemm
 from brgemm import files, tables
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache
+from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.dot import Dot
 from brgemm.primitives.gemm import record
 from brgemm.runtime.job import Job
 from brgemm.runtime.native import native
 
+PACKAGE = Path(brgemm.__file__).parent
 ROUTINE, ISA = Dot(1, 1, 1), TARGETS["rvv256"].isa
 LAYER = "assert (brgemm.InnerProduct(ones(40, 70), ones(40), target=TARGET)(ones(7, 70)) == 71).all()"
 
@@ -80,13 +83,44 @@ def test_another_machine_or_generator_misses(builds, monkeypatch):
     assert len(builds) == len(entries()) == 4
 
 
+def digested(monkeypatch):
+    """The modules whose text goes into the generator's version."""
+    paths, read = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: paths.append(path) or read(path))
+    cache.generator.__wrapped__()
+    names = (".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in paths)
+    return {name.removesuffix(".__init__") for name in names}
+
+
+def test_the_generators_version_covers_every_module_that_shapes_a_kernel(monkeypatch):
+    """Those that define a routine, the compiler and the linker, with all that they import."""
+    imports = pytest.importorskip("grimp").build_graph("brgemm", cache_dir=None)
+    for plumbing in ("arrays", "errors", "once", "jit.cache"):  # these check, convert, lock and store
+        imports.remove_module(f"brgemm.{plumbing}")
+    users = imports.find_downstream_modules("brgemm.jit.routine")
+    for name in users:
+        if not name.startswith(("brgemm.frontends", "brgemm.__main__")):
+            importlib.import_module(name)
+    shaping = {kind.__module__ for kind in kinds_of(Routine)} & imports.modules
+    shaping |= {"brgemm.jit.compiler", "brgemm.jit.linker"}
+    assert len(shaping) > 20
+    shaping = shaping.union(*map(imports.find_upstream_modules, shaping))
+    assert shaping - digested(monkeypatch) == set()
+
+
+def kinds_of(base):
+    return [kind for child in base.__subclasses__() for kind in (child, *kinds_of(child))]
+
+
 @pytest.mark.parametrize(
-    "source", ["errors.py", "isa/rvv.py", "kernels/micro/nest.py", "primitives/gemm/plan.py"]
+    ("source", "changes"),
+    [("isa/rvv.py", True), ("cli/__init__.py", False), ("primitives/__init__.py", False)],
 )
-def test_every_source_is_part_of_the_generators_version(source, monkeypatch):
+def test_only_an_edit_to_the_generator_changes_its_version(source, changes, monkeypatch):
+    assert (PACKAGE / source).exists()
     read, before = Path.read_bytes, cache.generator()
-    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"brgemm/{source}"))
-    assert cache.generator.__wrapped__() != before
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == PACKAGE / source))
+    assert (cache.generator.__wrapped__() != before) == changes
 
 
 @pytest.mark.parametrize("fault", ["writable by others", "another user's"])
@@ -108,6 +142,18 @@ def test_the_oldest_entries_make_room(builds, monkeypatch):
         cache.blob(routine, ISA)
         os.utime(files.cache_folder() / "kernels" / cache.entry_name(routine, ISA), (age, age))
     assert {entry.name for entry in entries()} == {cache.entry_name(x, ISA) for x in routines[-3:]}
+
+
+def test_the_cache_is_trimmed_now_and_then(builds, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 100 * cache.TRIMS_A_FILLING * 20)  # so about one compile in 20
+    monkeypatch.setattr(cache, "generator", lambda: "the same names in every run")
+    monkeypatch.setattr(cache, "build", lambda *_: bytes(100))
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listings.append(folder) or scandir(folder))
+    for columns in range(1000):
+        cache.blob(replace(ROUTINE, columns=columns), ISA)
+    assert 25 < len(listings) < 100
+    assert sum(entry.stat().st_size for entry in entries()) < 1.25 * cache.MAX_BYTES
 
 
 def test_a_full_disk_leaves_nothing_behind(builds, monkeypatch):
