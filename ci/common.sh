@@ -44,3 +44,9 @@ debian_mirror() {
     [[ $("${query[@]}") ]] || apt_update
     "${query[@]}" | sed -n 1p | grep . || die "apt knows no Debian mirror; these scripts need Debian 12 or 13"
 }
+
+# copy_source FOLDER: what an install needs. Building in the checkout would leave files there that go stale.
+copy_source() {
+    mkdir "$1"
+    cp -rL "$project"/{brgemm,pyproject.toml,README.md,LICENSE} "$1"
+}

@@ -1,6 +1,6 @@
 """Meters ONNX models in riscv64 Python: stock ONNX Runtime, then OnnxSession, for each one.
 
-    BRGEMM_LAB_EXTRA=python3-onnxruntime,python3-onnx ci/lab meter
+    ci/lab meter
     python bench/onnx_files.py models
     bench/run-meter --script bench/meter/onnx_layer.py models/minilm-layer.onnx models/whisper-layer.onnx
 

@@ -1,6 +1,6 @@
 """Meters one layer of each of several models in riscv64 PyTorch: stock, then offloaded.
 
-    BRGEMM_LAB_EXTRA=python3-torch ci/lab meter
+    ci/lab meter
     lab=${BRGEMM_LAB:-~/.cache/brgemm-lab}
     $lab/venv/bin/pip install --target $lab/transformers --no-deps --only-binary :all: \\
         --python-version 3.13 --platform manylinux_2_31_riscv64 --platform manylinux_2_39_riscv64 \\
