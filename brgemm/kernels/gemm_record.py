@@ -60,6 +60,7 @@ class Parameters(Struct):
     a_stride: Word
     a_bits: Word  # for each step of a row that a kernel reads, packed or not
     centre: Word  # of the weights' levels, which rounding needs
+    scales_rows: Word  # the epilogue multiplies each rounded row by the float at its end
     operand_size: Word
     run: Word  # elements of a packed row that lie together: a power of two
     pack_src: Word

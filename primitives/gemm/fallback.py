@@ -48,9 +48,11 @@ def _sums(call: Call, working: np.dtype[Any]) -> Array:
     pieces = codec.chunks(problem.oc, problem.ic, multiple=max(1, min(problem.mb, WIDEST_PIECE)))
     for chunk in [slice(None)] if as_they_lie else pieces:
         wei = cast(weights.matrix(chunk), factors)
-        sums[:, chunk] = (
-            src @ (wei if weights.zero_point is None else wei - weights.zero_point[chunk, None]).T
-        )
+        if weights.zero_point is not None:
+            wei = wei - weights.zero_point[chunk, None]
+        if weights.scale is not None and not has_integer_sums(problem.weights):
+            wei = wei * weights.scale[chunk, None]  # now, since sums of bare levels could overflow
+        sums[:, chunk] = src @ wei.T
     return sums
 
 
@@ -60,11 +62,10 @@ def compute(call: Call) -> Array:
     working = np.dtype(np.float32 if out.is_float or out.is_byte else problem.out)
     with np.errstate(all="ignore"):
         y = _sums(call, working)
-
-        bias, scale = weights.bias, weights.scale
-        if bias is not None and (scale is None or has_integer_sums(problem.weights)):
-            y, bias = y + bias, None  # it belongs to the sums. A quantised layer's follows the scale
+        if weights.bias is not None:
+            y = y + weights.bias
+        scale = weights.scale if has_integer_sums(problem.weights) else None
         mul, add = (None if x is None else cast(x, working) for x in (call.mul, call.add))
         activation = activations.split(problem.activation)
-        y = post_ops(cast(y, working), activation, scale=scale, bias=bias, mul=mul, add=add)
+        y = post_ops(cast(y, working), activation, scale=scale, mul=mul, add=add)
         return rounded(y, problem.out, problem.out_zero_point)

@@ -14,6 +14,7 @@ from brgemm.kernels.gemm_record import RATE_BITS, Operands, Parameters, Piece, S
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.epilogue import FinishSettings
 from brgemm.kernels.micro.nest import SUM_BYTES
+from brgemm.kernels.moves.rounding import ROW_SCALE_BYTES
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm.blocks import even_blocks
 from brgemm.primitives.gemm.plan import Schedule
@@ -116,7 +117,7 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
     together = tiling.pack_weights.together if tiling.pack_weights else 1
     _, first, second = activations.split(problem.activation)
     pieces = b"".join(Piece.pack(**piece._asdict()) for piece in schedule.pieces)
-    rounded_row = int(problem.depth * tiling.a_size(problem.src)) if tiling.round_src else 0
+    rounded_row = int(problem.depth * tiling.a_size(problem.src)) + ROW_SCALE_BYTES if tiling.round_src else 0
     most_rows, threads = problem.row_class(schedule.target)[-1], len(schedule.shares)
     rounded_elements = most_rows * problem.depth if tiling.round_src else 0
     parameters = Parameters.pack(
@@ -139,6 +140,7 @@ def make_job(problem: Problem, schedule: Schedule, operands: Operands[Array | No
         a_stride=rounded_row or problem.src_stride,
         a_bits=int(8 * tiling.a_size(problem.src)),
         centre=format.centre if isinstance(format, BlockFormat) else 0,
+        scales_rows=bool(tiling.round_src) and "scale" in problem.operands,
         operand_size=operand_size,
         run=schedule.target.tuning.unroll,
         pack_src=address(tiling.pack_src),

@@ -28,6 +28,7 @@ from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.kernels.micro.tile import TileArguments
 from brgemm.kernels.moves.copy import CopyRowsArguments
 from brgemm.kernels.moves.packing import ZERO_POINT, PackSrcArguments, PackWeightsArguments
+from brgemm.kernels.moves.rounding import ROW_SCALE_BYTES
 from brgemm.runtime.operands import ArrayHeader
 from brgemm.runtime.shares import Share
 
@@ -348,6 +349,9 @@ class _Loops:
 
     def _finish(self, strip: _Strip, at: Operands[Value], sums: Value, row: Value, rows: Value) -> None:
         job, column = self.job, strip.column
+        row_scale = self.f.variable(self.f.value(0, "ptr"))
+        with self.f.when(job.scales_rows.ne(0)):
+            row_scale.set(self.share.shared_scratch + ((row + 1) * job.a_stride - ROW_SCALE_BYTES))
         FinishArguments.call(
             job.finish,
             sums=sums,
@@ -356,6 +360,8 @@ class _Loops:
             ld_out=job.out_stride,
             rows=rows,
             n=strip.columns,
+            row_scale=row_scale,
+            ld_row_scale=job.a_stride,
             scale=_moved(at.scale, column * SUM_BYTES),
             bias=self.f.where(job.late_bias.ne(0), _moved(at.bias, column * SUM_BYTES), 0),
             mul=_moved(at.mul, row * job.mul_stride + column * job.mul_size),

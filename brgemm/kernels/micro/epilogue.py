@@ -34,13 +34,13 @@ def post_ops(
     mul: X = None,
     add: X = None,
 ) -> X:
-    """The one epilogue: `activation(sums * row_scale * scale + old + bias) * mul + add`.
+    """The one epilogue: `activation(sums * scale * row_scale + old + bias) * mul + add`.
 
     Like an activation, it both emits vector code and computes on NumPy arrays. An operand is a number, a
     vector, an array, a `Perhaps` or None. `activation` is as `activations.split` gives it.
     """
     name, *parameters = activation
-    y = _combined(sums, operator.mul, row_scale, scale)
+    y = _combined(sums, operator.mul, scale, row_scale)
     y = FUNCTIONS[name](_combined(y, operator.add, old, bias), *parameters)
     return _combined(_combined(y, operator.mul, mul), operator.add, add)
 

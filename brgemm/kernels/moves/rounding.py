@@ -15,6 +15,10 @@ from brgemm.runtime.shares import Share
 
 # Below TINY, 127 over the peak might overflow, so the values are first multiplied by BOOST.
 TINY, BOOST = 2.0**-100, 2.0**64
+# Sums of levels are larger than the result, if the epilogue has yet to apply each channel's scale. So a row
+# with a value above HUGE has its scales divided by HEADROOM, which the epilogue then restores.
+HUGE, HEADROOM = 2.0**88, 2.0**40
+ROW_SCALE_BYTES = 4
 MAGNITUDE = 0x7FFFFFFF
 
 
@@ -42,6 +46,7 @@ class PartReader:
 class RoundSrc(Routine):
     """Prepares a job: fills the shared scratch with a row of `RoundedPart`s for each row of src.
 
+    Each row ends in the float by which the epilogue multiplies it, if `Parameters.scales_rows` is set.
     A part that holds NaN or infinity gets NaN for its scale, which spoils every result in its row.
     """
 
@@ -52,30 +57,33 @@ class RoundSrc(Routine):
         share = Share()
         f, job, rounded = share.f, Parameters(share.parameters), RoundedPart(self.steps)
         headers = Operands(*share.operands(len(Operands._fields)))
-        size, reader = ELEMENTS[self.source].size, PartReader(f, isa, self.source, self.steps)
+        reader, size = PartReader(f, isa, self.source, self.steps), ELEMENTS[self.source].size
         k, depth = job.k.get(), job.depth.get()
-        parts, centre = depth / self.steps, job.centre.cast("trunc", "i32")
-        in_all = output_rows(headers.out, job) * parts
-        first, stop = (in_all * (share.index + edge) / share.prepare_threads for edge in (0, 1))
+        centre = job.centre.cast("trunc", "i32")
+        parts = output_rows(headers.out, job) * (depth / self.steps)
+        # This thread's steps, counted through all rows.
+        first, stop = (parts * (share.index + edge) / share.prepare_threads * self.steps for edge in (0, 1))
 
-        row = f.variable(headers.src.data + first / parts * job.src_stride)
-        step, dst = (
-            f.variable(first % parts * self.steps),
-            f.variable(share.shared_scratch + first * rounded.size),
-        )
-        with f.loop(stop - first):
-            self._round(reader, reader.read(row + step * size, k - step), dst.get(), centre)
-            dst.set(dst + rounded.size)
-            step.set(step + self.steps)
-            with f.when(step.eq(depth)):
-                step.set(0)
-                row.set(row + job.src_stride)
+        with f.loop(f.ceil_div(stop, depth), counter=f.variable(first / depth)) as row:
+            src = headers.src.data + row * job.src_stride
+            rounded_row = share.shared_scratch + row * job.a_stride
+            unit = f.variable(f.value(1 / SRC_PEAK, "float"))
+            with f.when(job.scales_rows.ne(0)):
+                row_scale = f.where(_peak(reader, src, k) > HUGE, f.value(HEADROOM, "float"), 1.0)
+                (rounded_row + (job.a_stride - ROW_SCALE_BYTES)).store(row_scale)
+                unit.set(unit / row_scale)
+            start = f.variable(f.where(first > row * depth, first - row * depth, 0))
+            dst = f.variable(rounded_row + start / self.steps * rounded.size)
+            with f.loop(f.min(depth, stop - row * depth), self.steps, start) as step:
+                self._round(reader, reader.read(src + step * size, k - step), dst.get(), centre, unit.get())
+                dst.set(dst + rounded.size)
         return f
 
-    def _round(self, reader: PartReader, values: list[Value], dst: Value, centre: Value) -> None:
+    def _round(self, reader: PartReader, values: list[Value], dst: Value, centre: Value, unit: Value) -> None:
+        """`unit` is the scale of a part whose peak is 1."""
         f, rounded, lanes = dst.f, RoundedPart(self.steps), reader.lanes
         peak = lanes.largest(magnitudes(values)).cast("bitcast", "float")
-        scale = peak * (1 / SRC_PEAK) + (peak - peak)
+        scale = peak * unit + (peak - peak)
         boost, divisor = f.variable(peak.like(1)), f.variable(peak)
         with f.when(peak < TINY):
             f.barrier()  # keeps this rare case a branch
@@ -89,6 +97,16 @@ class RoundSrc(Routine):
         rounded.scale(dst).set(scale)
         rounded.total(dst).set(total.cast("sitofp", "float") * scale)
         rounded.start(dst).set(0 - total * centre)
+
+
+def _peak(reader: PartReader, row: Value, k: Value) -> Value:
+    """The largest size among a row's `k` values."""
+    f, size = reader.f, ELEMENTS[reader.source].size
+    largest = f.variable(reader.lanes.zero("int32"))
+    with f.loop(k, reader.steps) as step:
+        found = magnitudes(reader.read(row + step * size, k - step))
+        largest.set(f.call(found.type, "@llvm.smax", largest, found))
+    return reader.lanes.largest(largest.get()).cast("bitcast", "float")
 
 
 def magnitudes(values: Sequence[Value]) -> Value:

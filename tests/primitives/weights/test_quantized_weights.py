@@ -19,6 +19,7 @@ from support import (
     assert_accurate,
     assert_exact,
     assert_same_bits,
+    assert_within,
     floats,
     ints,
     needs_kernels,
@@ -181,6 +182,25 @@ def test_rounding_costs_under_one_percent_at_any_scale(target):
         expected = product(src, layer.dequantize())
         assert 0.002 < np.linalg.norm(layer(src) - expected) / np.linalg.norm(expected) < 0.01
     assert_exact(layer(0 * src), 0 * expected)
+
+
+@pytest.mark.parametrize("target", [*WITH_ZVFH, "numpy"])
+def test_rounding_overflows_only_where_the_result_does(target):
+    """Sums of levels are far larger than these results. Each row has a size of its own."""
+    oc, ic = 19, 1100
+    levels, scales = ints(oc, ic, dtype=np.uint8) >> 4, np.full(oc, 1e-6)
+    layers = {
+        "a scale for each channel": {"wei": (1 + abs(floats(oc, ic))) / 1e4, "quantize": "int8"},
+        "a scale for each block": {"wei": (1 + abs(floats(oc, ic))) / 1e4, "quantize": "int4"},
+        "zero points": {"wei": QuantizedWeights(levels, scales, np.full(oc, 3), bits=4)},
+    }
+    src = (1 + abs(floats(5, ic)).clip(0, 2)) * np.float32([[1e38], [1], [1e35], [1e-34], [1]])
+    src[4, -1] = 1e38  # in a part that another thread may round
+    for name, options in layers.items():
+        layer = InnerProduct(**options, compute="int8", target=target, threads=2)
+        rows = src / 32 if name == "zero points" else src
+        expected = product(rows, layer.dequantize())
+        assert_within(layer(rows), expected, 0.01 * abs(expected), name)
 
 
 @pytest.mark.parametrize("target", [*WITH_ZVFH, "numpy"])
