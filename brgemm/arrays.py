@@ -1,5 +1,6 @@
 """From what users pass to ndarrays that a kernel can read, and back."""
 
+import math
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -29,6 +30,10 @@ class SupportsDlpack(Protocol):
 AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 ArrayLike: TypeAlias = npt.ArrayLike | Tensor | SupportsDlpack
 DTypeLike: TypeAlias = npt.DTypeLike | Hashable  # a NumPy, ml_dtypes or PyTorch type, or its name
+
+# Zero strides make an array of any size for nothing. One that repeats its memory this often may be copied
+# only up to this size.
+MANY_REPEATS, MOST_REPEATED_ELEMENTS = 1000, 2**30
 
 _NAMES = {BFLOAT16 if name == "bfloat16" else np.dtype(name): name for name in ELEMENTS}
 
@@ -88,12 +93,34 @@ def view(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array
     return array
 
 
+def extent(array: Array) -> tuple[int, int]:
+    """The bytes that a non-empty array may touch, as offsets from its first element."""
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches) + array.itemsize
+
+
+def copyable(name: str, array: Array) -> Array:
+    """`array`, which is about to be packed, copied or searched, unless that would take without bound."""
+    elements = array.size or math.prod(filter(None, array.shape))  # empty rows are walked too
+    if elements > MOST_REPEATED_ELEMENTS:
+        low, high = extent(array) if array.size else (0, 0)
+        if elements * array.itemsize > MANY_REPEATS * (high - low):
+            rule = f"an array that only repeats its memory is copied up to {MOST_REPEATED_ELEMENTS} elements"
+            raise invalid(f"the shape of {name}", array.shape, rule)
+    return array
+
+
+def read_whole(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array:
+    """Like `read`, for an operand that is never used in place."""
+    return copyable(name, read(name, value, list_type))
+
+
 def read(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array:
     """Like `view`, but aligned and in this machine's byte order, by a copy if need be."""
     array = view(name, value, list_type)
     if array.dtype.isnative and array.flags.aligned:
         return array
-    return array.astype(array.dtype.newbyteorder("="))
+    return copyable(name, array).astype(array.dtype.newbyteorder("="))
 
 
 def writable(name: str, value: Any) -> Array:
@@ -142,6 +169,7 @@ def cast(array: Array, dtype: np.dtype[Any]) -> Array:
     """`astype` that knows bfloat16, and does not copy without need."""
     if array.dtype == dtype:
         return array
+    copyable("an operand", array)
     if array.dtype == BFLOAT16:
         array = np.left_shift(array.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     with np.errstate(over="ignore"):
@@ -175,4 +203,11 @@ def has_rows(matrix: Array) -> bool:
 
 
 def with_rows(matrix: Array) -> Array:
-    return matrix if has_rows(matrix) else np.ascontiguousarray(matrix)
+    return matrix if has_rows(matrix) else np.ascontiguousarray(copyable("an operand", matrix))
+
+
+def integer_peak(array: Array | None) -> int:
+    """The largest size in an array of integers. It is 0 for any other array, and for None."""
+    if array is None or array.dtype.kind not in "iu":
+        return 0
+    return max(int(array.max(initial=0)), -int(array.min(initial=0)))

@@ -67,10 +67,13 @@ def accumulator(name: str) -> str:
     return "int32" if ELEMENTS[name].is_integer else "float32"
 
 
-def longest_exact_sum(*factors: tuple[str, list[int]]) -> int:
-    """How many products always fit int32. Each factor is a type and the zero points that it may have."""
+def longest_exact_sum(*factors: tuple[str, list[int]], start: int = 0) -> int:
+    """How many products always fit int32, when added to a number of the size `start`.
+
+    Each factor is a type and the zero points that it may have.
+    """
     largest = (max(abs(end - zero) for end in limits(type) for zero in zeros) for type, zeros in factors)
-    return INT32_MAX // math.prod(largest)
+    return max(0, INT32_MAX - start) // math.prod(largest)
 
 
 def widen(x: Value, source: str, to: str) -> Value:

@@ -17,12 +17,12 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from brgemm import once
-from brgemm.arrays import Array
+from brgemm.arrays import Array, extent
 from brgemm.errors import ExecutionError, UnsupportedError
 from brgemm.isa.backend import Isa
 from brgemm.jit import cache
 from brgemm.runtime import guest, pool
-from brgemm.runtime.machine import ARGUMENTS, Machine, extent, interrupted
+from brgemm.runtime.machine import ARGUMENTS, Machine, interrupted
 from brgemm.runtime.native import libc
 
 # Code has the same address in every worker, so that what was prepared outlives a crash.

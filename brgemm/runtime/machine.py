@@ -14,12 +14,6 @@ from brgemm.jit.routine import Routine
 ARGUMENTS = 8  # at most, in a call from Python
 
 
-def extent(array: Array) -> tuple[int, int]:
-    """The bytes that a non-empty array may touch, as offsets from its first element."""
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    return sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches) + array.itemsize
-
-
 def interrupted(activity: str) -> ExecutionError:
     """For a call that a thread makes in the middle of another, where the two cannot both go on."""
     return ExecutionError(f"this call interrupted one that is {activity}: move it out of the signal handler")

@@ -11,7 +11,7 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, UnsupportedError, integer, invalid
 from brgemm.isa.capabilities import way_for
-from brgemm.isa.elements import ELEMENTS, accumulator
+from brgemm.isa.elements import ELEMENTS, INT32_MAX, accumulator, element
 from brgemm.isa.targets import Target
 from brgemm.jit import compiler
 from brgemm.kernels.drivers.batch import Operands
@@ -137,12 +137,11 @@ class Kernel:
             raise InvalidArgumentError(
                 f"a has {left.count} matrices and b has {right.count}: they must be as many"
             )
-        if d.longest_sum is not None and left.count * d.k > d.longest_sum:
-            raise invalid("count * k", left.count * d.k, f"int32 can overflow beyond {d.longest_sum}")
 
         given = arrays.writable("c", c)
         _typed("c", given, d.out_dtype)
         given = _window("c", given, (d.m, d.n, d.ldc), 2)
+        _check_overflow(d, left.count, bias, given)
         if not self._way:
             requested = not self._target.note  # a machine without kernels has a note that says why
             fallbacks.note(Fallback(self._target.note, requested), left.count * d.m * d.n * d.k)
@@ -173,7 +172,14 @@ class Kernel:
             raw is None or (type(raw) is np.ndarray and np.may_share_memory(raw, x))
             for raw, x in zip(given, used, strict=True)
         )
-        if own and used.starts is None and (job := self._job(len(given.a), threads)).native:
+        d = self.descriptor  # a shortcut reads no values, so it cannot tell whether these overflow
+        adds_integers = element(d.dtype).is_integer and (d.bias or (d.beta and d.out_dtype == "int32"))
+        if (
+            own
+            and not adds_integers
+            and used.starts is None
+            and (job := self._job(len(given.a), threads)).native
+        ):
             known = self._shortcuts.get(threads, NONE)
             self._shortcuts[threads] = known.adding(job, given, (), given.c)
 
@@ -182,6 +188,16 @@ class Kernel:
 
 
 _kernel = functools.lru_cache(1024)(Kernel)
+
+
+def _check_overflow(d: Descriptor, count: int, bias: Array | None, c: Array) -> None:
+    """Integer sums start from the bias, and from an int32 c that is kept."""
+    if element(d.dtype).is_integer:
+        start = arrays.integer_peak(bias) + arrays.integer_peak(c if d.beta and c.itemsize > 1 else None)
+        most = d.longest_sum(start)
+        if count * d.k > most or start > INT32_MAX:
+            rule = f"int32 can overflow beyond {most}" + f", as bias and c add up to {start}" * bool(start)
+            raise invalid("count * k", count * d.k, rule)
 
 
 class _Batch:
@@ -201,7 +217,8 @@ class _Batch:
             stack = _with_stride(_window(name, _typed(name, value, type), matrix, 3), ld)
             self.arrays, self.count = [stack], len(stack)
         else:
-            flat, starts = _typed(name, value, type).ravel(), arrays.read("offsets", offsets)
+            flat = arrays.copyable(name, _typed(name, value, type)).ravel()
+            starts = arrays.read_whole("offsets", offsets)
             last = flat.size - ((rows - 1) * ld + columns)
             if starts.ndim != 1 or (starts.size and starts.dtype.kind not in "iu"):
                 raise invalid(f"{name}'s offsets", offsets, "must be a list of integers")
@@ -283,6 +300,7 @@ def _with_stride(array: Array, ld: int, *, copy: bool = False) -> Array:
     fits = arrays.has_rows(array) and (array.shape[-2] == 1 or array.strides[-2] == ld * array.itemsize)
     if fits and array.dtype.isnative and array.flags.aligned and not copy:
         return array
+    arrays.copyable("an operand", array)
     spaced = np.empty((*array.shape[:-1], ld), array.dtype.newbyteorder("="))[..., : array.shape[-1]]
     spaced[...] = array
     return spaced

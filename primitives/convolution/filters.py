@@ -66,7 +66,7 @@ class Filters:
         groups: object,
         strip: int,
     ) -> Self:
-        weights = read_floats("wei", wei)
+        weights = arrays.copyable("wei", read_floats("wei", wei))
         if weights.ndim not in (3, 4) or not weights.size:
             rule = "must be (OC, IC / groups, width) or (OC, IC / groups, height, width), with no size 0"
             raise invalid("the shape of wei", weights.shape, rule)

@@ -14,6 +14,7 @@ from brgemm.isa.elements import element, limits, longest_exact_sum
 from brgemm.kernels.gemm_record import Operands
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.weights import codec
 from brgemm.primitives.weights.stored import Weights, zero_operand
 
 FLOAT32 = np.dtype(np.float32)
@@ -66,7 +67,7 @@ def check_call(
     matrix = arrays.read("src", src, FLOAT32 if weights.type in QUANTIZED.values() else list_type)
     shape = _result_shape(matrix.shape, weights)
     mb, ic, oc = math.prod(shape[:-1]), weights.ic, weights.oc
-    matrix = arrays.with_rows(matrix.reshape(mb, ic))
+    matrix = _as_rows("src", matrix, mb, ic)
 
     side_type = matrix.dtype if matrix.itemsize > 4 and matrix.dtype.kind == "f" else FLOAT32
     sides = {
@@ -126,7 +127,13 @@ def _broadcast(name: str, value: Any, shape: tuple[int, ...], list_type: np.dtyp
             )
     except ValueError:
         raise invalid(f"the shape of {name}", np.shape(value), f"must broadcast to {shape}") from None
-    return arrays.with_rows(array.reshape(math.prod(shape[:-1]), shape[-1]))
+    return _as_rows(name, array, math.prod(shape[:-1]), shape[-1])
+
+
+def _as_rows(name: str, array: Array, rows: int, columns: int) -> Array:
+    if array.ndim > 2 and any(array.strides[:-1]):  # flattening may copy
+        arrays.copyable(name, array)
+    return arrays.with_rows(array.reshape(rows, columns))
 
 
 def check_out(value: Any, shape: tuple[int, ...]) -> Array:
@@ -200,8 +207,33 @@ def _check_integers(
     if element(src).is_integer and (src, weights.type) in TABLE:
         zeros = weights.zero_point
         extremes = [0] if zeros is None else [int(zeros.min()), int(zeros.max())]
-        most = longest_exact_sum((src, [weights.src_zero_point]), (weights.type, extremes))
-        if weights.ic > most:
+        factors = (src, [weights.src_zero_point]), (weights.type, extremes)
+        if weights.ic > (most := longest_exact_sum(*factors)):
             raise invalid(
                 "IC", weights.ic, f"int32 can overflow beyond {most} with these types and zero points"
             )
+        if weights.ic > longest_exact_sum(*factors, start=arrays.integer_peak(weights.bias)):
+            _check_bias(src, weights)
+
+
+def _check_bias(src: str, weights: Weights) -> None:
+    """Refuse an int32 bias that some src would carry past int32, with the weights that its channel has."""
+    assert weights.bias is not None
+    lowest, highest = (end - weights.src_zero_point for end in limits(src))
+    for chunk in codec.chunks(weights.oc, weights.ic):
+        wei = weights.matrix(chunk).astype(np.int64)
+        if weights.zero_point is not None:
+            wei -= weights.zero_point[chunk, None]
+        above, below = wei.clip(0, None).sum(axis=1), wei.clip(None, 0).sum(axis=1)
+        for reach in (highest * above + lowest * below, lowest * above + highest * below):
+            sums = weights.bias[chunk] + reach
+            if (wraps := sums != sums.astype(np.int32)).any():
+                channel = chunk.start + int(wraps.argmax())
+                rule = "int32 can overflow when that channel's products are added to it"
+                raise invalid(f"bias[{channel}]", int(weights.bias[channel]), rule)
+
+
+def never_overflows(ic: int, bias: Array | None) -> bool:
+    """Whether 8-bit sums fit int32 whatever the types and zero points, so that a call needs no check."""
+    widest = "uint8", [0]  # no zero point makes a factor larger
+    return ic <= longest_exact_sum(widest, widest, start=arrays.integer_peak(bias))

@@ -83,7 +83,8 @@ def suit_layout(call: Call, impl: str | None) -> Call:
         or layout_for(problem, impl or "packed")
     ):
         return call
-    weights = replace(call.weights, data=np.array(call.weights.data, order="F" if impl == "direct" else "C"))
+    data = np.array(arrays.copyable("wei", call.weights.data), order="F" if impl == "direct" else "C")
+    weights = replace(call.weights, data=data)
     return replace(call, problem=replace(problem, layouts=weights.layouts), weights=weights)
 
 

@@ -11,7 +11,7 @@ from brgemm.errors import InvalidArgumentError
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm import dispatch
-from brgemm.primitives.gemm.checks import Call, check_call
+from brgemm.primitives.gemm.checks import Call, check_call, never_overflows
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.weights.stored import Weights
 from brgemm.runtime.interpreter import ENVIRONMENT
@@ -88,7 +88,11 @@ def inner_product(
     operands = out, src, mul, add, None, wei, bias  # the driver's Operands, as far as the bias
     key: Any = None
     known, result = NONE, None
-    if scale is src_zero_point is wei_zero_point is out_zero_point is None and type(wei) is ndarray:
+    if (
+        scale is src_zero_point is wei_zero_point is out_zero_point is None
+        and type(wei) is ndarray
+        and (bias is None or wei.itemsize > 1 or _small_bias(wei, bias))
+    ):
         where = ENVIRONMENT.get(b"BRGEMM_TARGET") if target is None else target
         key = wei.shape, threads, type(threads), where, impl, activation, out_dtype
         try:
@@ -118,6 +122,11 @@ def inner_product(
     if key and (learnt := dispatch.learn(known, operands, call, options)):
         result = remember(_shortcuts, key, learnt).run(operands)
     return arrays.returned(dispatch.execute(call, options), like=src, out=out) if result is None else result
+
+
+def _small_bias(wei: Array, bias: object) -> bool:
+    """A shortcut reads no values, so it may not take a bias that could carry 8-bit sums past int32."""
+    return type(bias) is ndarray and wei.shape[:1] == (bias.size,) and never_overflows(wei[:1].size, bias)
 
 
 def explain(

@@ -11,12 +11,12 @@ from brgemm import arrays
 from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike, Tensor
 from brgemm.errors import BrgemmError, choice
 from brgemm.isa.capabilities import QUANTIZED
-from brgemm.isa.elements import element, longest_exact_sum
+from brgemm.isa.elements import element
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.arrange import arrange, typical_src
-from brgemm.primitives.gemm.checks import check_call
+from brgemm.primitives.gemm.checks import check_call, never_overflows
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.weights import storage
 from brgemm.primitives.weights.quantize import quantized
@@ -26,7 +26,6 @@ from brgemm.runtime import shortcuts
 from brgemm.runtime.native import native
 from brgemm.tensors import borrow, torch_of
 
-ALWAYS_EXACT_IC = longest_exact_sum(("uint8", [0]), ("uint8", [0]))  # no zero point makes a factor larger
 UNCHECKED = False  # stands for an operand that no shortcut may take
 
 
@@ -87,6 +86,7 @@ class InnerProduct:
             weights = wei.stored().with_bias(bias, np.dtype(np.float32)).requantized(**integers)
         else:
             weights = Weights.check(wei, bias, **integers, list_type=arrays.float_type(wei, bias))
+            arrays.copyable("wei", weights.data)
         if weights.bias is not None:
             weights = replace(weights, bias=weights.bias.copy())
         if kind:
@@ -98,6 +98,7 @@ class InnerProduct:
         self._options = options
         self._weights, self._impl = arrange(weights, options, owned=owned)
         self._zero = zero_operand(weights.src_zero_point)
+        self._takes_any_zero = element(weights.type).is_byte and never_overflows(weights.ic, weights.bias)
         self._tensor_types: set[object] = set()  # of src, that have given a result of the same type
         # Calls with a zero point of their own pass other checks, so they have their own table.
         self._shortcuts = self._own_zero_shortcuts = shortcuts.NONE
@@ -165,8 +166,7 @@ class InnerProduct:
         if not isinstance(zero_point, ndarray | np.generic) or type(src) is not ndarray:
             return UNCHECKED
         in_range = zero_point.size == 1 and zero_point.dtype == src.dtype and src.dtype.char in "bB"
-        exact = element(self._weights.type).is_byte and self._weights.ic <= ALWAYS_EXACT_IC
-        return zero_operand(zero_point.item()) if in_range and exact else UNCHECKED
+        return zero_operand(zero_point.item()) if in_range and self._takes_any_zero else UNCHECKED
 
     def use_team(self, team: int) -> None:
         """Run this thread's calls through the OpenMP GOMP_parallel at `team`, or for 0 on the pool."""
@@ -178,7 +178,7 @@ class InnerProduct:
         layer = type(self).__new__(type(self))
         options = replace(self._options, threads=checked.threads, activation=checked.activation)
         layer._adopt(
-            self._weights.with_bias(None if bias is None else arrays.read("bias", bias).copy()),
+            self._weights.with_bias(None if bias is None else arrays.read_whole("bias", bias).copy()),
             options,
             owned=True,
         )

@@ -102,9 +102,9 @@ def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tu
 def _stacked(src: Array, wei: Array, stack: tuple[int, ...], options: Options) -> Array:
     by_ic, by_oc = arrays.has_rows(wei), arrays.has_rows(wei.swapaxes(-1, -2))
     if options.impl == "direct" and not by_oc:
-        wei = np.ascontiguousarray(wei.swapaxes(-1, -2)).swapaxes(-1, -2)
+        wei = arrays.with_rows(wei.swapaxes(-1, -2)).swapaxes(-1, -2)
     elif not by_ic and (options.impl == "dot" or not by_oc):
-        wei = np.ascontiguousarray(wei)
+        wei = arrays.with_rows(wei)
     src, wei = (np.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (arrays.with_rows(src), wei))
     if src.ndim > MOST_AXES:
         return np.stack([_stacked(*pair, stack[1:], options) for pair in zip(src, wei, strict=True)])

@@ -80,7 +80,7 @@ class QuantizedWeights:
         name = getattr(kind, "name", kind)
         if not isinstance(name, str) or not (type := gguf.TYPES.get(name.strip().upper())):
             raise invalid("kind", name, f"must be one of {', '.join(gguf.TYPES)}")
-        blocks = arrays.read("data", data)
+        blocks = arrays.read_whole("data", data)
         if blocks.dtype != np.uint8:
             raise invalid("the type of data", arrays.type_name(blocks.dtype), "must be uint8")
         if blocks.ndim != 2 or blocks.shape[1] % type.size:
@@ -135,8 +135,8 @@ def _read_levels(levels: Any, bits: int) -> tuple[Array, str]:
         torch = torch_of(levels)
         levels = levels.detach().view(torch.uint8) if torch else np.asarray(levels).view(np.uint8)
     elif kind in ("int4", "uint4") and isinstance(levels, np.ndarray):  # from ml_dtypes
-        levels = levels.astype(kind.replace("4", "8"))
-    matrix = arrays.read("levels", levels)
+        levels = arrays.copyable("levels", levels).astype(kind.replace("4", "8"))
+    matrix = arrays.read_whole("levels", levels)
     if matrix.dtype.kind not in "iu" and matrix.size:
         rule = f"must be an integer type, {' or '.join(FLOAT8)}"
         raise invalid("the type of levels", arrays.type_name(matrix.dtype), rule)
@@ -165,7 +165,7 @@ def _shift(levels: Array, kind: str, bits: int, *, has_zero_points: bool) -> int
 
 def _by_group(name: str, value: object, shape: tuple[int, ...], group: int | None) -> Array:
     """Finite float32, with a row for each channel and a column for each group, or one column for all."""
-    (oc, ic), values = shape, arrays.read(name, value)
+    (oc, ic), values = shape, arrays.read_whole(name, value)
     groups = ceil_div(ic, group) if group else 1
     if values.shape not in ((), (oc,), (oc, 1), (oc, groups)):
         grouped = f"{(oc, groups)} for groups of {group}" if group else "come with group="

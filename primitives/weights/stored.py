@@ -45,6 +45,8 @@ class Weights:
         data = arrays.read("wei", wei, list_type)
         if not 2 <= data.ndim <= 5:
             raise invalid("the shape of wei", data.shape, "must have 2 to 5 dimensions, OC first")
+        if data.ndim > 2 or not data.size:  # flattening may copy
+            arrays.copyable("wei", data)
         type = arrays.type_name(data.dtype)
         weights = cls(data.reshape(len(data), math.prod(data.shape[1:])), data.shape, type, type)
         weights = weights.with_bias(bias, list_type)
@@ -72,7 +74,7 @@ class Weights:
         for name, value in given.items():
             if value is None:
                 continue
-            values = arrays.read(name, value)
+            values = arrays.read_whole(name, value)
             if not has_integer_sums(self.type):
                 if name == "scale" or values.any():
                     raise invalid(name, value, f"is only for int8 and uint8 operands, and wei is {self.type}")
@@ -97,12 +99,12 @@ class Weights:
             raise invalid(
                 f"the shape of {name}", values.shape, f"must be one value, or ({self.oc},) for each OC"
             )
-        return np.broadcast_to(values.reshape(-1), self.oc).copy()
+        return arrays.copyable(name, np.broadcast_to(values.reshape(-1), self.oc)).copy()
 
     def with_bias(self, value: object, list_type: np.dtype[Any] | None = None) -> "Weights":
         if value is None:
             return replace(self, bias=None)
-        bias = arrays.read("bias", value, list_type)
+        bias = arrays.read_whole("bias", value, list_type)
         if bias.shape != (self.oc,):
             raise invalid("the shape of bias", bias.shape, f"must be ({self.oc},), one value for each OC")
         if has_integer_sums(self.type) and bias.dtype.kind in "iu":

@@ -9,12 +9,11 @@ from support import IMPLS, assert_exact, floats, ints, product
 
 import brgemm
 from brgemm import InnerProduct, inner_product
-from brgemm.arrays import cast, dtype_of
+from brgemm.arrays import cast, dtype_of, extent
 from brgemm.integers import round_up
 from brgemm.isa.capabilities import QUANTIZED, TABLE
 from brgemm.isa.targets import PAGE
 from brgemm.runtime import emulator, guest
-from brgemm.runtime.machine import extent
 
 MPROTECT = 226
 # Whole runs of the unrolled loop, where a pipelined load would overrun; then every kind of remainder.

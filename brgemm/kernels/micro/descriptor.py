@@ -135,9 +135,7 @@ class Descriptor(Frozen):
     def starts_from_bias(self) -> bool:
         return self.bias and (self.sums_are_result or element(self.dtype).is_integer)
 
-    @property
-    def longest_sum(self) -> int | None:
-        """For integer operands, the `count * k` beyond which int32 can overflow."""
-        if not element(self.dtype).is_integer:
-            return None
-        return longest_exact_sum((self.dtype, [self.a_zero_point]), (self.b_dtype, [self.b_zero_point]))
+    def longest_sum(self, start: int = 0) -> int:
+        """For integer operands, the `count * k` beyond which int32 can overflow, from sums of that size."""
+        factors = (self.dtype, [self.a_zero_point]), (self.b_dtype, [self.b_zero_point])
+        return longest_exact_sum(*factors, start=start)
