@@ -33,8 +33,10 @@ DTypeLike: TypeAlias = npt.DTypeLike | Hashable  # a NumPy, ml_dtypes or PyTorch
 
 # Zero strides make an array of any size for nothing. One that repeats its memory this often may be copied
 # only up to this size.
-MANY_REPEATS, MOST_REPEATED_ELEMENTS = 1000, 2**30
+MANY_REPEATS = 1000
+MOST_REPEATED_ELEMENTS = 2**30
 
+FLOAT32 = np.dtype(np.float32)
 _NAMES = {BFLOAT16 if name == "bfloat16" else np.dtype(name): name for name in ELEMENTS}
 
 

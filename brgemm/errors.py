@@ -4,6 +4,8 @@ import numbers
 import reprlib
 from collections.abc import Collection
 
+import numpy as np
+
 
 class BrgemmError(Exception):
     """Base of every error that this library raises."""
@@ -44,6 +46,13 @@ def real(name: str, value: object) -> float:
         return float(value)
     except OverflowError:
         raise invalid(name, value, "must fit a float") from None
+
+
+def flag(name: str, value: object) -> bool:
+    """`value` as a bool, if it is one of Python's or NumPy's, or is 0 or 1."""
+    if not isinstance(value, numbers.Real | np.bool_) or value not in (False, True):
+        raise invalid(name, value, "must be True or False")
+    return bool(value)
 
 
 def choice(name: str, value: object, allowed: Collection[str]) -> str:

@@ -30,6 +30,11 @@ def _numpy_type(dtype: Any) -> np.dtype[Any]:
     return BFLOAT16 if name == "bfloat16" else np.dtype(name)
 
 
+@functools.cache
+def _torch_type(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], "bfloat16" if dtype.kind == "V" else dtype.name)
+
+
 def borrow(tensor: Any) -> NDArray[Any]:
     """A view of a plain CPU tensor, which the caller must keep alive for as long as the view.
 
@@ -57,6 +62,12 @@ def view(tensor: Any) -> NDArray[Any]:
         return np.empty(tensor.shape, _numpy_type(tensor.dtype))
     array = borrow(tensor)
     return np.asarray(_Owner(tensor, array)).view(array.dtype)
+
+
+def empty_like(tensor: Any, array: NDArray[Any]) -> Any:
+    """A new tensor on `tensor`'s device, with the array's shape, strides and type."""
+    steps = [stride // array.itemsize for stride in array.strides]
+    return tensor.new_empty_strided(array.shape, steps, dtype=_torch_type(array.dtype))
 
 
 def copy_of(torch: Any, array: NDArray[Any]) -> Any:

@@ -107,6 +107,9 @@ class Target:
     def with_caches(self, caches: Caches) -> "Target":
         return replace(self, caches=caches, tuning=_tuning(self.isa, caches))
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # it is in every job's key, and all its fields would take long
+
     def __repr__(self) -> str:
         return f"Target({self.name!r}, vlen={self.vlen}, extensions={sorted(self.extensions)})"
 

@@ -6,12 +6,12 @@ from functools import partial
 from brgemm.isa.capabilities import TABLE, Capability
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels.moves import quantize_tensor as dynamic
 from brgemm.primitives.attention import plan as attention
-from brgemm.primitives.batch import plan as batch_job
+from brgemm.primitives.batch import plan as batch
 from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
 from brgemm.primitives.rows import operation as rows
+from brgemm.primitives.rows import quantizer
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server
 
@@ -24,7 +24,7 @@ def table_rows(target: Target) -> list[Capability]:
 def runtime(target: Target) -> set[Routine]:
     """What belongs to no one operation."""
     server = [Server()] if target.isa.backend.emulated else []
-    return {*job.ROUTINES, *job.THREAD_ROUTINES, *dynamic.routines(target.tuning.lmul), *server}
+    return {*job.ROUTINES, *job.THREAD_ROUTINES, *quantizer.routines(target), *server}
 
 
 def listings(target: Target, poorer: Target | None = None) -> list[Callable[[], set[Routine]]]:
@@ -36,5 +36,5 @@ def listings(target: Target, poorer: Target | None = None) -> list[Callable[[], 
         row.weights for row in TABLE.values() if not poorer or row.on(target).way != row.on(poorer).way
     }
     products = [partial(gemm.routines, target, row) for row in table_rows(target) if row.weights in changed]
-    operations = runtime, rows.routines, attention.routines, convolution.routines, batch_job.routines
+    operations = runtime, rows.routines, attention.routines, convolution.routines, batch.routines
     return [*(partial(listing, target) for listing in operations), *products]

@@ -18,7 +18,7 @@ from brgemm.cli import benchdnn, case, options, reference, timing
 from brgemm.cli.benchdnn import Shape
 from brgemm.cli.info import describe, emulated
 from brgemm.cli.output import progress, require_writable
-from brgemm.primitives.common.options import Options
+from brgemm.primitives.gemm.operation import check_options
 from brgemm.runtime import cpus, selection
 
 # Those on which the peer libraries were measured.
@@ -47,7 +47,7 @@ def declare(parser: ArgumentParser) -> None:
 
 def bench(args: Namespace) -> None:
     """Time a layer and a one-off call beside NumPy's float32 product, and show how the layer scales."""
-    target = Options.check(target=args.target, threads=args.threads, impl=args.impl).target
+    target = check_options(target=args.target, threads=args.threads, impl=args.impl).target
     threads, meaningless = cpus.available(args.threads), emulated(target)
     shapes = [*map(benchdnn.parse, args.problems or (EMULATED_SHAPES if meaningless else SHAPES).split())]
     for shape in shapes:

@@ -17,7 +17,7 @@ from brgemm.errors import ExecutionError
 from brgemm.isa.capabilities import BYTES, COMPUTES, FLOATS, QUANTIZED, TABLE, Capability
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation
-from brgemm.primitives.common.options import GENERATED
+from brgemm.primitives.gemm.plan import GENERATED
 from brgemm.primitives.rows.operation import Rows
 from brgemm.primitives.weights import gguf
 from brgemm.primitives.weights.quantized_weights import QuantizedWeights

@@ -8,7 +8,7 @@ from brgemm.errors import invalid
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu
-from brgemm.primitives.common.options import IMPLEMENTATIONS
+from brgemm.primitives.gemm.plan import GENERATED
 from brgemm.runtime import selection
 
 ACTIVATIONS = ", ".join([*activations.NAMES, "clamp:LO:HI", "leaky_relu:SLOPE"])
@@ -22,7 +22,7 @@ def target(parser: ArgumentParser) -> None:
 def execution(parser: ArgumentParser) -> None:
     target(parser)
     parser.add_argument("--threads", type=int, metavar="N", help="at most this many (default: every CPU)")
-    parser.add_argument("--impl", help=f"force {', '.join(IMPLEMENTATIONS)}, or jit for any but numpy")
+    parser.add_argument("--impl", help=f"force {', '.join(GENERATED)} or numpy, or jit for any but numpy")
 
 
 def types(parser: ArgumentParser) -> None:

@@ -9,9 +9,11 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS
 from brgemm.jit import compiler
 from brgemm.jit.routine import Routine
-from brgemm.primitives.common.options import GENERATED, Options
-from brgemm.primitives.gemm import arrange, dispatch
-from brgemm.primitives.gemm.plan import Plan
+from brgemm.primitives.common.options import Options
+from brgemm.primitives.gemm import arrange
+from brgemm.primitives.gemm.inner_product import RawProduct
+from brgemm.primitives.gemm.operation import check_options
+from brgemm.primitives.gemm.plan import GENERATED, Plan
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.weights.layout import dense
 from brgemm.runtime import selection
@@ -39,10 +41,10 @@ def asm(args: Namespace) -> None:
 
 def _hot_kernel(args: Namespace) -> tuple[Routine, Isa]:
     plan = _plan(args)
-    if not (schedule := plan.schedule):
+    if not (job_plan := plan.job_plan):
         raise UnsupportedError(f"{plan.problem} runs in NumPy, with no kernel: {plan.declined['packed']}")
-    tallest = next(iter((schedule.kernels or schedule.tail_kernels).values()))
-    return tallest, schedule.target.isa
+    tallest = next(iter((job_plan.kernels or job_plan.tail_kernels).values()))
+    return tallest, job_plan.target.isa
 
 
 def _plan(args: Namespace) -> Plan:
@@ -52,7 +54,7 @@ def _plan(args: Namespace) -> Plan:
     _, typed = replace(sample, settings=sample.settings | {"target": "numpy", "impl": None}).prepare()
     problem = replace(typed.problem, mb=shape.mb, oc=shape.oc, src_stride=sample.src.nbytes)
 
-    checked = Options.check(target="numpy", threads=args.threads, impl=args.impl)
+    checked = check_options(target="numpy", threads=args.threads, impl=args.impl)
     checked = replace(checked, target=selection.resolve(args.target), named=selection.requested(args.target))
     impl = _layer_impl(problem, checked) if sample.layer else None
     if impl == "packed":
@@ -63,7 +65,7 @@ def _plan(args: Namespace) -> Plan:
     elif problem.weights in ELEMENTS:
         transposed = {"direct": True, "dot": False}.get(impl or checked.impl or "", args.transposed)
         problem = replace(problem, layouts=dense(problem.weights, shape.oc, shape.ic, transposed=transposed))
-    return dispatch.plan_for(problem, checked, impl)
+    return RawProduct(checked).describe_problem(replace(problem, layer_impl=impl))
 
 
 def _layer_impl(problem: Problem, checked: Options) -> str | None:

@@ -12,9 +12,9 @@ from brgemm.cli import timing
 from brgemm.cli.benchdnn import Shape
 from brgemm.isa.targets import Target, Tuning
 from brgemm.primitives.common.options import Options
-from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.arrange import arrange
-from brgemm.primitives.gemm.checks import check_call
+from brgemm.primitives.gemm.inner_product import RawProduct
+from brgemm.primitives.gemm.operation import LayerProduct, Product
 from brgemm.primitives.weights.stored import Weights
 from brgemm.runtime import cpus
 from brgemm.runtime.job import Job
@@ -49,10 +49,14 @@ class Trial:
         calls: list[Callable[[], object]] = []
         for threads, (src, raw, expected, layer) in product(sorted({1, cpus.available()}), self._problems):
             options = Options(target=target, named=target.name, threads=threads, impl="jit")
-            weights, impl = arrange(raw, options, owned=False) if layer else (raw, None)
             out = np.full_like(expected, np.nan)
-            call = check_call(src, weights, options, out=out)
-            job = dispatch.job_for(call.problem, options, call.operands(out), impl)
+            operation: Product = RawProduct(options)
+            given: tuple[object, ...] = out, src, None, None, None, raw.data, raw.bias
+            if layer:
+                operation, given = LayerProduct(options, *arrange(raw, options, owned=False)), given[:5]
+            call = operation.check(*given)
+            binding = operation.bind(call, out.strides)
+            job = binding and binding.job
             if not (isinstance(job, Job) and job(call.operands(out)) and np.array_equal(out, expected)):
                 return None
             calls.append(partial(job, call.operands(out)))

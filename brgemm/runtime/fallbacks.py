@@ -22,6 +22,9 @@ class Fallback:
     reason: str  # a remedy follows it after a semicolon, unless the operands' types are the cause
     requested: bool  # NumPy was asked for by name
 
+    def __str__(self) -> str:
+        return f"numpy, {self.reason}"
+
 
 def with_remedy(reason: str) -> str:
     return reason if "; " in reason else f"{reason}; {CONVERT}"

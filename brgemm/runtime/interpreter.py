@@ -12,7 +12,7 @@ import numpy as np
 from brgemm.runtime.lookup import Interpreter
 
 METH_O = 0x0008  # a function of one argument
-PYARRAY_EMPTY = 184  # its place in NumPy's table of functions, in versions 1 and 2
+PYARRAY_NEW_FROM_DESCR = 94  # its place in NumPy's table of functions, in versions 1 and 2
 # What os.environ keeps its bytes in. Its own `get` would take a tenth of a small call.
 ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 _THREADS_KEY = b"BRGEMM_NUM_THREADS"
@@ -52,7 +52,7 @@ ADDRESSES = Interpreter.pack(
     call_function=_address("PyObject_CallFunction"),
     release_gil=_address("PyEval_SaveThread"),
     take_gil=_address("PyEval_RestoreThread"),
-    empty=_numpy_function(PYARRAY_EMPTY),
+    new_array=_numpy_function(PYARRAY_NEW_FROM_DESCR),
     dict_item=_address("PyDict_GetItem"),
     hash=_address("PyObject_Hash"),
     environment=id(ENVIRONMENT),

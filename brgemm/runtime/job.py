@@ -16,8 +16,7 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.records import WORD
 from brgemm.isa.targets import PAGE
 from brgemm.jit.routine import Routine
-from brgemm.runtime import cpus, fallbacks
-from brgemm.runtime.fallbacks import Fallback
+from brgemm.runtime import cpus
 from brgemm.runtime.lookup import Lookup
 from brgemm.runtime.machine import Machine
 from brgemm.runtime.native import SPARE_BYTES, Native
@@ -37,7 +36,6 @@ from brgemm.runtime.shares import (
 # Python sees Ctrl-C only between slices. They double in length until they take this long.
 SLICE_SECONDS = 0.05
 UNLIMITED = 2**62  # checkpoints
-ATTEMPTS = 3  # to run into a new array, while the number of CPUs keeps changing
 KEPT_BYTES = 64 << 20  # the largest workspace that waits for another call
 ROUTINES: tuple[Routine, ...] = (Enter(), Lookup())  # that every job needs
 THREAD_ROUTINES: tuple[Routine, ...] = (Worker(), Dismiss(), Member())
@@ -82,20 +80,24 @@ _idle_spaces: list[_Space] = []
 class Job:
     """Work with its code loaded.
 
-    `parameters` is the record that the driver finds at `Share.parameters`. `threads` is the caller's own
-    limit, if any.
+    `parameters` is the record that the driver finds at `Share.parameters`. `limit` is the caller's own on
+    threads, if any, and `cpus` is how many there were when the work was planned.
     """
 
     def __init__(
-        self, machine: Machine, isa: Isa, work: Work, parameters: bytes, *, threads: int | None
+        self, machine: Machine, isa: Isa, work: Work, parameters: bytes, *, limit: int | None, cpus: int
     ) -> None:
         assert work.operands <= MOST_OPERANDS
-        self.work, self._machine, self._isa, self._limit = work, machine, isa, threads
+        self.work = work
+        self._machine = machine
+        self._isa = isa
+        self._limit = limit
         self.native = machine if isinstance(machine, Native) else None
         # The CPUs that the work was planned for, or 0 if their number makes no difference.
-        self.cpus = cpus.available(threads) if (work.scalable or work.threads > 1) and threads != 1 else 0
+        self.cpus = cpus if (work.scalable or work.threads > 1) and limit != 1 else 0
         addresses = {routine: machine.address(routine, isa) for routine in work.routines}
-        self._enter, self.lookup = addresses[Enter()], addresses[Lookup()]
+        self._enter = addresses[Enter()]
+        self.lookup = addresses[Lookup()]
 
         shared_bytes = round_up(work.shared_scratch, STATE_BYTES)
         thread_bytes = STATE_BYTES + round_up(work.scratch, STATE_BYTES)
@@ -122,14 +124,15 @@ class Job:
         self._record_at = self.record.ctypes.data
 
     def __call__(self, operands: Arrays) -> bool:
-        """Run on any machine. False, with nothing written, if the operands or the CPUs do not suit."""
-        machine, headers = self._machine, np.zeros(len(operands) * ArrayHeader.SIZE // WORD, np.int64)
+        """Run on any machine. False, with nothing written, if the operands do not suit."""
+        machine = self._machine
+        headers = np.zeros(len(operands) * ArrayHeader.SIZE // WORD, np.int64)
         space = None if self.native else np.zeros(self._space_bytes, np.uint8)
         with machine.mapped([*operands, self.record, space, headers]) as addresses:
             *data, record_at, space_at, headers_at = addresses
             machine.write(headers_at, b"".join(map(header, operands, data)))
             if self.native:
-                return self.run_described(headers_at)
+                return self._run_here(headers_at)
             machine.start_threads(self.work.threads, self._isa)
             return _run_slices(partial(self._slice, record_at, space_at, headers_at))
 
@@ -138,9 +141,12 @@ class Job:
         return self._machine.call(self._enter, *arguments)
 
     def run_described(self, headers: int) -> bool:
-        """Run in this process, on the operands whose headers are at that address."""
-        if self.cpus and not self._gather_threads():
-            return False
+        """For a shortcut, which has put headers at that address. False too if the CPUs are not as planned."""
+        return (not self.cpus or self.cpus == cpus.available(self._limit)) and self._run_here(headers)
+
+    def _run_here(self, headers: int) -> bool:
+        if self.work.threads > 1:
+            self._machine.start_threads(self.work.threads, self._isa)
         try:
             space = _idle_spaces.pop()
         except IndexError:
@@ -152,27 +158,8 @@ class Job:
             _idle_spaces.append(space)
         return done
 
-    def _gather_threads(self) -> bool:
-        """Whether the number of CPUs is still the planned one. If so, the workers are made ready."""
-        assert self.native
-        if self.cpus != cpus.available(self._limit):
-            return False
-        if not self.native.team:
-            self.native.start_threads(self.work.threads, self._isa)
-        return True
-
-
-def run_fresh(find_job: Callable[[], Job | Fallback], operands: Arrays, multiply_adds: int = 0) -> Job | None:
-    """Run into an array of the caller's own making. Gives the job that ran, or None if NumPy must work."""
-    # That array overlaps nothing, so a job refuses only if the number of CPUs has just changed.
-    for _ in range(ATTEMPTS):
-        job = find_job()
-        if isinstance(job, Fallback):
-            fallbacks.note(job, multiply_adds)
-            return None
-        if job(operands):
-            return job
-    raise ExecutionError("the driver refused its operands")
+    def __str__(self) -> str:
+        return f"kernels, {self.work.threads} threads"
 
 
 def _run_slices(run_slice: Callable[[int], int]) -> bool:

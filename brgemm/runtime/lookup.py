@@ -49,7 +49,7 @@ class Interpreter(Struct):
     call_function: Word  # PyObject_CallFunction
     release_gil: Word  # PyEval_SaveThread
     take_gil: Word  # PyEval_RestoreThread
-    empty: Word  # PyArray_Empty
+    new_array: Word  # PyArray_NewFromDescr
     dict_item: Word  # PyDict_GetItem
     hash: Word  # PyObject_Hash
     environment: Word  # the dict behind os.environ ...
@@ -73,6 +73,7 @@ class Entry(Struct):
     least_size: Word
     most_size: Word
     rule_count: Word
+    input_rule_count: Word  # the others, which come last, are the output's
 
     job: Pointer
     brief: Word  # the job needs no help from Python ...
@@ -82,10 +83,11 @@ class Entry(Struct):
     itemsizes: Annotated[Words, MOST_OPERANDS]  # NumPy's versions keep these in different places
 
     # For a call that gives no output. Each size is a constant times one of the headers' words.
-    result_dtype: Word
+    result_dtype: Word  # or 0, if a call must give one
     result_ndim: Word
     result_constants: Annotated[Words, MOST_AXES]
     result_words: Annotated[Words, MOST_AXES]
+    result_order: Annotated[Words, MOST_AXES]  # its axes in memory, the fastest first
 
 
 class Rule(Struct):
@@ -106,7 +108,10 @@ class LookupArguments(Signature, returns="i64"):
 
 @dataclass(frozen=True)
 class Lookup(Routine):
-    """Gives the output; or None, with nothing written, if no entry suits or the job refuses."""
+    """Gives the output; or None, with nothing written, if no entry suits or the job refuses.
+
+    An output of None asks for a new one. True asks for the same, but with nothing run.
+    """
 
     object_head: int = object.__basicsize__
 
@@ -121,6 +126,8 @@ class _Lookup:
         self.table = Table(NumpyArray(given.table + object_head).data)
         self.python = self.table.python
         self.items = Words(given.operands + self.python.tuple_head)
+        self.only_allocates = self.items[0].eq(self.python.true)
+        self.allocates = self.only_allocates | self.items[0].eq(self.python.none)
         self.headers = self.f.stack(f"[{ONE + 1} x i64]", WORD)
         self.words = Words(self.headers)
 
@@ -133,6 +140,8 @@ class _Lookup:
             entry = Entry(Words(self.table.address + Table.SIZE)[index].cast("inttoptr", "ptr"))
             with f.when(self._matches(entry)):
                 out = self._output(entry)
+                with f.when(self.only_allocates):
+                    f.leave(out)
                 self._complete(entry)
                 with f.when(self._run(entry, out)):
                     f.leave(out)
@@ -170,28 +179,34 @@ class _Lookup:
         size = f.variable(1)
         with f.loop(entry.factor_count) as factor:
             size.set(size * words[entry.factors[factor]])
-        holds, checked = f.variable((size >= entry.least_size) & (entry.most_size >= size)), f.variable(0)
+        in_class = (size >= entry.least_size) & (entry.most_size >= size)
+        holds = f.variable(in_class & (self.allocates.eq(0) | entry.result_dtype.ne(0)))
+        rule_count = f.where(self.allocates, entry.input_rule_count, entry.rule_count)
+        checked = f.variable(0)
         again = f.variable(holds)
         with f.repeat(again):
             rule = Rule.at(entry.address + Entry.SIZE, checked)
             holds.set(words[rule.index].eq(rule.constant * words[rule.left] * words[rule.right]))
             checked.set(checked + 1)
-            again.set(holds & (checked < entry.rule_count))
+            again.set(holds & (checked < rule_count))
         return holds
 
     def _output(self, entry: Entry) -> Value:
         """A new reference to the caller's output, or to a new one. Leaves if there is no memory for that."""
         f, python = self.f, self.python
         out = f.variable(self.items[0])
-        given = out.ne(python.none)
-        f.call(
-            "void", python.incref, f.where(given, out, entry.result_dtype)
-        )  # PyArray_Empty takes the latter
-        with f.when(given.eq(0)):
-            shape = Words(f.stack(f"[{MOST_AXES} x i64]", WORD))
-            with f.loop(entry.result_ndim) as axis:
+        # A new array takes over a reference to its type.
+        f.call("void", python.incref, f.where(self.allocates, entry.result_dtype, out))
+        with f.when(self.allocates):
+            shape, strides = (Words(f.stack(f"[{MOST_AXES} x i64]", WORD)) for _ in range(2))
+            step = f.variable(entry.itemsizes[0])
+            with f.loop(entry.result_ndim) as index:
+                axis = entry.result_order[index].get()
                 shape[axis].set(entry.result_constants[axis] * self.words[entry.result_words[axis]])
-            out.set(f.call("i64", python.empty, entry.result_ndim, shape.address, entry.result_dtype, 0))
+                strides[axis].set(step)
+                step.set(step * shape[axis])
+            layout = entry.result_dtype, entry.result_ndim, shape.address, strides.address
+            out.set(f.call("i64", python.new_array, python.ndarray, *layout, 0, 0, 0))
             with f.when(out.eq(0)):
                 f.leave(0)
             self._describe(f.value(0), out.get())

@@ -120,6 +120,8 @@ class Native(Machine):
         return int(function(*arguments, *[0] * (ARGUMENTS - len(arguments))))
 
     def start_threads(self, threads: int, isa: Isa) -> None:
+        if self.team:
+            return
         if len(self._threads) < threads - 1:
             worker, self._dismiss = self.address(pool.Worker(), isa), self.address(pool.Dismiss(), isa)
             with once.LOCK:

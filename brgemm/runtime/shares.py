@@ -18,6 +18,7 @@ from brgemm.runtime.pool import Control, ShareArguments, parallel_for
 
 DONE, UNFINISHED, REFUSED, WRONG_CORE = range(4)  # how a slice ends
 MOST_LOOPS = 8  # resumable ones, in a driver
+CHECKPOINT_ELEMENTS = 1 << 15  # between the checkpoints of work that goes element by element
 STATE_BYTES = 128  # of a CallState or a Progress, with padding
 
 
@@ -100,6 +101,15 @@ class Share:
         with self.f.loop(total, step, counter) as start:
             yield start, self.f.min(step, total - start)
         counter.set(0)
+
+    @contextmanager
+    def equal_part(self, total: Value, step: Int) -> Iterator[tuple[Value, Value]]:
+        """A whole driver's loops, if each piece is an equal part of `total`. Gives `blocks` of this one's."""
+        with self.pieces() as piece:
+            start, stop = (total * index / self._job.pieces for index in (piece, piece + 1))
+            with self.blocks(stop - start, step) as (block, count):
+                self.checkpoint()
+                yield start + block, count
 
     def checkpoint(self) -> None:
         """The slice may end here. Only `pieces` and `blocks` may loop round it, since they are run again."""

@@ -1,18 +1,20 @@
 """Repeated calls skip Python's checks: generated code recognises operands like ones that passed them."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from brgemm import strides, tensors
 from brgemm.arrays import Array
 from brgemm.isa.records import WORD
 from brgemm.runtime import interpreter
+from brgemm.runtime.interpreter import ENVIRONMENT
 from brgemm.runtime.job import Arrays, Job
 from brgemm.runtime.lookup import ONE, Entry, Rule, Table
 from brgemm.runtime.operands import MOST_AXES, MOST_OPERANDS, ArrayHeader, header, kind_of
+from brgemm.tables import remember
 
 MOST_ENTRIES = 128  # in one table
 GIL_FREE_WORK = 50_000  # multiply-adds, from which a job lets other threads run
@@ -58,10 +60,11 @@ class _Entry:
         # Each label's size is read from the first input that has it.
         inputs = sorted((axis for axis in variation.labels if axis[0]), reverse=True)
         sources = {variation.labels[axis]: _word(axis[0], "sizes", axis[1]) for axis in inputs}
-        rules = [
-            rule for position, x in enumerate(given) for rule in self._rules(position, x, variation, sources)
+        input_rules = [
+            rule for at in range(1, len(given)) for rule in self._rules(at, given[at], variation, sources)
         ]
-        self.pattern = variation.sizes, b"".join(rules)
+        rules = [*input_rules, *self._rules(0, result, variation, sources)]
+        self.pattern = variation.sizes, given[0] is None, b"".join(rules)
         result_labels = [variation.labels.get((0, axis)) for axis in range(-result.ndim, 0)]
         sizes = [
             size if label is None else 1 for size, label in zip(result.shape, result_labels, strict=True)
@@ -72,16 +75,18 @@ class _Entry:
             least_size=variation.sizes[0],
             most_size=variation.sizes[-1],
             rule_count=len(rules),
+            input_rule_count=len(input_rules),
             job=job.record.ctypes.data,
             brief=job.brief,
             counts_cpus=bool(job.cpus),
             keeps_gil=job.work.multiply_adds < GIL_FREE_WORK and job.work.threads == 1,
             in_python=id(self._in_python),
             itemsizes=_padded([0 if x is None else x.itemsize for x in (result, *given[1:])], MOST_OPERANDS),
-            result_dtype=id(result.dtype),
+            result_dtype=id(result.dtype) if given[0] is None else 0,
             result_ndim=result.ndim,
             result_constants=_padded(sizes, MOST_AXES),
             result_words=_padded([ONE if x is None else sources[x] for x in result_labels], MOST_AXES),
+            result_order=_padded(strides.order_of(result.strides)[::-1], MOST_AXES),
         )
         headers = (header(array, 0 if array is None else array.ctypes.data) for array in fixed)
         self._words = np.frombuffer(bytearray(b"".join([head, *rules, *headers])), np.int64)
@@ -118,37 +123,73 @@ class _Table(np.ndarray[Any, np.dtype[np.int64]]):
 
 
 class Shortcuts:
-    """An unchanging table, so a thread that holds one can use it while another thread replaces it.
+    """The calls like which others may skip the checks.
 
-    `run` takes a tuple of a job's first operands, in which an output of None asks for a new C-ordered one. It
-    gives the output, or None if the operands need the full checks.
+    `run` takes a tuple of a job's first operands, in which an output of None asks for a new one. It gives the
+    output, or None if the operands need the full checks. Adding replaces `run`, so other threads may call it.
     """
 
     __slots__ = ("_entries", "run")
-    run: Callable[[tuple[Any, ...]], Array | None]
 
-    def __init__(self, entries: Sequence[_Entry] = (), given: int = 0, lookup: int = 0) -> None:
-        self._entries, self.run = entries, lambda _: None
-        if entries:
-            head = Table.pack(python=interpreter.ADDRESSES, given=given, count=len(entries))
-            addresses = np.array([entry.address for entry in entries], np.int64)
-            table = np.concatenate([np.frombuffer(head, np.int64), addresses]).view(_Table)
-            table.entries = entries
-            self.run = interpreter.builtin(lookup, table)
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self.run: Callable[[tuple[Any, ...]], Any] = lambda _: None
 
-    def adding(
-        self, job: Job, given: Arrays, fixed: Arrays, result: Array, variation: Variation = EXACT
-    ) -> "Shortcuts":
-        """With a shortcut to `job`, for operands like the `given` ones and a result like `result`.
+    def run_on_tensors(self, given: tuple[Any, ...]) -> Any:
+        """Like `run`, when some operands are PyTorch's. A new output is a tensor if the first input is."""
+        out, src = given[0], given[1]
+        try:
+            views = [x if x is None or type(x) is np.ndarray else tensors.borrow(x) for x in given]
+            if out is None and type(src) is not np.ndarray:
+                sample = self.run((True, *views[1:]))
+                if sample is None:
+                    return None
+                out = tensors.empty_like(src, sample)
+                views[0] = tensors.borrow(out)
+        except (AttributeError, TypeError, RuntimeError):  # one is not a plain tensor
+            return None
+        result = self.run(tuple(views))
+        return result if out is None or result is None else out
+
+    def add(self, job: Job, given: Arrays, fixed: Arrays, result: Array, variation: Variation) -> bool:
+        """A shortcut to `job`, for operands like the `given` ones and a result like `result`, if one can be.
 
         The job's other operands are always the `fixed` ones. `job` must run in this process.
         """
-        arrays = [x for x in (*given, result) if x is not None]
-        if any(x.ndim > MOST_AXES or not math.prod(x.shape) for x in arrays):
-            return self
+        if any(x.ndim > MOST_AXES or not x.size for x in (*given, result) if x is not None):
+            return False
         new = _Entry(job, given, fixed, result, variation)
-        old = [entry for entry in self._entries if entry.pattern != new.pattern]
-        return Shortcuts([new, *old][:MOST_ENTRIES], len(given), job.lookup)
+        entries = [new, *(entry for entry in self._entries if entry.pattern != new.pattern)][:MOST_ENTRIES]
+        head = Table.pack(python=interpreter.ADDRESSES, given=len(given), count=len(entries))
+        addresses = np.array([entry.address for entry in entries], np.int64)
+        table = np.concatenate([np.frombuffer(head, np.int64), addresses]).view(_Table)
+        table.entries = self._entries = entries
+        self.run = interpreter.builtin(job.lookup, table)
+        return True
 
 
-NONE = Shortcuts()
+class ShortcutsBySettings:
+    """A public function's. `settings` are its arguments that are not arrays, as the caller gave them.
+
+    Those that may be numbers come with their types, since True == 1 == 1.0. BRGEMM_TARGET counts too.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[object, Shortcuts] = {}
+
+    def run(self, settings: object, given: tuple[Any, ...]) -> Any:
+        """The output; or None if the call needs the full checks."""
+        try:
+            known = self._known[settings, ENVIRONMENT.get(b"BRGEMM_TARGET")]
+        except (KeyError, TypeError):
+            return None
+        result = known.run(given)
+        return known.run_on_tensors(given) if result is None else result
+
+    def of(self, settings: object) -> Shortcuts | None:
+        """Those to add to; or None if a setting is unhashable."""
+        key = settings, ENVIRONMENT.get(b"BRGEMM_TARGET")
+        try:
+            return self._known.get(key) or remember(self._known, key, Shortcuts())
+        except TypeError:
+            return None

@@ -1,1 +1,1 @@
-"""Scaled dot-product attention. In call order: function, checks, plan, fallback."""
+"""Scaled dot-product attention. In call order: function, operation, checks, plan, fallback."""

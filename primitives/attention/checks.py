@@ -1,7 +1,6 @@
 """From the arguments of `attention` to a checked call."""
 
 import math
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +8,13 @@ import numpy as np
 
 from brgemm import arrays
 from brgemm.arrays import Array
-from brgemm.errors import InvalidArgumentError, invalid, real
+from brgemm.errors import InvalidArgumentError, flag, invalid, real
 from brgemm.isa.capabilities import FLOATS
 from brgemm.kernels.drivers.attention import FEATURES, HEADS, POSITIONS
 from brgemm.kernels.micro.activations import FLOAT32_MAX
-from brgemm.primitives.common.strips import check_out, read_floats, size_class
+from brgemm.primitives.common.checks import check_broadcasts, check_out, read_floats
+from brgemm.primitives.common.operation import Call
+from brgemm.primitives.common.plan import size_class
 from brgemm.runtime.operands import MOST_AXES
 
 
@@ -51,15 +52,13 @@ class Problem:
         return ", ".join([sizes, self.q, *notes])
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass(frozen=True, kw_only=True)
+class AttentionCall(Call):
     problem: Problem
     q: Array
     k: Array
     v: Array
     mask: Array | None
-    out: Array | None
-    shape: tuple[int, ...]  # of the result, which has q's type
 
     @property
     def keys(self) -> int:
@@ -74,13 +73,18 @@ class Call:
         """As in an encoder or a prompt, where the next call is likely to have another length for both."""
         return self.queries == self.keys > 1
 
+    def __str__(self) -> str:
+        return f"{self.queries} queries, {self.keys} keys, {self.problem}"
+
 
 def query_class(queries: int) -> range:
     """The numbers of queries that share their jobs with this one."""
     return size_class(queries, per_octave=2)
 
 
-def check_call(q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: object, out: Any) -> Call:
+def check_call(
+    q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: object, out: Any
+) -> AttentionCall:
     list_type = arrays.float_type(q, k, v) if any(isinstance(x, list | tuple) for x in (q, k, v)) else None
     q, k, v = (_read(name, value, list_type) for name, value in (("q", q), ("k", k), ("v", v)))
     depth, keys = q.shape[FEATURES], k.shape[POSITIONS]
@@ -92,8 +96,6 @@ def check_call(q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: obje
         raise InvalidArgumentError(
             f"k is {k.shape} and v is {v.shape}: they must hold as many keys as values"
         )
-    if not isinstance(causal, numbers.Real | np.bool_) or causal not in (False, True):
-        raise invalid("causal", causal, "must be True or False")
     factor = 1 / math.sqrt(depth) if scale is None else real("scale", scale)
     if abs(factor) > FLOAT32_MAX:
         raise invalid("scale", scale, "must be finite in float32")
@@ -112,10 +114,21 @@ def check_call(q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: obje
         k=arrays.type_name(k.dtype),
         v=arrays.type_name(v.dtype),
         mask=None if mask is None else arrays.type_name(mask.dtype),
-        causal=bool(causal),
+        causal=flag("causal", causal),
         scale=factor,
     )
-    return Call(problem, q, k, v, mask, None if out is None else check_out(out, shape, q.dtype), shape)
+    return AttentionCall(
+        inputs=(q, k, v, mask),
+        out=check_out(out, shape, q.dtype),
+        shape=shape,
+        dtype=q.dtype,
+        multiply_adds=problem.multiply_adds_a_key * keys if math.prod(shape) else 0,
+        problem=problem,
+        q=q,
+        k=k,
+        v=v,
+        mask=mask,
+    )
 
 
 def _read(name: str, value: Any, list_type: np.dtype[Any] | None) -> Array:
@@ -150,9 +163,7 @@ def _read_mask(value: Any, scores: tuple[int, ...], *, exact: bool) -> Array:
         raise invalid(
             "the type of mask", type, "must be bool, where True lets a key be seen, or a float to add"
         )
-    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.ndim > len(scores) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise invalid("the shape of mask", mask.shape, f"must broadcast to {scores}")
+    check_broadcasts("mask", mask, scores)
     if type != "float64" or exact:
         return mask
     # Broadcast axes stay unexpanded, and a finite value stays finite.

@@ -4,10 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 from brgemm.integers import ceil_div, round_up
-from brgemm.isa.capabilities import Way
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.attention import AttentionDriver, Operands, Parameters, Scratch
@@ -16,10 +14,11 @@ from brgemm.kernels.micro.epilogue import Finish, FinishSettings
 from brgemm.kernels.micro.nest import TileShape
 from brgemm.kernels.moves.stage import FLOAT, Stage
 from brgemm.primitives.attention.checks import Problem
-from brgemm.primitives.common import strips as staged
+from brgemm.primitives.common import strips
+from brgemm.primitives.common.checks import float_types
+from brgemm.primitives.common.plan import JobPlan, Loader, least_cycles
 from brgemm.primitives.common.strips import TileChoice, odd_lines
-from brgemm.runtime import selection
-from brgemm.runtime.job import Job, Work
+from brgemm.runtime.job import Work
 
 NO_MORE_KEYS = 2**62
 BLOCK_KEYS = 224  # repays the softmax's work for each row, in as many planes as a prefetcher can follow
@@ -48,7 +47,7 @@ def _cycles_a_key(problem: Problem, target: Target, rows: float) -> float:
 def _keys_for(problem: Problem, target: Target, threads: int) -> int:
     """The fewest keys that give so many threads enough work."""
     cycles = problem.heads // problem.group * _cycles_a_key(problem, target, problem.group * problem.queries)
-    keys = math.ceil(threads * target.costs.thread / cycles)
+    keys = math.ceil(least_cycles(threads, target) / cycles)
     return keys if problem.seen(keys) == keys else NO_MORE_KEYS
 
 
@@ -69,7 +68,7 @@ def _run(target: Target) -> int:
 
 
 def _tile(target: Target) -> TileShape:
-    return replace(staged.whole_tile(target), unroll=_run(target))
+    return replace(strips.whole_tile(target), unroll=_run(target))
 
 
 def _narrow_keys(target: Target) -> int:
@@ -77,7 +76,7 @@ def _narrow_keys(target: Target) -> int:
     return _run(target) if target.isa.in_order and _run(target) < target.panel else 0
 
 
-class Schedule:
+class AttentionPlan(JobPlan):
     """How generated code runs a problem, for one class of key counts, and for any queries up to its own."""
 
     def __init__(self, problem: Problem, target: Target, keys: KeyClass) -> None:
@@ -85,7 +84,7 @@ class Schedule:
         self.run, width, tallest = _run(target), target.panel, _tile(target).rows
         self.block_keys = round_up(BLOCK_KEYS, width)
         row_bytes = (problem.depth + self.block_keys + problem.value_depth) * FLOAT
-        most_rows = max(FEWEST_TILES * tallest, int(staged.l2_room(target, keys.threads)) // row_bytes)
+        most_rows = max(FEWEST_TILES * tallest, int(strips.l2_room(target, keys.threads)) // row_bytes)
         self.piece_heads, self.query_parts = self._split(most_rows)
         self.pieces = self._pieces(self.piece_heads, self.query_parts)
         self.threads = min(keys.threads, self.pieces)
@@ -97,8 +96,8 @@ class Schedule:
             return range(1, min(most, self.rows) + 1)
 
         # With few rows, all panels of values should stay in L1, and narrow tiles would not repay compiling.
-        many_rows, steps = self.rows >= MANY_TILES * tallest, staged.inner_steps(target)
-        most_steps, value_panels = int(steps * staged.INNER_SLACK), ceil_div(problem.value_depth, width)
+        many_rows, steps = self.rows >= MANY_TILES * tallest, strips.l1_steps(target)
+        most_steps, value_panels = int(steps * strips.INNER_SLACK), ceil_div(problem.value_depth, width)
         self.inner_keys = round_up(most_steps if many_rows else max(1, steps // value_panels), self.run)
         self.inner_depth = round_up(ceil_div(problem.depth, ceil_div(problem.depth, most_steps)), self.run)
         self.narrow_keys = _narrow_keys(target) if many_rows else 0
@@ -113,7 +112,7 @@ class Schedule:
         padded_keys = round_up(self.block_keys, Softmax(run).step(self.target.isa))
         self.plane = odd_lines(self.rows * run * FLOAT)
         self.ld_mask, self.ld_sums = padded_keys * FLOAT, round_up(problem.value_depth * FLOAT, LINE)
-        self.offsets, self.scratch = staged.lay_out(
+        self.offsets, self.scratch = strips.lay_out(
             queries=ceil_div(problem.depth, run) * self.plane,
             sums=self.rows * self.ld_sums,
             states=self.rows * RowState.SIZE,
@@ -145,7 +144,7 @@ class Schedule:
         return min([*splits, *((ceil_div(problem.group, count), parts[-1]) for count in runs)], key=duration)
 
     @property
-    def called(self) -> dict[str, Routine]:
+    def _by_name(self) -> dict[str, Routine]:
         """What the driver calls besides the tiles, by its name in the parameters."""
         problem = self.problem
         return {
@@ -172,10 +171,8 @@ class Schedule:
         )
 
     @property
-    def routines(self) -> list[Routine]:
-        """All that the job loads."""
-        tiles = *self.score_tiles.routines, *self.value_tiles.routines
-        return [*self.called.values(), *tiles, *self.work.routines]
+    def called(self) -> list[Routine]:
+        return [*self._by_name.values(), *self.score_tiles.routines, *self.value_tiles.routines]
 
     @property
     def details(self) -> dict[str, str]:
@@ -185,10 +182,8 @@ class Schedule:
             "pieces": f"{self.pieces}, of up to {self.piece_heads} heads",
         }
 
-    def job(self, way: Way, threads: int | None) -> Job:
-        """Loads the code. `threads` is the caller's own limit."""
-        problem, isa, machine = self.problem, self.target.isa, selection.machine(self.target, way)
-        address = partial(machine.address, isa=isa)
+    def parameters(self, load: Loader) -> bytes:
+        problem = self.problem
         least_scale, most_scale = USUAL_SCALES
         parameters = Parameters.pack(
             scale=problem.scale,
@@ -206,23 +201,23 @@ class Schedule:
             ld_mask=self.ld_mask,
             ld_sums=self.ld_sums,
             scratch=Scratch.pack(**self.offsets),
-            score_tiles=self.score_tiles.pack(address),
+            score_tiles=self.score_tiles.pack(load),
             narrow_keys=self.narrow_keys,
-            value_tiles=self.value_tiles.pack(address),
-            settings=FinishSettings.pack(first=0, second=0, zero_point=0),
-            **{name: address(routine) for name, routine in self.called.items()},
+            value_tiles=self.value_tiles.pack(load),
+            settings=FinishSettings.of(None),
+            **{name: load(routine) for name, routine in self._by_name.items()},
         )
-        return Job(machine, isa, self.work, parameters + bytes(self.ld_mask), threads=threads)
+        return parameters + bytes(self.ld_mask)
 
 
 def routines(target: Target) -> set[Routine]:
     """Every routine that attention can need."""
-    types, run = staged.float_types(target), _run(target)
+    types, run = float_types(target), _run(target)
     return {
         AttentionDriver(run, target.panel),
         Softmax(run),
-        *staged.every_tile(target.isa, _tile(target)),
-        *staged.every_tile(target.isa, _tile(target), [target.panel, _narrow_keys(target)], plane=run),
+        *strips.every_tile(target.isa, _tile(target)),
+        *strips.every_tile(target.isa, _tile(target), [target.panel, _narrow_keys(target)], plane=run),
         *(Stage(type, run) for type in (*types, "bool")),
         *(Stage(type, target.panel) for type in types),
         *(Finish("float32", type, "", target.tuning.lmul) for type in types),

@@ -1,1 +1,1 @@
-"""Public batch-reduce kernels. In call order: kernel, checks, plan."""
+"""Public batch-reduce kernels. In call order: kernel, operation, plan."""

@@ -1,4 +1,4 @@
-"""From a public kernel's descriptor to the job that runs its Python calls."""
+"""From a public kernel's descriptor to the plan of its Python calls."""
 
 from functools import partial
 from typing import Any
@@ -19,10 +19,10 @@ from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.kernels.micro.strips import heights
 from brgemm.kernels.micro.tile import Hop
 from brgemm.kernels.moves.packing import ZERO_POINT, PackSrc, PackWeights
-from brgemm.primitives.common import strips as staged
+from brgemm.primitives.common import strips
+from brgemm.primitives.common.plan import JobPlan, Loader, threads_worth, vector_cycles
 from brgemm.primitives.common.strips import TileChoice
-from brgemm.runtime import cpus, selection
-from brgemm.runtime.job import Job, Work
+from brgemm.runtime.job import Work
 
 BLOCK_TILES = 16  # down a block of rows: enough to repay bringing part of b into L1
 
@@ -44,77 +44,95 @@ def _called(d: Descriptor, target: Target, operand: str) -> dict[str, Routine | 
     }
 
 
-def make_job(d: Descriptor, target: Target, way: Way, count: int, threads: int | None) -> Job:
-    """For batches of up to `count` products. `threads` is the caller's own limit."""
-    isa, width, run, machine = target.isa, target.panel, target.tuning.unroll, selection.machine(target, way)
-    address, whole = partial(machine.address, isa=isa), staged.whole_tile(target, way.operand)
-    at = {name: address(x) if x else 0 for name, x in _called(d, target, way.operand).items()}
+class BatchPlan(JobPlan):
+    """For batches of up to `count` products."""
 
-    multiply_adds, strips = max(count, 1) * d.m * round_up(d.n, isa.lanes) * d.k, ceil_div(d.n, width)
-    paid_threads = int(multiply_adds * target.costs.fma / isa.lanes / target.costs.thread)
-    wanted = max(1, min(cpus.available(threads), paid_threads))
-    row_blocks = max(ceil_div(d.m, BLOCK_TILES * whole.rows), ceil_div(wanted, strips))
-    rows = min(d.m, round_up(ceil_div(d.m, row_blocks), whole.rows))
-    pieces = ceil_div(d.m, rows) * strips
-    tiles = TileChoice.of(isa, whole, [d.n], partial(heights, [rows, d.m % rows or rows]))
+    def __init__(self, d: Descriptor, target: Target, way: Way, count: int, cpus: int) -> None:
+        self.descriptor = d
+        self.target = target
+        self.by_name = _called(d, target, way.operand)
+        self.multiply_adds = count * d.m * round_up(d.n, target.isa.lanes) * d.k
+        self.paid_threads = threads_worth(vector_cycles(self.multiply_adds, target), target)
 
-    operand_size, room = ELEMENTS[way.operand].size, staged.inner_steps(target)
-    steps = round_up(ceil_div(d.k, ceil_div(d.k, room)), run)
-    products = 1 if at["pack_a"] or at["pack_b"] else max(1, room // d.k)
-    offsets, scratch = staged.lay_out(
-        a=rows * steps * operand_size,
-        b=steps * width * operand_size,
-        sums=rows * width * SUM_BYTES,
-        old=rows * width * SUM_BYTES,
-        hops=products * Hop.SIZE,
-    )
-    zero_points = np.array([[d.a_zero_point], [d.b_zero_point]], ZERO_POINT).repeat(
-        round_up(width, WORD), axis=1
-    )
+        width = target.panel
+        whole = strips.whole_tile(target, way.operand)
+        across = ceil_div(d.n, width)
+        wanted = min(cpus, self.paid_threads)
+        row_blocks = max(ceil_div(d.m, BLOCK_TILES * whole.rows), ceil_div(wanted, across))
+        self.rows = rows = min(d.m, round_up(ceil_div(d.m, row_blocks), whole.rows))
+        self.pieces = ceil_div(d.m, rows) * across
+        self.threads = min(wanted, self.pieces)
+        self.tiles = TileChoice.of(target.isa, whole, [d.n], partial(heights, [rows, d.m % rows or rows]))
 
-    def factor(name: str, type: str, ld: int, packed_columns: int, zero_point: int) -> bytes:
-        return Factor.pack(
-            size=ELEMENTS[type].size,
-            ld=ld * ELEMENTS[type].size,
-            packer=at[f"pack_{name}"],
-            packed=offsets[name],
-            ld_packed=packed_columns * operand_size,
-            zero_point=Parameters.SIZE + zero_point,
+        room = strips.l1_steps(target)
+        self.operand_size = ELEMENTS[way.operand].size
+        self.steps = round_up(ceil_div(d.k, ceil_div(d.k, room)), target.tuning.unroll)
+        self.products = 1 if self.by_name["pack_a"] or self.by_name["pack_b"] else max(1, room // d.k)
+        self.offsets, self.scratch = strips.lay_out(
+            a=rows * self.steps * self.operand_size,
+            b=self.steps * width * self.operand_size,
+            sums=rows * width * SUM_BYTES,
+            old=rows * width * SUM_BYTES,
+            hops=self.products * Hop.SIZE,
         )
 
-    _, first, second = activations.split(d.activation)
-    parameters = Parameters.pack(
-        m=d.m,
-        n=d.n,
-        k=d.k,
-        block_rows=rows,
-        inner_count=products,
-        inner_steps=steps,
-        a=factor("a", d.dtype, d.lda, steps, 0),
-        b=factor("b", d.b_dtype, d.ldb, width, zero_points[0].nbytes),
-        a_run=run * operand_size,
-        c_size=ELEMENTS[d.out_dtype].size,
-        ldc=d.ldc * ELEMENTS[d.out_dtype].size,
-        from_bias=d.starts_from_bias,
-        from_c=d.beta == 1 and not at["finish"],
-        alpha=d.alpha,
-        beta=d.beta,
-        tiles=tiles.pack(address),
-        settings=FinishSettings.pack(first=first, second=second, zero_point=d.out_zero_point),
-        **{name: offsets[name] for name in ("sums", "old", "hops")},
-        **{name: at[name] for name in ("scale_old", "add_old", "finish")},
-    )
-    work = Work(
-        driver=BatchDriver(accumulator(d.dtype)),
-        operands=len(Operands._fields),
-        multiply_adds=multiply_adds,
-        between_checkpoints=rows * width * steps * products,
-        threads=min(wanted, pieces),
-        pieces=pieces,
-        scratch=scratch,
-        scalable=paid_threads > 1,
-    )
-    return Job(machine, isa, work, parameters + zero_points.tobytes(), threads=threads)
+    @property
+    def called(self) -> list[Routine]:
+        return [*filter(None, self.by_name.values()), *self.tiles.routines]
+
+    @property
+    def work(self) -> Work:
+        return Work(
+            driver=BatchDriver(accumulator(self.descriptor.dtype)),
+            operands=len(Operands._fields),
+            multiply_adds=self.multiply_adds,
+            between_checkpoints=self.rows * self.target.panel * self.steps * self.products,
+            threads=self.threads,
+            pieces=self.pieces,
+            scratch=self.scratch,
+            scalable=self.paid_threads > 1,
+        )
+
+    def parameters(self, load: Loader) -> bytes:
+        d = self.descriptor
+        width = self.target.panel
+        at = {name: load(routine) for name, routine in self.by_name.items()}
+        zero_points = np.array([[d.a_zero_point], [d.b_zero_point]], ZERO_POINT).repeat(
+            round_up(width, WORD), axis=1
+        )
+
+        def factor(name: str, type: str, ld: int, packed_columns: int, zero_point: int) -> bytes:
+            return Factor.pack(
+                size=ELEMENTS[type].size,
+                ld=ld * ELEMENTS[type].size,
+                packer=at[f"pack_{name}"],
+                packed=self.offsets[name],
+                ld_packed=packed_columns * self.operand_size,
+                zero_point=Parameters.SIZE + zero_point,
+            )
+
+        parameters = Parameters.pack(
+            m=d.m,
+            n=d.n,
+            k=d.k,
+            block_rows=self.rows,
+            inner_count=self.products,
+            inner_steps=self.steps,
+            a=factor("a", d.dtype, d.lda, self.steps, 0),
+            b=factor("b", d.b_dtype, d.ldb, width, zero_points[0].nbytes),
+            a_run=self.target.tuning.unroll * self.operand_size,
+            c_size=ELEMENTS[d.out_dtype].size,
+            ldc=d.ldc * ELEMENTS[d.out_dtype].size,
+            from_bias=d.starts_from_bias,
+            from_c=d.beta == 1 and not at["finish"],
+            alpha=d.alpha,
+            beta=d.beta,
+            tiles=self.tiles.pack(load),
+            settings=FinishSettings.of(d.activation, d.out_zero_point),
+            **{name: self.offsets[name] for name in ("sums", "old", "hops")},
+            **{name: at[name] for name in ("scale_old", "add_old", "finish")},
+        )
+        return parameters + zero_points.tobytes()
 
 
 def routines(target: Target) -> set[Routine]:
@@ -125,7 +143,7 @@ def routines(target: Target) -> set[Routine]:
             continue
         found |= {
             BatchDriver(row.accumulator),
-            *staged.every_tile(target.isa, staged.whole_tile(target, way.operand)),
+            *strips.every_tile(target.isa, strips.whole_tile(target, way.operand)),
         }
         for out in set(row.outputs) - {"int32"}:
             for name in activations.FUNCTIONS:

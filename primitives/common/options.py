@@ -11,8 +11,7 @@ from brgemm.kernels.micro.activations import Activation
 from brgemm.runtime import selection
 from brgemm.runtime.pool import MAX_THREADS
 
-GENERATED = ("direct", "packed", "dot")
-IMPLEMENTATIONS = (*GENERATED, "numpy")
+PLAIN_IMPLS = ("numpy", "jit")
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Options:
         target: object = None,
         threads: object = None,
         impl: object = None,
+        impls: tuple[str, ...] = PLAIN_IMPLS,
         activation: object = None,
         out_dtype: object = None,
         out_zero_point: object = None,
@@ -44,16 +44,12 @@ class Options:
             target=resolved,
             named=selection.requested(target),
             threads=None if threads is None else integer("threads", threads, 1, MAX_THREADS),
-            impl=None if impl is None else choice("impl", impl, (*IMPLEMENTATIONS, "jit")),
+            impl=None if impl is None else choice("impl", impl, impls),
             activation=activations.check(activation),
             out_dtype=None if out_dtype is None else arrays.parse_type("out_dtype", out_dtype),
             out_zero_point=zero_point("out_zero_point", out_zero_point),
             compute=None if compute is None else choice("compute", compute, COMPUTES),
         )
-
-    @property
-    def numpy_requested(self) -> bool:
-        return self.impl == "numpy" or bool(self.named and not self.target.isa.arch)
 
 
 def zero_point(name: str, value: object) -> int:

@@ -1,1 +1,1 @@
-"""Convolutions. In call order: layer, filters, checks, plan (or pointwise), fallback."""
+"""Convolutions. In call order: layer, filters, operation, checks, plan (or pointwise), fallback."""

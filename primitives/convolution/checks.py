@@ -1,16 +1,19 @@
 """From the arguments of a convolution's call to a checked call, and to the problem that the driver sees."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from brgemm import arrays
+from brgemm import arrays, strides
 from brgemm.arrays import Array
 from brgemm.errors import invalid
 from brgemm.kernels.drivers.convolution import Strides
-from brgemm.primitives.common.strips import check_out, kernels_can_write, read_floats
+from brgemm.primitives.common.checks import check_broadcasts, check_out, read_floats
+from brgemm.primitives.common.operation import Call
 from brgemm.primitives.convolution.filters import POINTWISE, Filters, Slide
+from brgemm.strides import Sizes
 
 
 class Steps(NamedTuple):
@@ -87,43 +90,27 @@ class Problem:
     def __str__(self) -> str:
         sizes = " x ".join(str(axis.inputs) for axis in (self.images, self.height, self.width))
         channels = f"{self.groups} x {self.in_channels} to {self.out_channels} channels"
-        return f"{sizes} pixels, {channels}, {self.taps} taps"
+        return f"convolution of {sizes} pixels, {channels}, {self.taps} taps"
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionCall(Call):
     filters: Filters
     src: Array
-    add: Array | None  # as it was given, not yet broadcast
-    out: Array | None
-    shape: tuple[int, ...]  # of the result
-    dtype: np.dtype[Any]
+    add: Array | None  # not yet broadcast
 
     @property
     def channel_axis(self) -> int:
         return -1 - len(self.filters.slides)
 
-    def new_result(self) -> Array:
-        """With its channels last in memory, if src has them so."""
-        src, axis = self.src, self.channel_axis
-        spatial = [abs(src.strides[i]) for i in range(axis + 1, 0) if src.shape[i] > 1]
-        if src.shape[axis] == 1 or not spatial or not 0 < abs(src.strides[axis]) < min(spatial):
-            return np.empty(self.shape, self.dtype)
-        last = (*self.shape[:axis], *self.shape[axis + 1 :], self.shape[axis])
-        return np.moveaxis(np.empty(last, self.dtype), -1, axis)
+    def __str__(self) -> str:
+        return f"{self.src.shape} to {super().__str__()}"
 
-    def with_add_like(self, result: Array) -> "Call":
-        """With a copy of `add` that lies as `result` does."""
-        assert self.add is not None
-        add = np.empty_like(result, self.add.dtype)
-        add[...] = self.add
-        return replace(self, add=add)
-
-    def problem(self, result: Array) -> Problem | None:
-        """For writing `result`; or None if it, or `add`, lies in a way that the epilogue cannot follow."""
+    def problem(self, out_strides: Sizes) -> Problem | None:
+        """None if the result, or `add`, would lie in a way that the epilogue cannot follow."""
         filters, src, add = self.filters, self.src, self.add
         add_strides = (0,) * src.ndim if add is None else np.broadcast_to(add, self.shape).strides
-        steps = [Steps(*along) for along in zip(src.strides, result.strides, add_strides, strict=True)]
+        steps = [Steps(*along) for along in zip(src.strides, out_strides, add_strides, strict=True)]
         spatial = [
             Axis(src.shape[i], steps[i], slide)
             for i, slide in enumerate(filters.slides, self.channel_axis + 1)
@@ -142,7 +129,7 @@ class Call:
             out=arrays.type_name(self.dtype),
             add_size=0 if add is None else add.itemsize,
         )
-        return problem if problem.channels_last is not None and kernels_can_write(result) else None
+        return None if problem.channels_last is None else problem
 
 
 def _simplified(*axes: Axis) -> list[Axis]:
@@ -162,8 +149,9 @@ def _simplified(*axes: Axis) -> list[Axis]:
     return [UNIT, UNIT, UNIT, *kept][-3:]
 
 
-def check_call(filters: Filters, src: Any, *, out: Any, add: Any) -> Call:
-    src, axis = read_floats("src", src, filters.data.dtype), -1 - len(filters.slides)
+def check_call(filters: Filters, src: Any, *, out: Any, add: Any) -> ConvolutionCall:
+    src = read_floats("src", src, filters.data.dtype)
+    axis = -1 - len(filters.slides)
     if src.ndim not in (-axis, 1 - axis) or src.shape[axis] != filters.in_channels:
         sizes = f"{filters.in_channels}, {'height, ' * (len(filters.slides) - 1)}width"
         raise invalid(
@@ -178,21 +166,46 @@ def check_call(filters: Filters, src: Any, *, out: Any, add: Any) -> Call:
         )
     shape = (*src.shape[:axis], filters.out_channels, *outputs)
     dtype = filters.data.dtype if filters.type == "float64" else src.dtype
-    return Call(
-        filters=filters,
-        src=src,
-        add=None if add is None else _read_add(add, shape, dtype),
-        out=None if out is None else check_out(out, shape, dtype),
+    add = None if add is None else _read_add(add, shape, dtype)
+    call = ConvolutionCall(
+        inputs=(src, add, filters.data, filters.bias_or_zeros),
+        out=check_out(out, shape, dtype),
         shape=shape,
         dtype=dtype,
+        multiply_adds=math.prod(shape) * math.prod(filters.shape[1:]),
+        order=_channels_last(src.ndim, axis) if _has_channels_last(src, axis) else None,
+        filters=filters,
+        src=src,
+        add=add,
     )
+    if add is not None and call.multiply_adds and not call.problem(call.result_strides):
+        add = _along_fastest_axis(add, call)
+        call = replace(call, inputs=(src, add, *call.inputs[2:]), add=add)
+    return call
+
+
+def _has_channels_last(src: Array, axis: int) -> bool:
+    spatial = [abs(src.strides[i]) for i in range(axis + 1, 0) if src.shape[i] > 1]
+    return src.shape[axis] > 1 and bool(spatial) and 0 < abs(src.strides[axis]) < min(spatial)
+
+
+def _channels_last(ndim: int, axis: int) -> Sizes:
+    return (*range(ndim + axis), *range(ndim + axis + 1, ndim), ndim + axis)
+
+
+def _along_fastest_axis(add: Array, call: Call) -> Array:
+    """A copy of `add` that lies as a new result does. Its other axes still broadcast."""
+    sizes = [*[1] * (len(call.shape) - add.ndim), *add.shape]
+    fastest = [axis for axis in call.order or range(len(sizes)) if call.shape[axis] > 1][-1]
+    sizes[fastest] = call.shape[fastest]
+    copy: Array = np.ndarray(sizes, add.dtype, strides=strides.dense(tuple(sizes), add.itemsize, call.order))
+    copy[...] = add
+    return copy
 
 
 def _read_add(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """In the result's type, or else in one that the sums have."""
     working = np.dtype(np.float64 if dtype == np.float64 else np.float32)
     add = read_floats("add", value, working)
-    sizes = zip(reversed(add.shape), reversed(shape), strict=False)
-    if add.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise invalid("the shape of add", add.shape, f"must broadcast to {shape}")
+    check_broadcasts("add", add, shape)
     return add if add.dtype == dtype else arrays.cast(add, working)

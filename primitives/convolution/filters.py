@@ -15,7 +15,7 @@ from brgemm.isa.capabilities import FLOATS
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation
 from brgemm.kernels.micro.descriptor import MAX_SIZE
-from brgemm.primitives.common.strips import read_floats
+from brgemm.primitives.common.checks import read_floats
 
 FORMAT = 1
 
@@ -84,6 +84,17 @@ class Filters:
     def out_channels(self) -> int:
         return self.shape[0]
 
+    @property
+    def bias_or_zeros(self) -> Array:
+        return np.zeros(self.out_channels, np.float32) if self.bias is None else self.bias
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.data, self.bias) if x is not None)
+
+    def dequantize(self) -> Array:
+        return arrays.cast(self.unpacked(), arrays.FLOAT32)
+
     def with_bias(self, bias: Any) -> Self:
         if bias is None:
             return replace(self, bias=None)
@@ -115,7 +126,7 @@ class Filters:
         return [np.frombuffer(json.dumps(header).encode(), np.uint8), self.data, *bias]
 
     @classmethod
-    def from_records(cls, records: Iterable[Array]) -> tuple[Self, Activation]:
+    def from_records(cls, records: Iterable[Array]) -> tuple[Self, dict[str, Any]]:
         """Kernels trust the sizes, so all are checked again."""
         text, data, *bias = records
         header = json.loads(text.tobytes())
@@ -136,7 +147,8 @@ class Filters:
             integer("strip", header["strip"], 0, MAX_SIZE),
         )
         filters = cls(shape, type, groups, slides, strip, np.require(data, requirements=["C", "A"]), None)
-        return filters.with_bias(bias[0] if bias else None), activations.join(*header["activation"])
+        settings = {"activation": activations.join(*header["activation"])}
+        return filters.with_bias(bias[0] if bias else None), settings
 
 
 def _kept_as(type: str) -> np.dtype[Any]:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from brgemm.integers import ceil_div, round_up
-from brgemm.isa.capabilities import Way
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
@@ -22,12 +21,20 @@ from brgemm.kernels.micro.epilogue import Finish, FinishSettings
 from brgemm.kernels.micro.strips import heights
 from brgemm.kernels.micro.tile import Hop
 from brgemm.kernels.moves.stage import BAND_BYTES, FLOAT, Stage
-from brgemm.primitives.common import strips as staged
-from brgemm.primitives.common.strips import TileChoice
+from brgemm.primitives.common.checks import float_types
+from brgemm.primitives.common.plan import JobPlan, Loader, size_class, threads_worth
+from brgemm.primitives.common.strips import (
+    INNER_SLACK,
+    TileChoice,
+    every_tile,
+    l1_steps,
+    l2_room,
+    lay_out,
+    odd_lines,
+    whole_tile,
+)
 from brgemm.primitives.convolution.checks import Axis, Problem, Steps
-from brgemm.primitives.convolution.pointwise import PointwiseSchedule
-from brgemm.runtime import selection
-from brgemm.runtime.job import Job, Work
+from brgemm.runtime.job import Work
 from brgemm.tables import remember
 
 BLOCK_PIXELS = (768, 384, 256, 192, 128, 96, 48, 24, 6, 1)  # the sizes that are tried
@@ -64,11 +71,11 @@ class Order:
         by_lines = problem.in_channels <= run and slide.dilation == 1
         line = slide.kernel if by_lines else 1
         taps, depth = problem.taps // line, problem.in_channels * line
-        steps = staged.inner_steps(target)
+        steps = l1_steps(target)
         # Taps along a line read nearly the same pixels, so an inner block prefers more taps to more channels.
         wanted = max(steps // (slide.kernel // line), SHORTEST_PRODUCT)
         inner_steps = min(depth, round_up(ceil_div(depth, ceil_div(depth, wanted)), run))
-        inner_taps = ceil_div(taps, ceil_div(taps, max(1, int(steps * staged.INNER_SLACK) // inner_steps)))
+        inner_taps = ceil_div(taps, ceil_div(taps, max(1, int(steps * INNER_SLACK) // inner_steps)))
         return cls(taps, depth, inner_steps, inner_taps, min(problem.in_channels, run), by_lines)
 
 
@@ -143,7 +150,7 @@ class Blocks:
         self.strips = ceil_div(ceil_div(problem.out_channels, target.panel), channel_parts)
         self.columns = min(problem.out_channels, target.panel)
 
-        self.room = staged.l2_room(target, threads)
+        self.room = l2_room(target, threads)
         self.outer_steps = order.depth
         self.sums_bytes = self.pixels * self.columns * FLOAT
         if not order.by_lines and order.inner_steps < order.depth and self.bytes > self.room:
@@ -224,7 +231,7 @@ def _best_split(problem: Problem, target: Target, order: Order, threads: int) ->
     """The search is slow, so long axes of about one length share its result."""
 
     def typical(axis: Axis) -> Axis:
-        inputs = staged.size_class(axis.inputs, per_octave=4)[-1] if axis.inputs > LONG_AXIS else axis.inputs
+        inputs = size_class(axis.inputs, per_octave=4)[-1] if axis.inputs > LONG_AXIS else axis.inputs
         return Axis(inputs, Steps(), axis.slide)
 
     width = replace(typical(problem.width), steps=Steps(src=min(problem.width.steps.src, LINE)))
@@ -241,15 +248,13 @@ def _best_split(problem: Problem, target: Target, order: Order, threads: int) ->
     return remember(_best_splits, key, found)
 
 
-class Schedule:
-    """How generated code runs a problem."""
-
+class ConvolutionPlan(JobPlan):
     def __init__(self, problem: Problem, target: Target, activation: Activation, available: int) -> None:
         self.problem, self.target, self.activation = problem, target, activation
         self.order = order = Order.of(problem, target)
         useful_lanes = min(problem.out_channels, target.isa.lanes)
-        self.paid_threads = int(problem.multiply_adds * target.costs.fma / useful_lanes / target.costs.thread)
-        threads = max(1, min(available, self.paid_threads))
+        self.paid_threads = threads_worth(problem.multiply_adds * target.costs.fma / useful_lanes, target)
+        threads = min(available, self.paid_threads)
         self.blocks = blocks = _blocks(
             problem, target, order, threads, _best_split(problem, target, order, threads)
         )
@@ -257,22 +262,22 @@ class Schedule:
         widths = {blocks.width.block, problem.width.outputs // blocks.width.parts}
         self.tiles = TileChoice.of(
             target.isa,
-            staged.whole_tile(target),
+            whole_tile(target),
             [problem.out_channels],
             lambda most: heights(list(widths), most),
         )
         self.band = (
             0 if problem.channels_last else round_up(BAND_BYTES // (blocks.columns * FLOAT), target.panel)
         )
-        self.ld_turned = staged.odd_lines(self.band * FLOAT)
-        self.offsets, self.scratch = staged.lay_out(
+        self.ld_turned = odd_lines(self.band * FLOAT)
+        self.offsets, self.scratch = lay_out(
             pixels=blocks.bytes - blocks.sums_bytes,
             sums=blocks.sums_bytes,
             turned=blocks.columns * self.ld_turned,
         )
 
     @property
-    def called(self) -> dict[str, Routine]:
+    def _by_name(self) -> dict[str, Routine]:
         """What the driver calls besides the tiles, by its name in the parameters."""
         name, tuning = activations.split(self.activation)[0], self.target.tuning
         return {
@@ -302,9 +307,8 @@ class Schedule:
         )
 
     @property
-    def routines(self) -> list[Routine]:
-        """All that the job loads."""
-        return [*self.called.values(), *self.tiles.routines, *self.work.routines]
+    def called(self) -> list[Routine]:
+        return [*self._by_name.values(), *self.tiles.routines]
 
     @property
     def details(self) -> dict[str, str]:
@@ -321,14 +325,12 @@ class Schedule:
             "result": "channels last" if self.problem.channels_last else "channels first",
         }
 
-    def job(self, way: Way, threads: int | None) -> Job:
-        """Loads the code. `threads` is the caller's own limit."""
+    def parameters(self, load: Loader) -> bytes:
         problem, order, blocks = self.problem, self.order, self.blocks
-        isa, run, machine = self.target.isa, self.target.tuning.unroll, selection.machine(self.target, way)
+        run = self.target.tuning.unroll
         pixel_bytes = order.pixel_channels * FLOAT
         line_bytes, plane_bytes = blocks.width.positions * pixel_bytes, blocks.staged_pixels * pixel_bytes
         whole_lines = Steps(*(step * problem.width.outputs for step in problem.width.steps))
-        _, first, second = activations.split(self.activation)
         parameters = Parameters.pack(
             height=blocks.height.pack(),
             width=blocks.width.pack(),
@@ -355,14 +357,12 @@ class Schedule:
             joined=blocks.width.parts == 1
             and problem.height.steps[1:] == whole_lines[1:]
             and problem.width.outputs > 1,
-            tiles=self.tiles.pack(lambda routine: machine.address(routine, isa)),
+            tiles=self.tiles.pack(load),
             add_size=problem.add_size,
-            settings=FinishSettings.pack(first=first, second=second, zero_point=0),
-            **{name: machine.address(routine, isa) for name, routine in self.called.items()},
+            settings=FinishSettings.of(self.activation),
+            **{name: load(routine) for name, routine in self._by_name.items()},
         )
-        return Job(
-            machine, isa, self.work, parameters + self._tables(line_bytes, pixel_bytes), threads=threads
-        )
+        return parameters + self._tables(line_bytes, pixel_bytes)
 
     def _tables(self, line_bytes: int, pixel_bytes: int) -> bytes:
         """Those that follow the parameters."""
@@ -377,21 +377,13 @@ class Schedule:
         return np.array(offsets, np.int64).tobytes() + b"".join(hops)
 
 
-def schedule_for(
-    problem: Problem, target: Target, activation: Activation, available: int
-) -> Schedule | PointwiseSchedule:
-    if problem.taps == 1 and (pointwise := PointwiseSchedule(problem, target, activation, available)).suits:
-        return pointwise
-    return Schedule(problem, target, activation, available)
-
-
 def routines(target: Target) -> set[Routine]:
     """Every routine that a convolution can need."""
-    types, tuning = staged.float_types(target), target.tuning
+    types, tuning = float_types(target), target.tuning
     return {
         ConvolutionDriver(),
         PointwiseDriver(tuning.unroll, target.panel),
-        *staged.every_tile(target.isa, staged.whole_tile(target)),
+        *every_tile(target.isa, whole_tile(target)),
         *(Stage(type, run) for type in types for run in (tuning.unroll, target.panel)),
         *(Finish("float32", type, name, tuning.lmul) for type in types for name in activations.FUNCTIONS),
     }

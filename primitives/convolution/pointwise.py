@@ -3,7 +3,6 @@
 from functools import partial
 
 from brgemm.integers import ceil_div, round_up
-from brgemm.isa.capabilities import Way
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
@@ -14,48 +13,44 @@ from brgemm.kernels.micro.activations import Activation
 from brgemm.kernels.micro.epilogue import Finish, FinishSettings
 from brgemm.kernels.micro.strips import heights
 from brgemm.kernels.moves.stage import FLOAT, Stage
-from brgemm.primitives.common import strips as staged
+from brgemm.primitives.common import strips
+from brgemm.primitives.common.plan import JobPlan, Loader, threads_worth, vector_cycles
 from brgemm.primitives.common.strips import TileChoice
 from brgemm.primitives.convolution.checks import Problem
 from brgemm.primitives.convolution.filters import POINTWISE
-from brgemm.runtime import selection
-from brgemm.runtime.job import Job, Work
+from brgemm.runtime.job import Work
 
 BLOCK_PIXELS = 256  # a channel's run in src and in out: long enough to repay starting a stream
 FEWEST_PANELS = 2  # in a piece
-SHALLOW_TILES, DEEP_TILES = (
-    2,
-    11,
-)  # down a chunk: if a block of src stays in L1, and to repay fetching it if not
+SHALLOW_TILES = 2  # down a chunk, if a block of src stays in L1
+DEEP_TILES = 11  # the same, to repay fetching it if it does not
 
 
-class PointwiseSchedule:
+class PointwisePlan(JobPlan):
     """How generated code would run a problem. `suits` says whether it can, and should."""
 
     def __init__(self, problem: Problem, target: Target, activation: Activation, available: int) -> None:
         self.problem, self.target, self.activation = problem, target, activation
         width, ic, pixels = target.panel, problem.in_channels, problem.width.outputs
-        self.paid_threads = int(
-            problem.multiply_adds * target.costs.fma / target.isa.lanes / target.costs.thread
-        )
-        threads = max(1, min(available, self.paid_threads))
+        self.paid_threads = threads_worth(vector_cycles(problem.multiply_adds, target), target)
+        threads = min(available, self.paid_threads)
         lines = problem.images.inputs * problem.groups * problem.height.outputs
         self.piece_pixels = round_up(ceil_div(pixels, ceil_div(threads, lines)), width)
         self.pieces = lines * ceil_div(pixels, self.piece_pixels)
         self.threads = min(threads, self.pieces)
 
-        fitting = int(staged.l2_room(target, self.threads)) // 2 // (ic * FLOAT)
+        fitting = int(strips.l2_room(target, self.threads)) // 2 // (ic * FLOAT)
         most = max(min(BLOCK_PIXELS, fitting) // width, 1) * width
         self.block_pixels = round_up(ceil_div(self.piece_pixels, ceil_div(self.piece_pixels, most)), width)
-        steps = int(staged.inner_steps(target) * staged.INNER_SLACK)
+        steps = int(strips.l1_steps(target) * strips.INNER_SLACK)
         self.whole_panel_fits = ic <= steps  # in L1
-        shallow, tallest = ic * self.block_pixels <= steps * width, staged.whole_tile(target).rows
+        shallow, tallest = ic * self.block_pixels <= steps * width, strips.whole_tile(target).rows
         self.chunk_channels = min(problem.out_channels, (SHALLOW_TILES if shallow else DEEP_TILES) * tallest)
         self.in_place = shallow and problem.out == "float32"  # a prefetcher can follow so few channels
 
-        self.plane_bytes = staged.odd_lines(problem.out_channels * target.tuning.unroll * FLOAT)
-        self.ld_sums = staged.odd_lines(self.block_pixels * FLOAT)
-        self.offsets, self.scratch = staged.lay_out(
+        self.plane_bytes = strips.odd_lines(problem.out_channels * target.tuning.unroll * FLOAT)
+        self.ld_sums = strips.odd_lines(self.block_pixels * FLOAT)
+        self.offsets, self.scratch = strips.lay_out(
             weights=ceil_div(ic, target.tuning.unroll) * self.plane_bytes,
             bias=problem.out_channels * width * FLOAT,
             panels=ic * self.block_pixels * FLOAT,
@@ -82,11 +77,11 @@ class PointwiseSchedule:
     @property
     def tiles(self) -> TileChoice:
         chunks = [self.chunk_channels, self.problem.out_channels % self.chunk_channels or self.chunk_channels]
-        whole = staged.whole_tile(self.target)
+        whole = strips.whole_tile(self.target)
         return TileChoice.of(self.target.isa, whole, [self.problem.width.outputs], partial(heights, chunks))
 
     @property
-    def called(self) -> dict[str, Routine]:
+    def _by_name(self) -> dict[str, Routine]:
         """What the driver calls besides the tiles, by its name in the parameters."""
         name, tuning = activations.split(self.activation)[0], self.target.tuning
         return {
@@ -109,9 +104,8 @@ class PointwiseSchedule:
         )
 
     @property
-    def routines(self) -> list[Routine]:
-        """All that the job loads."""
-        return [*self.called.values(), *self.tiles.routines, *self.work.routines]
+    def called(self) -> list[Routine]:
+        return [*self._by_name.values(), *self.tiles.routines]
 
     @property
     def details(self) -> dict[str, str]:
@@ -121,15 +115,12 @@ class PointwiseSchedule:
             "result": "channels first",
         }
 
-    def job(self, way: Way, threads: int | None) -> Job:
-        """Loads the code. `threads` is the caller's own limit."""
-        problem, isa, machine = self.problem, self.target.isa, selection.machine(self.target, way)
-        address = partial(machine.address, isa=isa)
-        addresses = {name: address(routine) for name, routine in self.called.items()}
+    def parameters(self, load: Loader) -> bytes:
+        problem = self.problem
+        addresses = {name: load(routine) for name, routine in self._by_name.items()}
         if self.in_place and not (self.activation or problem.add_size):
             addresses["finish"] = 0
-        _, first, second = activations.split(self.activation)
-        parameters = Parameters.pack(
+        return Parameters.pack(
             **problem.packed_strides(),
             groups=problem.groups,
             in_channels=problem.in_channels,
@@ -143,9 +134,8 @@ class PointwiseSchedule:
             **self.offsets,
             plane_bytes=self.plane_bytes,
             ld_sums=self.ld_sums,
-            tiles=self.tiles.pack(address),
+            tiles=self.tiles.pack(load),
             add_size=problem.add_size,
-            settings=FinishSettings.pack(first=first, second=second, zero_point=0),
+            settings=FinishSettings.of(self.activation),
             **addresses,
         )
-        return Job(machine, isa, self.work, parameters, threads=threads)

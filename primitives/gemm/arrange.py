@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -13,14 +14,16 @@ from brgemm.isa.elements import ELEMENTS, element
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.isa.targets import Target
 from brgemm.kernels.moves.packing import PackWeights, PackWeightsArguments
-from brgemm.primitives.common.options import GENERATED, Options
-from brgemm.primitives.gemm import dispatch
+from brgemm.primitives.common import jobs
+from brgemm.primitives.common.options import Options
+from brgemm.primitives.gemm.plan import GENERATED
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.search import alone
 from brgemm.primitives.weights import codec
 from brgemm.primitives.weights.layout import Panels, block_panels, dense, panels_for
 from brgemm.primitives.weights.stored import Weights
 from brgemm.runtime import selection
+from brgemm.runtime.fallbacks import Fallback
 
 TYPICAL_MB = 32  # a layer settles its order of summation before it has seen any batch
 
@@ -42,25 +45,31 @@ def arrange(weights: Weights, options: Options, *, owned: bool) -> tuple[Weights
 
     They are copied unless they are `owned` and already in that layout.
     """
-    target, impl = options.target, options.impl
-    try:
-        if impl != "numpy" and weights.oc * weights.ic:
-            way = packing_way(target, weights.type)
-            if impl not in GENERATED:
-                impl = choose_impl(weights.type, weights.oc, weights.ic, target)
-            if impl == "packed":
-                return _with_sums(_packed(weights, options, way)), impl
-            if weights.type in QUANTIZED.values():
-                raise UnsupportedError(f"impl {impl}: quantised weights are kept in panels")
-    except UnsupportedError as error:
-        dispatch.tolerate(error, options, typical_src(target, weights.type), weights.type)
-        impl = None
+    target = options.target
+
+    def choose(way: Way) -> tuple[Weights, str]:
+        forced = options.impl in GENERATED and options.impl
+        impl = forced or choose_impl(weights.type, weights.oc, weights.ic, target)
+        if impl == "packed":
+            return _with_sums(_packed(weights, options, way)), impl
+        if weights.type in QUANTIZED.values():
+            raise UnsupportedError(f"impl {impl}: quantised weights are kept in panels")
+        return _in_rows(weights, impl, owned=owned), impl
+
+    if weights.oc * weights.ic:
+        found = jobs.with_kernels(options, lambda: packing_way(target, weights.type), choose)
+        if not isinstance(found, Fallback):
+            return found
+    return _in_rows(weights, "dot", owned=owned), "dot"
+
+
+def _in_rows(weights: Weights, impl: str, *, owned: bool) -> Weights:
+    """As a matrix, for "direct" or "dot"."""
     if weights.format in FORMATS and FORMATS[weights.format].in_words:
         weights = replace(weights, data=weights.matrix(), format=weights.type, sums=None)
+    order: Literal["C", "F"] = "F" if impl == "direct" else "C"
     rows = weights.rows()
-    if impl == "direct":
-        return replace(weights, data=np.asfortranarray(rows) if owned else rows.copy("F")), "direct"
-    return replace(weights, data=np.ascontiguousarray(rows) if owned else rows.copy("C")), "dot"
+    return replace(weights, data=np.asarray(rows, order=order) if owned else rows.copy(order))
 
 
 def choose_impl(type: str, oc: int, ic: int, target: Target) -> str:

@@ -1,56 +1,32 @@
 """Checks a call's operands against each other, and describes them as a problem."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from brgemm import arrays
-from brgemm.arrays import Array, type_name
+from brgemm.arrays import FLOAT32, Array, type_name
 from brgemm.errors import InvalidArgumentError, integer, invalid
 from brgemm.isa.capabilities import QUANTIZED, TABLE, has_integer_sums
 from brgemm.isa.elements import element, limits, longest_exact_sum
 from brgemm.kernels.gemm_record import Operands
+from brgemm.primitives.common.checks import check_out
+from brgemm.primitives.common.operation import Call
 from brgemm.primitives.common.options import Options
-from brgemm.primitives.gemm.problem import Problem
+from brgemm.primitives.gemm.problem import ABSENT, Problem, Side
 from brgemm.primitives.weights import codec
+from brgemm.primitives.weights.layout import Columns, Rows
 from brgemm.primitives.weights.stored import Weights, zero_operand
 
-FLOAT32 = np.dtype(np.float32)
 
-
-@dataclass(frozen=True)
-class Call:
-    """Operands as matrices with contiguous rows: views of the caller's where possible, else copies."""
+@dataclass(frozen=True, kw_only=True)
+class ProductCall(Call):
+    """Its inputs are matrices with contiguous rows, or stacks of them."""
 
     problem: Problem
-    shape: tuple[int, ...]  # of the result
-    src: Array
     weights: Weights
-    mul: Array | None
-    add: Array | None
-    out: Array | None  # as the caller shaped it
-
-    def operands(self, out: Array | None) -> Operands[Array | None]:
-        return _operands(out, self.src, self.mul, self.add, self.weights)
-
-
-def _operands(
-    out: Array | None, src: Array, mul: Array | None, add: Array | None, weights: Weights
-) -> Operands[Array | None]:
-    return Operands(
-        out=out,
-        src=src,
-        mul=mul,
-        add=add,
-        src_zero=zero_operand(weights.src_zero_point),
-        wei=weights.data,
-        bias=weights.bias,
-        scale=weights.scale,
-        wei_zero=weights.zero_point,
-        wei_sums=weights.sums,
-    )
 
 
 def check_call(
@@ -61,7 +37,8 @@ def check_call(
     out: object = None,
     mul: object = None,
     add: object = None,
-) -> Call:
+    layer_impl: str | None = None,
+) -> ProductCall:
     float_weights = element(weights.type).is_float or weights.type == "float64"
     list_type = arrays.dtype_of(weights.type) if float_weights else None
     matrix = arrays.read("src", src, FLOAT32 if weights.type in QUANTIZED.values() else list_type)
@@ -75,7 +52,7 @@ def check_call(
         for name, value in (("mul", mul), ("add", add))
         if value is not None
     }
-    given = None if out is None else check_out(out, shape)
+    given = check_out(out, shape)
     result, obstacle = _result_type(matrix, weights, options, given, list(sides.values()))
     if given is not None and type_name(given.dtype.newbyteorder("=")) != result:
         raise invalid("the type of out", type_name(given.dtype), f"must be {result}, the result's")
@@ -86,7 +63,18 @@ def check_call(
 
     src_type = type_name(matrix.dtype)
     _check_integers(src_type, weights, options, result, {"activation": options.activation, **sides})
-    operands = _operands(None, matrix, sides.get("mul"), sides.get("add"), weights)
+    operands = Operands(
+        out=None,
+        src=matrix,
+        mul=sides.get("mul"),
+        add=sides.get("add"),
+        src_zero=zero_operand(weights.src_zero_point),
+        wei=weights.data,
+        bias=weights.bias,
+        scale=weights.scale,
+        wei_zero=weights.zero_point,
+        wei_sums=weights.sums,
+    )
     problem = Problem(
         mb=mb,
         ic=ic,
@@ -95,14 +83,39 @@ def check_call(
         weights=weights.type,
         out=result,
         layouts=weights.layouts,
+        layer_impl=layer_impl,
         src_stride=matrix.strides[0],
+        mul=_side(operands.mul),
+        add=_side(operands.add),
         activation=options.activation,
         out_zero_point=options.out_zero_point,
         operands=frozenset(name for name, array in operands._asdict().items() if array is not None),
         obstacle=obstacle,
         compute=options.compute,
     )
-    return Call(problem, shape, matrix, weights, operands.mul, operands.add, given)
+    return ProductCall(
+        inputs=operands[1:],
+        out=given,
+        shape=shape,
+        dtype=arrays.dtype_of(result),
+        multiply_adds=problem.multiply_adds,
+        driver_shape=(mb, oc),
+        problem=problem,
+        weights=weights,
+    )
+
+
+def _side(matrix: Array | None) -> Side:
+    return ABSENT if matrix is None else Side(matrix.strides[0], matrix.itemsize)
+
+
+def readable(weights: Weights, impl: str | None) -> Weights:
+    """A one-off call's weights, copied if no kernel, or not the forced one, can read them as they lie."""
+    wanted = {"direct": Columns, "dot": Rows}.get(impl or "", object)
+    if impl == "numpy" or any(isinstance(layout, wanted) for layout in weights.layouts):
+        return weights
+    data = np.array(arrays.copyable("wei", weights.data), order="F" if impl == "direct" else "C")
+    return replace(weights, data=data)
 
 
 def _result_shape(shape: tuple[int, ...], weights: Weights) -> tuple[int, ...]:
@@ -134,13 +147,6 @@ def _as_rows(name: str, array: Array, rows: int, columns: int) -> Array:
     if array.ndim > 2 and any(array.strides[:-1]):  # flattening may copy
         arrays.copyable(name, array)
     return arrays.with_rows(array.reshape(rows, columns))
-
-
-def check_out(value: Any, shape: tuple[int, ...]) -> Array:
-    out = arrays.writable("out", value)
-    if out.shape != shape:
-        raise invalid("the shape of out", out.shape, f"must be {shape}")
-    return out
 
 
 def _result_type(

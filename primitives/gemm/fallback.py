@@ -1,5 +1,6 @@
 """The NumPy implementation, for machines and types that have no kernel."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from brgemm.isa.vector import SRC_PEAK
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.epilogue import post_ops
 from brgemm.kernels.moves.rounding import BOOST, TINY
-from brgemm.primitives.gemm.checks import Call
+from brgemm.primitives.gemm.checks import ProductCall
+from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.weights import codec
+from brgemm.primitives.weights.stored import Weights
 
 WIDEST_PIECE = 256  # channels
 
@@ -31,12 +34,11 @@ def rounded_src(src: Array, steps: int) -> Array:
     return values.reshape(len(src), round_up(src.shape[1], steps))[:, : src.shape[1]]
 
 
-def _sums(call: Call, working: np.dtype[Any]) -> Array:
+def _sums(problem: Problem, src: Array, weights: Weights, working: np.dtype[Any]) -> Array:
     """src times the weights. Any that need unpacking or converting go a few channels at a time."""
-    problem, weights = call.problem, call.weights
     exact = element(problem.src).is_integer and (problem.src, problem.weights) in TABLE
     factors = np.dtype(np.float64) if exact else working  # float64 holds integer sums, and has a BLAS
-    src = cast(call.src, factors)
+    src = cast(src, factors)
     if weights.src_zero_point:
         src = src - weights.src_zero_point
     if problem.compute:
@@ -56,16 +58,19 @@ def _sums(call: Call, working: np.dtype[Any]) -> Array:
     return sums
 
 
-def compute(call: Call) -> Array:
-    problem, weights = call.problem, call.weights
+def compute(call: ProductCall, result: Array) -> None:
+    """`result` is a matrix, or a stack of them."""
+    problem = call.problem
+    src, mul, add, _, wei, bias, scale, *_ = call.inputs
+    assert src is not None
+    assert wei is not None
     out = element(problem.out)
     working = np.dtype(np.float32 if out.is_float or out.is_byte else problem.out)
-    with np.errstate(all="ignore"):
-        y = _sums(call, working)
-        if weights.bias is not None:
-            y = y + weights.bias
-        scale = weights.scale if has_integer_sums(problem.weights) else None
-        mul, add = (None if x is None else cast(x, working) for x in (call.mul, call.add))
-        activation = activations.split(problem.activation)
-        y = post_ops(cast(y, working), activation, scale=scale, mul=mul, add=add)
-        return rounded(y, problem.out, problem.out_zero_point)
+    mul, add = (None if x is None else cast(x, working) for x in (mul, add))
+    scale = scale if has_integer_sums(problem.weights) else None
+    activation = activations.split(problem.activation)
+    for at in np.ndindex(result.shape[:-2]):
+        y = _sums(problem, src[at], replace(call.weights, data=wei[at]), working)
+        y = cast(y if bias is None else y + bias, working)
+        y = post_ops(y, activation, scale=scale, mul=mul, add=add)
+        result[at] = rounded(y, problem.out, problem.out_zero_point)

@@ -1,24 +1,21 @@
 """`inner_product` and `explain`: a fully connected layer on weights that are used as they come."""
 
-from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack, overload
 
 from numpy import ndarray
 
 from brgemm import arrays
-from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike, Tensor
+from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike
 from brgemm.errors import InvalidArgumentError
 from brgemm.kernels.micro.activations import Activation
-from brgemm.primitives.common.options import Options
-from brgemm.primitives.gemm import dispatch
-from brgemm.primitives.gemm.checks import Call, check_call, never_overflows
+from brgemm.primitives.gemm.checks import ProductCall, check_call, never_overflows, readable
+from brgemm.primitives.gemm.operation import Product, check_options
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.weights.stored import Weights
-from brgemm.runtime.interpreter import ENVIRONMENT
-from brgemm.runtime.shortcuts import NONE, Shortcuts
-from brgemm.tables import remember
+from brgemm.runtime.shortcuts import ShortcutsBySettings
 
-_shortcuts: dict[Hashable, Shortcuts] = {}
+_shortcuts = ShortcutsBySettings()
 
 
 class Keywords(TypedDict, total=False):
@@ -63,7 +60,7 @@ def inner_product(
     src_zero_point: ArrayLike | None = None,
     wei_zero_point: ArrayLike | None = None,
     out_zero_point: ArrayLike | None = None,
-) -> Array | Tensor:
+) -> Any:
     """`activation(src @ wei.T + bias) * mul + add`. To use weights again, `InnerProduct` is faster.
 
     Args:
@@ -85,48 +82,31 @@ def inner_product(
     Returns:
         `out` if it is given, a tensor if `src` is one, and otherwise an ndarray.
     """
-    operands = out, src, mul, add, None, wei, bias  # the driver's Operands, as far as the bias
-    key: Any = None
-    known, result = NONE, None
-    if (
-        scale is src_zero_point is wei_zero_point is out_zero_point is None
-        and type(wei) is ndarray
-        and (bias is None or wei.itemsize > 1 or _small_bias(wei, bias))
-    ):
-        where = ENVIRONMENT.get(b"BRGEMM_TARGET") if target is None else target
-        key = wei.shape, threads, type(threads), where, impl, activation, out_dtype
-        try:
-            known = _shortcuts.get(key, known)
-        except TypeError:  # an unhashable option, which the checks will name
-            key = None
-        if (result := known.run(operands)) is not None:
-            return result
+    given = out, src, mul, add, None, wei, bias  # the driver's Operands, as far as the bias
+    settings = getattr(wei, "shape", None), threads, type(threads), target, impl, activation, out_dtype
+    plain = scale is src_zero_point is wei_zero_point is out_zero_point is None
+    if plain and bias is not None and getattr(wei, "itemsize", 1) == 1:
+        plain = _is_small_bias(wei, bias)
+    if plain and (result := _shortcuts.run(settings, given)) is not None:
+        return result
 
-    call, options = _check(
-        src,
-        wei,
-        bias,
-        out=out,
-        threads=threads,
+    options = check_options(
         target=target,
+        threads=threads,
         impl=impl,
         activation=activation,
-        mul=mul,
-        add=add,
         out_dtype=out_dtype,
-        scale=scale,
-        src_zero_point=src_zero_point,
-        wei_zero_point=wei_zero_point,
         out_zero_point=out_zero_point,
     )
-    if key and (learnt := dispatch.learn(known, operands, call, options)):
-        result = remember(_shortcuts, key, learnt).run(operands)
-    return arrays.returned(dispatch.execute(call, options), like=src, out=out) if result is None else result
+    operation = RawProduct(options, scale, src_zero_point, wei_zero_point)
+    return operation.run(given, _shortcuts.of(settings) if plain else None)
 
 
-def _small_bias(wei: Array, bias: object) -> bool:
+def _is_small_bias(wei: object, bias: object) -> bool:
     """A shortcut reads no values, so it may not take a bias that could carry 8-bit sums past int32."""
-    return type(bias) is ndarray and wei.shape[:1] == (bias.size,) and never_overflows(wei[:1].size, bias)
+    if type(wei) is not ndarray or type(bias) is not ndarray:
+        return False
+    return wei.shape[:1] == (bias.size,) and never_overflows(wei[:1].size, bias)
 
 
 def explain(
@@ -138,27 +118,29 @@ def explain(
     """
     if unknown := [name for name in options if name not in Keywords.__annotations__]:
         raise InvalidArgumentError(f"{', '.join(unknown)}: inner_product has no such option")
-    call, checked = _check(src, wei, bias, **options)
-    return dispatch.plan_for(call.problem, checked)
+    rest: dict[str, Any] = dict(options)
+    out, mul, add = (rest.pop(name, None) for name in ("out", "mul", "add"))
+    integers = [rest.pop(name, None) for name in ("scale", "src_zero_point", "wei_zero_point")]
+    return RawProduct(check_options(**rest), *integers).describe(out, src, mul, add, None, wei, bias)
 
 
-def _check(src: Any, wei: Any, bias: Any, **given: Unpack[Keywords]) -> tuple[Call, Options]:
-    options = Options.check(
-        target=given.get("target"),
-        threads=given.get("threads"),
-        impl=given.get("impl"),
-        activation=given.get("activation"),
-        out_dtype=given.get("out_dtype"),
-        out_zero_point=given.get("out_zero_point"),
-    )
-    listed = any(isinstance(x, list | tuple) for x in (src, wei, bias))
-    weights = Weights.check(
-        wei,
-        bias,
-        scale=given.get("scale"),
-        zero_point=given.get("wei_zero_point"),
-        src_zero_point=given.get("src_zero_point"),
-        list_type=arrays.float_type(src, wei, bias) if listed else None,
-    )
-    call = check_call(src, weights, options, out=given.get("out"), mul=given.get("mul"), add=given.get("add"))
-    return dispatch.suit_layout(call, options.impl), options
+@dataclass(frozen=True)
+class RawProduct(Product):
+    """By weights that come with each call. Its operands are out, src, mul, add, None, wei and bias."""
+
+    scale: object = None
+    src_zero_point: object = None
+    wei_zero_point: object = None
+
+    def check(self, *given: Any) -> ProductCall:
+        out, src, mul, add, _, wei, bias = given
+        listed = any(isinstance(x, list | tuple) for x in (src, wei, bias))
+        weights = Weights.check(
+            wei,
+            bias,
+            scale=self.scale,
+            zero_point=self.wei_zero_point,
+            src_zero_point=self.src_zero_point,
+            list_type=arrays.float_type(src, wei, bias) if listed else None,
+        )
+        return check_call(src, readable(weights, self.options.impl), self.options, out=out, mul=mul, add=add)

@@ -1,32 +1,28 @@
 """`InnerProduct`: a fully connected layer that packs its weights once."""
 
-import os
 from dataclasses import replace
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy import ndarray
 
 from brgemm import arrays
-from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike, Tensor
-from brgemm.errors import BrgemmError, choice
+from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike
+from brgemm.errors import choice
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.isa.elements import element
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.options import Options
-from brgemm.primitives.gemm import dispatch
 from brgemm.primitives.gemm.arrange import arrange, typical_src
-from brgemm.primitives.gemm.checks import check_call, never_overflows
-from brgemm.primitives.gemm.plan import Plan
+from brgemm.primitives.gemm.checks import never_overflows
+from brgemm.primitives.gemm.operation import LayerProduct, check_options
+from brgemm.primitives.gemm.plan import IMPLS, Plan
 from brgemm.primitives.weights import storage
+from brgemm.primitives.weights.packed_layer import PackedLayer
 from brgemm.primitives.weights.quantize import quantized
 from brgemm.primitives.weights.quantized_weights import QuantizedWeights
 from brgemm.primitives.weights.stored import Weights, zero_operand
-from brgemm.runtime import shortcuts
-from brgemm.runtime.native import native
-from brgemm.tensors import borrow, torch_of
-
-UNCHECKED = False  # stands for an operand that no shortcut may take
+from brgemm.runtime.shortcuts import Shortcuts
 
 
 class CallKeywords(TypedDict, total=False):
@@ -38,7 +34,7 @@ class CallKeywords(TypedDict, total=False):
     src_zero_point: ArrayLike | None
 
 
-class InnerProduct:
+class InnerProduct(PackedLayer[Weights]):
     """`layer(src)` is `activation(src @ wei.T + bias)`, for any batch size and from any thread.
 
     The layer owns a copy of its weights, packed for its target.
@@ -53,6 +49,8 @@ class InnerProduct:
         threads, target, impl, activation, out_dtype: As for `inner_product`.
         scale, src_zero_point, wei_zero_point, out_zero_point: For 8-bit operands, as for `inner_product`.
     """
+
+    _IMPLS = IMPLS
 
     def __init__(
         self,
@@ -71,7 +69,7 @@ class InnerProduct:
         wei_zero_point: ArrayLike | None = None,
         out_zero_point: ArrayLike | None = None,
     ) -> None:
-        options = Options.check(
+        options = check_options(
             target=target,
             threads=threads,
             impl=impl,
@@ -94,14 +92,14 @@ class InnerProduct:
         weights.check_compute(options.compute)
         self._adopt(weights, options, owned=weights.type in QUANTIZED.values())
 
-    def _adopt(self, weights: Weights, options: Options, *, owned: bool) -> None:
+    def _adopt(self, weights: Weights, options: Options, *, owned: bool = True) -> None:
         self._options = options
-        self._weights, self._impl = arrange(weights, options, owned=owned)
+        self._weights, impl = arrange(weights, options, owned=owned)
+        self._product = LayerProduct(options, self._weights, impl)
         self._zero = zero_operand(weights.src_zero_point)
         self._takes_any_zero = element(weights.type).is_byte and never_overflows(weights.ic, weights.bias)
-        self._tensor_types: set[object] = set()  # of src, that have given a result of the same type
-        # Calls with a zero point of their own pass other checks, so they have their own table.
-        self._shortcuts = self._own_zero_shortcuts = shortcuts.NONE
+        self._shortcuts = Shortcuts()
+        self._own_zero_shortcuts = Shortcuts()  # for calls with a zero point, which pass other checks
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
@@ -120,7 +118,7 @@ class InnerProduct:
         add: ArrayLike | None = None,
         scale: ArrayLike | None = None,
         src_zero_point: ArrayLike | None = None,
-    ) -> Array | Tensor:
+    ) -> Any:
         """`activation(src @ wei.T + bias) * mul + add`.
 
         Args:
@@ -133,83 +131,29 @@ class InnerProduct:
             `out` if it is given, a tensor if `src` is one, and otherwise an ndarray.
         """
         if scale is src_zero_point is None:
-            if type(src) is not ndarray and out is None and torch_of(src):
-                return self._on_tensor(src, mul, add)
-            operands: tuple[Any, ...] = out, src, mul, add, self._zero  # the first of the driver's Operands
-            result = self._shortcuts.run(operands)
-        else:
-            operands = (
-                out,
-                src,
-                mul,
-                add,
-                self._safe_zero(src, src_zero_point) if scale is None else UNCHECKED,
-            )
-            result = self._own_zero_shortcuts.run(operands)
-        if result is not None:
-            return result
-
-        weights = self._weights.requantized(scale=scale, src_zero_point=src_zero_point)
-        call = check_call(src, weights, self._options, out=out, mul=mul, add=add)
-        known = self._shortcuts if src_zero_point is None else self._own_zero_shortcuts
-        if learnt := dispatch.learn(known, operands, call, self._options, self._impl):
-            if src_zero_point is None:
-                self._shortcuts = learnt
-            else:
-                self._own_zero_shortcuts = learnt
-            if (result := learnt.run(operands)) is not None:
+            given = out, src, mul, add, self._zero
+            known = self._shortcuts
+            if (result := known.run(given)) is not None or (
+                result := known.run_on_tensors(given)
+            ) is not None:
                 return result
-        return arrays.returned(dispatch.execute(call, self._options, self._impl), like=src, out=out)
+            return self._product.run(given, known)
 
-    def _safe_zero(self, src: object, zero_point: object) -> Array | bool | None:
-        """A call's own zero point as an operand, or UNCHECKED if only the full checks can judge it."""
-        if not isinstance(zero_point, ndarray | np.generic) or type(src) is not ndarray:
-            return UNCHECKED
-        in_range = zero_point.size == 1 and zero_point.dtype == src.dtype and src.dtype.char in "bB"
-        return zero_operand(zero_point.item()) if in_range and self._takes_any_zero else UNCHECKED
-
-    def use_team(self, team: int) -> None:
-        """Run this thread's calls through the OpenMP GOMP_parallel at `team`, or for 0 on the pool."""
-        native().use_team(team)
-
-    def variant(self, *, bias: ArrayLike | None, threads: int | None, activation: Activation) -> Self:
-        """A layer that shares these packed weights, with another `bias`, `threads` and `activation`."""
-        checked = Options.check(target="numpy", threads=threads, activation=activation)
-        layer = type(self).__new__(type(self))
-        options = replace(self._options, threads=checked.threads, activation=checked.activation)
-        layer._adopt(
-            self._weights.with_bias(None if bias is None else arrays.read_whole("bias", bias).copy()),
-            options,
-            owned=True,
+        trusted = scale is None and self._is_safe_zero(src, src_zero_point)
+        given = out, src, mul, add, zero_operand(src_zero_point.item()) if trusted else None  # type: ignore[union-attr]
+        if trusted and (result := self._own_zero_shortcuts.run(given)) is not None:
+            return result
+        weights = self._weights.requantized(scale=scale, src_zero_point=src_zero_point)
+        return replace(self._product, weights=weights).run(
+            given, self._own_zero_shortcuts if trusted else None
         )
-        return layer
 
-    def dequantize(self) -> Array:
-        """The weights that the layer multiplies by, as float32 and in the shape that `wei` had."""
-        return self._weights.dequantize()
-
-    def _on_tensor(self, src: Any, mul: Any, add: Any) -> Tensor:
-        """An offloaded model comes here for every layer, so a repeated call is kept short."""
-        if src.dtype in self._tensor_types:
-            try:
-                out: Tensor = src.new_empty((*src.shape[:-1], self._weights.oc))
-                operands = (
-                    borrow(out),
-                    borrow(src),
-                    None if mul is None else borrow(mul),
-                    None if add is None else borrow(add),
-                    self._zero,
-                )
-            except (AttributeError, TypeError, RuntimeError):
-                pass  # one is not a plain tensor
-            else:
-                if self._shortcuts.run(operands) is not None:
-                    return out
-        mul, add = (arrays.view(name, x) if torch_of(x) else x for name, x in (("mul", mul), ("add", add)))
-        result: Any = arrays.returned(self(arrays.view("src", src), mul=mul, add=add), like=src)
-        if result.dtype == src.dtype:
-            self._tensor_types.add(src.dtype)
-        return result  # type: ignore[no-any-return]
+    def _is_safe_zero(self, src: object, zero_point: object) -> bool:
+        """Whether a call's own zero point passes the checks whatever its value."""
+        if not isinstance(zero_point, ndarray | np.generic) or type(src) is not ndarray:
+            return False
+        in_range = zero_point.size == 1 and zero_point.dtype == src.dtype and src.dtype.char in "bB"
+        return in_range and self._takes_any_zero
 
     def explain(
         self,
@@ -220,70 +164,23 @@ class InnerProduct:
         add: ArrayLike | None = None,
     ) -> Plan:
         """The plan that a call with this `src`, `out`, `mul` and `add` would follow. Nothing is compiled."""
-        call = check_call(src, self._weights, self._options, out=out, mul=mul, add=add)
-        return dispatch.plan_for(call.problem, self._options, self._impl)
+        return self._product.describe(out, src, mul, add, None)
 
-    @property
-    def nbytes(self) -> int:
-        """The memory that the layer holds: weights, bias, scales and zero points."""
-        return self._weights.nbytes
+    def _to_records(self) -> list[Array]:
+        return storage.to_records(self._weights, self._options)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the packed layer to one file at `path`. If that fails, any old file stays whole."""
-        storage.save(path, self._weights, self._options)
+    _from_records = staticmethod(storage.from_records)
 
-    @classmethod
-    def load(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        threads: int | None = None,
-        target: str | None = None,
-        impl: str | None = None,
-    ) -> Self:
-        """Map the layer that was saved at `path` into memory. It is repacked if it has another layout.
-
-        `threads`, `target` and `impl` are as for a new layer. The file holds the other settings.
-        """
-        weights, settings = storage.load(path)
-        layer = cls.__new__(cls)
-        layer._adopt(
-            weights, Options.check(target=target, threads=threads, impl=impl, **settings), owned=True
-        )
-        return layer
-
-    def __getstate__(self) -> dict[str, Any]:
-        options = self._options
-        where = {"target": options.named, "threads": options.threads, "impl": options.impl}
-        return {"records": storage.to_records(self._weights, options), **where}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        weights, settings = storage.from_records(state["records"])
-        options = Options.check(
-            target=state["target"], threads=state["threads"], impl=state["impl"], **settings
-        )
-        self._adopt(weights, options, owned=True)
-
-    def __repr__(self) -> str:
-        weights, options = self._weights, self._options
-        parts = [
+    def _summary(self) -> list[str]:
+        weights, compute = self._weights, self._options.compute
+        return [
             f"ic={weights.ic}, oc={weights.oc}, {weights.type}",
             *([f"format={weights.format!r}"] if weights.type in QUANTIZED.values() else []),
-            *([f"compute={options.compute!r}"] if options.compute else []),
+            *([f"compute={compute!r}"] if compute else []),
             f"bias={weights.bias is not None}",
-            f"activation={options.activation!r}",
-            f"target={options.target.name!r}",
-            self._runs_on(),
         ]
-        return f"InnerProduct({', '.join(parts)})"
 
     def _runs_on(self) -> str:
-        """What would compute one row of the type that the weights were packed for."""
-        src = np.zeros(
-            (1, self._weights.ic), arrays.dtype_of(typical_src(self._options.target, self._weights.type))
-        )
-        try:
-            plan = self.explain(src)
-        except BrgemmError as error:
-            return f"no kernels: {error}"
-        return f"{plan.impl} kernels" if plan.schedule else f"no kernels, so NumPy: {plan.declined['packed']}"
+        type = typical_src(self._options.target, self._weights.type)
+        plan = self.explain(np.zeros((1, self._weights.ic), arrays.dtype_of(type)))
+        return f"{plan.impl} kernels" if plan.job_plan else f"no kernels, so NumPy: {plan.declined['packed']}"

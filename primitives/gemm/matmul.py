@@ -1,22 +1,30 @@
 """`matmul`: NumPy's batching and broadcasting, on the inner product's planner and executor."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 
 from brgemm import arrays
-from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike, Tensor
+from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike
 from brgemm.errors import invalid
+from brgemm.isa.capabilities import TABLE
 from brgemm.isa.elements import element
+from brgemm.kernels.gemm_record import Operands
 from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common.checks import check_out
 from brgemm.primitives.common.options import Options
-from brgemm.primitives.gemm import dispatch, fallback
-from brgemm.primitives.gemm.checks import check_call, check_out
-from brgemm.primitives.gemm.inner_product import inner_product
+from brgemm.primitives.gemm.checks import ProductCall, check_call, readable
+from brgemm.primitives.gemm.operation import AT, Product, check_options
+from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.weights.stored import Weights
+from brgemm.runtime.job import Arrays
 from brgemm.runtime.operands import MOST_AXES
+from brgemm.runtime.shortcuts import EXACT, ShortcutsBySettings, Variation
+
+_shortcuts = ShortcutsBySettings()
 
 
 class Keywords(TypedDict, total=False):
@@ -47,7 +55,7 @@ def matmul(
     impl: str | None = None,
     activation: Activation = None,
     out_dtype: DTypeLike | None = None,
-) -> Array | Tensor:
+) -> Any:
     """`activation(a @ b)`, with NumPy's shapes and the types of `inner_product`.
 
     Args:
@@ -58,33 +66,56 @@ def matmul(
     Returns:
         `out` if it is given, or else a tensor if `a` is one. As in NumPy, two vectors give a scalar.
     """
-    keywords = Keywords(threads=threads, target=target, impl=impl, activation=activation, out_dtype=out_dtype)
-    if type(a) is np.ndarray and type(b) is np.ndarray and a.ndim > 1 and a.shape[-1:] == b.shape[:-1]:
-        return inner_product(a, b.T, out=out, **keywords)  # plain matrices take its shortcuts
+    given = out, a, None, None, None, b  # the driver's Operands, as far as the weights
+    settings = getattr(b, "shape", None), threads, type(threads), target, impl, activation, out_dtype
+    if (result := _shortcuts.run(settings, given)) is not None:
+        return result
 
-    list_type = arrays.float_type(a, b)
-    left, right = arrays.read("a", a, list_type), arrays.read("b", b, list_type)
-    stack, shape = _shapes(left.shape, right.shape)
-    given = None if out is None else check_out(out, shape)
-    # As in inner_product, a float32 out asks for the sums of 16-bit operands unrounded.
-    same_floats = left.dtype == right.dtype and element(arrays.type_name(left.dtype)).is_float
-    if out_dtype is None and same_floats and given is not None and arrays.type_name(given.dtype) == "float32":
-        keywords["out_dtype"] = "float32"
+    options = check_options(
+        target=target, threads=threads, impl=impl, activation=activation, out_dtype=out_dtype
+    )
+    result = Matmul(options).run(given, _shortcuts.of(settings))
+    return result[()] if out is None and not result.shape else result
 
-    wei = right[None] if right.ndim == 1 else right.swapaxes(-1, -2)
-    if wei.ndim == 2:
-        result = inner_product(left, wei, **keywords).reshape(shape)
-    else:
-        src = left[None] if left.ndim == 1 else left
-        result = _stacked(src, wei, stack, Options.check(**keywords)).reshape(shape)
-    if given is not None:
-        if given.dtype.newbyteorder("=") != result.dtype:
-            raise invalid(
-                "the type of out", arrays.type_name(given.dtype), f"must be {arrays.type_name(result.dtype)}"
-            )
-        given[...] = result
-    returned: Any = arrays.returned(result, like=a, out=out)
-    return returned[()] if out is None and not shape else returned  # type: ignore[no-any-return]
+
+class Matmul(Product):
+    """Its operands are out, a, three of None, and b."""
+
+    def check(self, *given: Any) -> ProductCall:
+        out, a, *_, b = given
+        list_type = arrays.float_type(a, b)
+        left, right = arrays.read("a", a, list_type), arrays.read("b", b, list_type)
+        stack, shape = _shapes(left.shape, right.shape)
+        out = check_out(out, shape)
+        options = self.options
+        # As in inner_product, a float out chooses among the types that a float result may have.
+        offered = "" if out is None else arrays.type_name(out.dtype)
+        row = TABLE.get((arrays.type_name(left.dtype), arrays.type_name(right.dtype)))
+        if row and element(row.src).is_float and offered in row.outputs and element(offered).is_float:
+            options = replace(options, out_dtype=options.out_dtype or offered)
+
+        wei = right[None] if right.ndim == 1 else right.swapaxes(-1, -2)
+        if wei.ndim == 2:
+            call = check_call(left, readable(Weights.check(wei), options.impl), options)
+        else:
+            call = _stacked(left[None] if left.ndim == 1 else left, wei, stack, options)
+        return replace(call, shape=shape, out=check_out(out, shape, call.dtype))
+
+    def variations(
+        self, call: ProductCall, problem: Problem, given: Arrays
+    ) -> Iterable[tuple[Problem, Variation]]:
+        """None where a vector has cost the result an axis that the driver counts on."""
+        a, b = given[AT.src], given[AT.wei]
+        assert a is not None
+        assert b is not None
+        if b.ndim == 2:
+            return super().variations(call, problem, given)
+        if min(a.ndim, b.ndim) == 1:
+            return []
+        rows = problem.row_class(self.options.target)
+        labels = {(AT.out, -2): 0, (AT.src, -2): 0}
+        stack = {(position, axis) for position in (AT.out, AT.src) for axis in range(-len(call.shape), -2)}
+        return [(problem, Variation(labels, rows, stack) if len(rows) > 1 else EXACT)]
 
 
 def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -99,7 +130,7 @@ def _shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], tu
     return stack, (*stack, *a[-2:-1], *columns)
 
 
-def _stacked(src: Array, wei: Array, stack: tuple[int, ...], options: Options) -> Array:
+def _stacked(src: Array, wei: Array, stack: tuple[int, ...], options: Options) -> ProductCall:
     by_ic, by_oc = arrays.has_rows(wei), arrays.has_rows(wei.swapaxes(-1, -2))
     if options.impl == "direct" and not by_oc:
         wei = arrays.with_rows(wei.swapaxes(-1, -2)).swapaxes(-1, -2)
@@ -107,18 +138,22 @@ def _stacked(src: Array, wei: Array, stack: tuple[int, ...], options: Options) -
         wei = arrays.with_rows(wei)
     src, wei = (np.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (arrays.with_rows(src), wei))
     if src.ndim > MOST_AXES:
-        return np.stack([_stacked(*pair, stack[1:], options) for pair in zip(src, wei, strict=True)])
+        stack = (math.prod(stack),)
+        src, wei = arrays.copyable("a", src), arrays.copyable("b", wei)
+        return _stacked(
+            src.reshape(*stack, *src.shape[-2:]), wei.reshape(*stack, *wei.shape[-2:]), stack, options
+        )
 
     # Every product has the first one's geometry.
     first_src, first_wei = (
         x[(0,) * len(stack)] if all(stack) else np.zeros(x.shape[-2:], x.dtype) for x in (src, wei)
     )
-    call = check_call(first_src, Weights.check(first_wei), options)
-    problem = replace(call.problem, products=math.prod(stack), stacked=True)
-    result = np.empty((*stack, problem.mb, problem.oc), arrays.dtype_of(problem.out))
-    if not dispatch.run_generated(problem, options, call.operands(result)._replace(src=src, wei=wei)):
-        for at in np.ndindex(stack):
-            result[at] = fallback.compute(
-                replace(call, src=src[at], weights=replace(call.weights, data=wei[at]))
-            )
-    return result
+    first = check_call(first_src, Weights.check(first_wei), options)
+    problem = replace(first.problem, products=math.prod(stack), stacked=True)
+    return replace(
+        first,
+        inputs=Operands(None, *first.inputs)._replace(src=src, wei=wei)[1:],
+        multiply_adds=problem.multiply_adds,
+        driver_shape=(*stack, problem.mb, problem.oc),
+        problem=problem,
+    )

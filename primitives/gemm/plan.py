@@ -7,47 +7,23 @@ from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import QUANTIZED, Way, way_for
 from brgemm.isa.elements import accumulator
 from brgemm.isa.targets import Target
-from brgemm.jit import cache
 from brgemm.jit.routine import Routine
-from brgemm.kernels.drivers.gemm import Driver
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.epilogue import Finish
 from brgemm.kernels.micro.strips import heights
-from brgemm.primitives.common.options import GENERATED
+from brgemm.primitives.common.options import PLAIN_IMPLS
+from brgemm.primitives.common.plan import threads_worth
 from brgemm.primitives.gemm import partition
-from brgemm.primitives.gemm.blocks import Blocks, prefetch_pace
-from brgemm.primitives.gemm.partition import Rectangle
+from brgemm.primitives.gemm.blocks import prefetch_pace
 from brgemm.primitives.gemm.problem import Problem
-from brgemm.primitives.gemm.search import Offer, alone, on_threads, output_of, threads_worth
+from brgemm.primitives.gemm.record import ProductPlan
+from brgemm.primitives.gemm.search import alone, on_threads, output_of
 from brgemm.primitives.gemm.tiles import Tiling, layout_for
 from brgemm.primitives.weights.layout import Panels
-from brgemm.runtime import job
 
+GENERATED = ("direct", "packed", "dot")
+IMPLS = (*GENERATED, *PLAIN_IMPLS)
 DIRECT_MARGIN = 1.25  # weights that pass the guards stay in place unless packing is clearly faster
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """How generated code runs a class of problems, which differ only in their number of rows."""
-
-    target: Target
-    way: Way
-    tiling: Tiling
-    blocks: Blocks
-    shares: tuple[Rectangle, ...]  # one for each thread
-    pieces: tuple[Rectangle, ...]  # the shares cut finer, for threads that finish early to take
-    kernels: dict[int, Routine]  # for whole tiles, by height
-    tail_kernels: dict[int, Routine]
-    finish: Finish | None
-    scalable: bool = False  # there is work for more than one thread
-
-    @property
-    def routines(self) -> list[Routine]:
-        """All that the job loads."""
-        optional = *self.tiling.movers, self.finish
-        threaded = job.THREAD_ROUTINES if len(self.shares) > 1 else ()
-        kernels = *self.kernels.values(), *self.tail_kernels.values()
-        return [*kernels, *filter(None, optional), Driver(), *job.ROUTINES, *threaded]
 
 
 @dataclass(frozen=True)
@@ -66,16 +42,16 @@ class Plan:
     target: str
     guards: tuple[str, ...]
     declined: dict[str, str]
-    schedule: Schedule | None = field(default=None, repr=False)
+    job_plan: ProductPlan | None = field(default=None, repr=False)
 
     @property
     def threads(self) -> int:
-        return len(self.schedule.shares) if self.schedule else 1
+        return len(self.job_plan.shares) if self.job_plan else 1
 
     @property
     def split(self) -> str:
         """How the threads share the output: "mb", "oc", "both" or "none"."""
-        shares = self.schedule.shares if self.schedule else ()
+        shares = self.job_plan.shares if self.job_plan else ()
         by_rows = any(share.product or share.row_part for share in shares)
         if any(share.column for share in shares):
             return "both" if by_rows else "oc"
@@ -83,12 +59,12 @@ class Plan:
 
     def __str__(self) -> str:
         lines = {"problem": self.problem, "impl": self.impl, "target": self.target}
-        if self.schedule:
-            tiling, blocks = self.schedule.tiling, self.schedule.blocks
+        if self.job_plan:
+            tiling, blocks = self.job_plan.tiling, self.job_plan.blocks
             depths = f"K by {blocks.outer_steps} and {blocks.inner_steps}"
             lines |= {
                 "tile": f"{tiling.tile.rows} x {tiling.width}, LMUL {tiling.tile.lmul}",
-                "way": self.schedule.way.name,
+                "way": self.job_plan.way.name,
                 "blocks": f"{blocks.rows} rows, {blocks.columns} columns, {depths}",
                 "src": "rounded to int8" if tiling.round_src else "packed" if tiling.pack_src else "in place",
                 "weights": "staged block by block" if tiling.pack_weights else "in place",
@@ -101,16 +77,15 @@ class Plan:
         return "\n".join([*(f"{name:9}{text}" for name, text in lines.items()), *declined])
 
 
-def on_numpy(problem: Problem, target: Target, reason: str) -> Plan:
-    guards = problem.guards(target.limits)
-    return Plan(problem, "numpy", target.name, guards, declined=dict.fromkeys(GENERATED, reason))
-
-
-def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> Plan:
-    """A plan for generated code, or UnsupportedError. `impl` is one of GENERATED, or None for the best."""
+def way_of(problem: Problem, target: Target) -> Way:
     if problem.obstacle:
         raise UnsupportedError(problem.obstacle)
-    way = way_for(target, problem.src, problem.weights, problem.compute)
+    return way_for(target, problem.src, problem.weights, problem.compute)
+
+
+def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> ProductPlan:
+    """For the problem's class, or UnsupportedError. `impl` is one of GENERATED, or None for the best."""
+    way = way_of(problem, target)
     guards = problem.guards(target.limits)
     largest = problem.largest_of_class(target)
     declined = {name: _objection(largest, name, impl, guards) for name in GENERATED}
@@ -123,18 +98,16 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
         declined[name] = f"estimated at {other.cycles / best.cycles:.2f} times the cycles of {chosen}"
     del declined[chosen]
 
-    schedule = _schedule(largest, target, way, on_threads(largest, target, chosen, way, best, cpus))
-    schedule = replace(schedule, scalable=threads_worth(best, target) > 1)
-    cache.require(schedule.routines, target.isa)
-    return Plan(problem, chosen, target.name, guards, declined, schedule)
-
-
-def _schedule(problem: Problem, target: Target, way: Way, offer: Offer) -> Schedule:
-    tiling = replace(offer.tiling, pace=prefetch_pace(problem, offer.tiling, offer.blocks))
-    output, rows = output_of(problem, target, tiling), problem.row_class(target)
+    offer = on_threads(largest, target, chosen, way, best, cpus)
+    tiling = replace(offer.tiling, pace=prefetch_pace(largest, offer.tiling, offer.blocks))
+    output = output_of(largest, target, tiling)
+    rows = problem.row_class(target)
     row_parts = offer.grid.rows * offer.finer.rows
     piece_rows = range(rows[0] // row_parts, ceil_div(rows[-1], row_parts) + 1)
-    return Schedule(
+    return ProductPlan(
+        problem=largest,
+        impl=chosen,
+        declined=declined,
         target=target,
         way=way,
         tiling=tiling,
@@ -144,6 +117,7 @@ def _schedule(problem: Problem, target: Target, way: Way, offer: Offer) -> Sched
         kernels=kernels_for(tiling, piece_rows, problem.oc, tail=False),
         tail_kernels=kernels_for(tiling, piece_rows, problem.oc, tail=True),
         finish=finish_for(problem, target),
+        scalable=threads_worth(best.cycles, target) > 1,
     )
 
 

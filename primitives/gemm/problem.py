@@ -1,7 +1,7 @@
 """A checked problem: everything about a call except its data."""
 
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from brgemm.integers import round_up
 from brgemm.isa.formats import FORMATS
@@ -26,6 +26,16 @@ def row_class(mb: int, tile_rows: int) -> range:
     return range(most // 2 + 1, most + 1)
 
 
+class Side(NamedTuple):
+    """How `mul` or `add` lies, in bytes."""
+
+    stride: int
+    itemsize: int
+
+
+ABSENT = Side(0, 0)
+
+
 @dataclass(frozen=True)
 class Problem:
     mb: int
@@ -37,7 +47,11 @@ class Problem:
     weights: str = "float32"  # as the capability table names them
     out: str = "float32"
     layouts: tuple[Layout, ...] = ()  # the ways in which the weights can be read
-    src_stride: int = 0  # bytes
+    layer_impl: str | None = None  # for which a layer has arranged them
+    src_stride: int = 0  # bytes, from row to row
+    out_stride: int = 0
+    mul: Side = ABSENT
+    add: Side = ABSENT
     activation: Activation = None
     out_zero_point: int = 0
     operands: frozenset[str] = frozenset()  # the names of those that there are

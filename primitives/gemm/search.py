@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import Way
 from brgemm.isa.targets import Target
+from brgemm.primitives.common.plan import threads_worth
 from brgemm.primitives.gemm import partition
 from brgemm.primitives.gemm.blocks import Blocks, Part, candidates
 from brgemm.primitives.gemm.cost import call_cycles, cost
@@ -40,10 +41,6 @@ def alone(problem: Problem, target: Target, impl: str, way: Way) -> Offer:
     return _cheapest(offer for tiling in choices for offer in _offers(problem, target, tiling, WHOLE))
 
 
-def threads_worth(single: Offer, target: Target) -> int:
-    return max(1, int(single.cycles / target.costs.thread))
-
-
 def on_threads(problem: Problem, target: Target, impl: str, way: Way, single: Offer, cpus: int) -> Offer:
     """Its best on up to `cpus` threads. Where the bus is the limit, it takes as few as will fill it."""
     choices = list(tilings(problem, target, impl, way.operand))
@@ -58,7 +55,7 @@ def on_threads(problem: Problem, target: Target, impl: str, way: Way, single: Of
             for offer in _offers(problem, target, tiling, grid)
         )
 
-    threads = min(cpus, threads_worth(single, target))
+    threads = min(cpus, threads_worth(single.cycles, target))
     best = best_with(threads)
     limit = NEARLY_FREE * best.cycles
     # Half as many cannot do if even perfect scaling would be too slow.

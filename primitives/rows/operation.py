@@ -1,30 +1,35 @@
 """`Rows`: norms, softmax, activations and element-wise arithmetic, for the front ends. It is not public."""
 
+import math
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
 from brgemm import arrays
-from brgemm.arrays import Array
+from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import invalid, real
-from brgemm.isa.capabilities import FLOATS, TABLE, way_for
+from brgemm.isa.capabilities import FLOATS
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.rows import (
-    BETWEEN_CHECKPOINTS,
     BINARY,
     NORMS,
     OPERATIONS,
     WHOLE_ROW,
-    Operands,
     Parameters,
     RowDriver,
 )
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation
+from brgemm.kernels.micro.epilogue import post_ops
+from brgemm.primitives.common.checks import check_out, float_types
+from brgemm.primitives.common.operation import Call
 from brgemm.primitives.common.options import Options
-from brgemm.runtime import cpus, selection, shortcuts
-from brgemm.runtime.job import Job, Work, run_fresh
+from brgemm.primitives.common.plan import PlainPlan
+from brgemm.primitives.rows.shared import EqualShares, Problem
 from brgemm.runtime.operands import MOST_AXES
-from brgemm.runtime.shortcuts import Variation
+from brgemm.runtime.shortcuts import Shortcuts
 
 # Roughly the vector instructions that an element takes, in the cheapest operations and in the others.
 LIGHT_STEPS, HEAVY_STEPS = 6, 24
@@ -55,101 +60,87 @@ class Rows:
         threads: int | None = None,
         target: str | None = None,
     ) -> None:
-        self._options = Options.check(target=target, threads=threads)
         if isinstance(operation, str) and operation in (*WHOLE_ROW, *BINARY):
             split = operation, real("eps", eps), real("weight_offset", weight_offset)
         else:
             split = activations.split(activations.check(operation or ""))
-        self.operation, self._first, self._second = split
-        self._jobs: dict[tuple[str, range, int], Job] = {}
-        self._shortcuts = shortcuts.NONE
+        self._operation = RowOperation(Options.check(target=target, threads=threads, impl="jit"), *split)
+        self.operation = self._operation.name
+        self._shortcuts = Shortcuts()
 
     def __call__(
         self, src: Array, other: Array | None = None, bias: Array | None = None, out: Array | None = None
     ) -> Array:
         """The result, in `out` if that is given. Operands that are not contiguous are copied."""
-        result = self._shortcuts.run((out, src, other, bias))
-        if result is not None:
-            return result
+        given = out, src, other, bias
+        result: Array | None = self._shortcuts.run(given)
+        return self._operation.run(given, self._shortcuts) if result is None else result
 
-        self._check(Operands(out, src, other, bias))
-        if not src.size:
-            return np.empty_like(src) if out is None else out
-        shape = src.shape if 0 < src.ndim <= MOST_AXES else (-1, *src.shape[-1:])
-        if other is not None and other.ndim and self.operation in BINARY:
-            other = other.reshape(shape)
-        inputs = [
-            None if x is None else np.require(x, requirements=["C", "A"])
-            for x in (src.reshape(shape), other, bias)
-        ]
-        result = np.empty(src.shape, src.dtype)
-        self._run(Operands(result.reshape(shape), *inputs))
-        if out is None:
-            return result
-        out[...] = result
-        return out
 
-    def _check(self, given: Operands[Array | None]) -> None:
-        src = given.src
-        assert src is not None
+@dataclass(frozen=True)
+class RowOperation(EqualShares):
+    """Its operands are out, src, other and bias."""
+
+    name: str
+    first: float  # the driver's parameters
+    second: float
+
+    def check(self, *given: Any) -> Call:
+        out, src, other, bias = given
+        name = self.name
         if arrays.type_name(src.dtype) not in FLOATS:
             raise invalid("the type of src", src.dtype, f"must be one of {', '.join(FLOATS)}")
-        if src.ndim < (self.operation in WHOLE_ROW) + (self.operation == "scale_rows"):
+        if src.ndim < (name in WHOLE_ROW) + (name == "scale_rows"):
             raise invalid("the shape of src", src.shape, "must have more axes")
-        per_column = [None, src.shape[-1:]] if self.operation in NORMS else [None]
-        vectors = [src.shape[-2:-1]] if self.operation == "scale_rows" else per_column
-        others = [src.shape, ()] if self.operation in BINARY else vectors
-        allowed = Operands([None, src.shape], [src.shape], others, vectors)
-        for name, array, shapes in zip(Operands._fields, given, allowed, strict=True):
+        per_column = [None, src.shape[-1:]] if name in NORMS else [None]
+        vectors = [src.shape[-2:-1]] if name == "scale_rows" else per_column
+        others = [src.shape, ()] if name in BINARY else vectors
+        for operand, array, shapes in (("other", other, others), ("bias", bias, vectors)):
             shape = None if array is None else array.shape
             if shape not in shapes:
-                raise invalid(f"the shape of {name}", shape, f"must be {' or '.join(map(str, shapes))}")
+                raise invalid(f"the shape of {operand}", shape, f"must be {' or '.join(map(str, shapes))}")
             if array is not None and array.dtype != src.dtype:
-                raise invalid(f"the type of {name}", array.dtype, "must be that of src")
+                raise invalid(f"the type of {operand}", array.dtype, "must be that of src")
 
-    def _run(self, operands: Operands[Array | None]) -> None:
-        """Run on contiguous arrays, and learn a shortcut for all such arrays of about this size."""
-        out = operands.out
-        assert out is not None
-        least = 1 << out.size.bit_length() - 1
-        sizes = range(least, 2 * least)
-        job = run_fresh(lambda: self._job(arrays.type_name(out.dtype), sizes), operands)
-        if job and job.native:
-            present = ((position, x) for position, x in enumerate(operands) if x is not None)
-            labels = {(position, axis): axis for position, x in present for axis in range(-x.ndim, 0)}
-            if self.operation == "scale_rows":
-                labels |= {(Operands._fields.index(name), -1): -2 for name in ("other", "bias")}
-            # NumPy gives an axis of size 1 any stride, so the sample is made afresh.
-            sample = [None if x is None else np.empty((2,) * x.ndim, x.dtype) for x in operands]
-            assert sample[0] is not None
-            variation = Variation(labels, sizes)
-            for given in (sample, [None, *sample[1:]]):
-                self._shortcuts = self._shortcuts.adding(job, given, [], sample[0], variation)
-
-    def _job(self, type: str, sizes: range) -> Job:
-        target, limit = self._options.target, self._options.threads
-        available = cpus.available(limit)
-        if job := self._jobs.get((type, sizes, available)):
-            return job
-        machine = selection.machine(target, way_for(target, type, type))
-        steps = LIGHT_STEPS if self.operation in LIGHT else HEAVY_STEPS
-        useful = int(sizes.start * steps * target.costs.fma / target.isa.lanes / target.costs.thread)
-        threads = max(1, min(useful, available))
-        work = Work(
-            driver=RowDriver(self.operation, type),
-            operands=len(Operands._fields),
-            multiply_adds=sizes.stop * steps,
-            between_checkpoints=BETWEEN_CHECKPOINTS * steps,
-            threads=threads,
-            pieces=threads,
-            scalable=useful > 1,
+        seen = src.shape if src.ndim <= MOST_AXES else (math.prod(src.shape[:-2]), *src.shape[-2:])
+        inputs = [None if x is None else np.require(x, requirements=["C", "A"]) for x in (src, other, bias)]
+        return Call(
+            inputs=[x.reshape(seen) if x is not None and x.shape == src.shape else x for x in inputs],
+            out=check_out(out, src.shape, src.dtype),
+            shape=src.shape,
+            dtype=src.dtype,
+            multiply_adds=src.size,
+            driver_shape=seen,
         )
-        parameters = Parameters.pack(first=self._first, second=self._second, pieces=threads)
-        job = self._jobs[type, sizes, available] = Job(machine, target.isa, work, parameters, threads=limit)
-        return job
+
+    def plan(self, problem: Problem, cpus: int) -> PlainPlan:
+        steps = LIGHT_STEPS if self.name in LIGHT else HEAVY_STEPS
+        work = self.work(RowDriver(self.name, problem.src), problem, cpus, steps=steps)
+        return PlainPlan(work, Parameters.pack(first=self.first, second=self.second))
+
+    def on_numpy(self, call: Call, result: Array) -> None:
+        x, other, bias = (None if x is None else arrays.cast(x, FLOAT32) for x in call.inputs)
+        if call.multiply_adds:
+            result[...] = arrays.cast(self._formula(x, other, bias), call.dtype).reshape(call.shape)
+
+    def _formula(self, x: Any, other: Any, bias: Any) -> Any:
+        if self.name in NORMS:
+            x = x - x.mean(-1, keepdims=True) if self.name == "layer_norm" else x
+            y = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.first)
+            return post_ops(y, ("", 0, 0), mul=None if other is None else other + self.second, add=bias)
+        if self.name == "softmax":
+            weights = np.exp(x - x.max(-1, keepdims=True))
+            return weights / weights.sum(-1, keepdims=True)
+        if self.name == "scale_rows":
+            return x * other[:, None] + bias[:, None]
+        if self.name in BINARY:
+            return x + other if self.name == "add" else x * other
+        return activations.FUNCTIONS[self.name](x, self.first, self.second)
+
+    def label(self, position: int, axis: int) -> int:
+        return -2 if self.name == "scale_rows" and position > 1 else axis
 
 
 def routines(target: Target) -> set[Routine]:
     """All that `Rows` can need on a target."""
-    types = [type for type in FLOATS if TABLE[type, type].on(target).way]
-    return {RowDriver(operation, type) for operation in OPERATIONS for type in types}
+    return {RowDriver(operation, type) for operation in OPERATIONS for type in float_types(target)}

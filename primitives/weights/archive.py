@@ -79,14 +79,17 @@ def save(path: object, records: Iterable[Array]) -> None:
         raise FileError(f"cannot save a layer to {path}: {error.strerror or error}") from error
 
 
-def load(path: object, interpret: Callable[[Iterator[Array]], T]) -> T:
+def load(path: object, interpret: Callable[[Iterator[Array]], T], *, mapped: bool = False) -> T:
     """What `interpret` makes of a file's records, which are read-only, C-ordered and native.
 
     If it raises anything in DAMAGE, or finds an argument invalid, the file is reported as damaged.
     """
     source = _path(path)
     try:
-        memory = _mapped(source)
+        with source.open("rb") as file:
+            npy.read_magic(file)  # before a large file of another kind is read whole
+            size = os.fstat(file.fileno()).st_size
+            memory = _mapped(file, size) if mapped else _private(file, size)
         trailer_size = len(_trailer(0))
         content, trailer = memory[:-trailer_size], memory[-trailer_size:]
         if trailer != _trailer(zlib.crc32(content)):
@@ -100,15 +103,18 @@ def load(path: object, interpret: Callable[[Iterator[Array]], T]) -> T:
         raise InvalidArgumentError(f"{path} is damaged, or is not a saved layer: {error}") from error
 
 
-def _mapped(path: Path) -> memoryview:
+def _private(file: io.BufferedReader, size: int) -> memoryview:
+    memory = arrays.aligned(size).data
+    file.seek(0)
+    file.readinto(memory)
+    return memory.toreadonly()
+
+
+def _mapped(file: io.BufferedReader, size: int) -> memoryview:
     """Python's own `mmap` would hold a descriptor for as long as the layer lives."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if not size:
-            raise ValueError("it is empty")
-        address = libc("mmap", 0, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    address = libc("mmap", 0, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(memory, libc, "munmap", address, size).atexit = False  # a daemon thread may be reading
     return memoryview(memory).cast("B").toreadonly()

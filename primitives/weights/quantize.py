@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -13,16 +12,16 @@ from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import TABLE, way_for
 from brgemm.isa.elements import element
 from brgemm.isa.formats import BLOCK_FORMATS, BlockFormat
-from brgemm.jit.routine import Routine
 from brgemm.kernels.moves.quantize_weights import QuantizeParameters, QuantizeWeights
+from brgemm.primitives.common import jobs
 from brgemm.primitives.common.options import Options
+from brgemm.primitives.common.plan import PlainPlan, threads_worth
 from brgemm.primitives.weights import codec
 from brgemm.primitives.weights.codec import FLOAT32
 from brgemm.primitives.weights.layout import Panels, block_panels
 from brgemm.primitives.weights.stored import Weights, type_in_blocks
-from brgemm.runtime import cpus, selection
-from brgemm.runtime.job import Job, Work, run_fresh
-from brgemm.runtime.machine import Machine
+from brgemm.runtime import cpus
+from brgemm.runtime.job import Work
 
 FORMAT_OF = {"int8": BLOCK_FORMATS["int8-g32"], "int4": BLOCK_FORMATS["int4-g32-bfloat16"]}
 LEAST_PEAK, GREATEST_PEAK = 2.0**-119, 2.0**127  # of a channel, so that its scale is a normal number
@@ -83,8 +82,10 @@ def _generated(wei: Array, layout: Panels, options: Options) -> tuple[Array, Arr
     weights_type = type_in_blocks(BLOCK_FORMATS[layout.format])
     in_place = arrays.has_rows(wei) and (row := TABLE.get((source, weights_type))) and row.on(target).way
     source = source if in_place else "float32"
-    machine = selection.machine(target, way_for(target, source, weights_type))
-    routine, shape = QuantizeWeights(source, layout.format), layout.shape(oc, ic)
+    way = way_for(target, source, weights_type)
+    routine = QuantizeWeights(source, layout.format)
+    shape = layout.shape(oc, ic)
+    available = cpus.available(options.threads)
     panel_bytes = shape[1] * shape[2]
     # A job has one output, so the peaks follow its panels, where the next chunk's will go.
     memory, peaks = arrays.aligned(shape[0] * panel_bytes + 4 * oc), np.empty(oc, np.float32)
@@ -98,26 +99,19 @@ def _generated(wei: Array, layout: Panels, options: Options) -> tuple[Array, Arr
         parameters = QuantizeParameters.pack(
             width=layout.width, panel_bytes=panel_bytes, peaks=panels * panel_bytes
         )
-        run_fresh(partial(_job, machine, routine, part, panels, parameters, options), [out, part])
+        work = Work(
+            driver=routine,
+            operands=2,
+            multiply_adds=part.size * MULTIPLY_ADDS_A_WEIGHT,
+            between_checkpoints=ic * MULTIPLY_ADDS_A_WEIGHT,
+            threads=min(threads_worth(part.size * CYCLES_A_WEIGHT, target), panels, available),
+            pieces=panels,
+        )
+        jobs.load(PlainPlan(work, parameters), way, options, available)([out, part])
         peaks[chunk] = out[panels * panel_bytes :].view(np.float32)
         _check_peaks(peaks[chunk], chunk.start)
         out[panels * panel_bytes :] = 0
     return memory[: shape[0] * panel_bytes].reshape(shape), peaks
-
-
-def _job(
-    machine: Machine, routine: Routine, wei: Array, panels: int, parameters: bytes, options: Options
-) -> Job:
-    worth = max(1, min(panels, int(wei.size * CYCLES_A_WEIGHT / options.target.costs.thread)))
-    work = Work(
-        driver=routine,
-        operands=2,
-        multiply_adds=wei.size * MULTIPLY_ADDS_A_WEIGHT,
-        between_checkpoints=wei.shape[1] * MULTIPLY_ADDS_A_WEIGHT,
-        threads=min(worth, cpus.available(options.threads)),
-        pieces=panels,
-    )
-    return Job(machine, options.target.isa, work, parameters, threads=options.threads)
 
 
 def _in_numpy(wei: Array, format: BlockFormat, divisors: Array | None = None) -> tuple[Array, Array]:

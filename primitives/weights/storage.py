@@ -1,7 +1,7 @@
 """A layer as a list of arrays, for its file and its pickle.
 
 The first is JSON, as bytes: the format version, the layer's settings and the other records' names.
-Version 2 added block formats, bytes in words, and `compute`. Any other layer is still written as version 1.
+Version 2 added block formats, bytes in words, and `compute`.
 """
 
 import json
@@ -19,12 +19,11 @@ from brgemm.isa.capabilities import QUANTIZED
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.kernels.micro import activations
 from brgemm.primitives.common.options import Options
-from brgemm.primitives.weights import archive, codec
+from brgemm.primitives.weights import codec
 from brgemm.primitives.weights.quantize import FORMAT_OF
 from brgemm.primitives.weights.stored import Weights, type_in_blocks
 
-VERSIONS = (1, 2)
-SINCE_VERSION_2 = {*BLOCK_FORMATS, "int8x4", "uint8x4"}
+VERSION = 2
 ARRAYS = ("data", "bias", "scale", "zero_point")
 LONGEST_AXIS = 2**48
 # How version 1 kept `quantize=` weights: one int8 each; or 64 steps in nine words, of which the first has
@@ -37,7 +36,7 @@ IN_WORDS = ("bfloat16", "bfloat16x2"), ("int8", "int8x4"), ("uint8", "uint8x4")
 def to_records(weights: Weights, options: Options) -> list[Array]:
     names = [name for name in ARRAYS if getattr(weights, name) is not None]
     header = {
-        "brgemm_layer": VERSIONS[weights.format in SINCE_VERSION_2],
+        "brgemm_layer": VERSION,
         "records": names,
         **{name: getattr(weights, name) for name in ("shape", "type", "format", "src_zero_point")},
         "activation": activations.split(options.activation),
@@ -48,23 +47,24 @@ def to_records(weights: Weights, options: Options) -> list[Array]:
     return [np.frombuffer(json.dumps(header).encode(), np.uint8), *(getattr(weights, name) for name in names)]
 
 
-def from_records(stored: Iterable[Array]) -> tuple[Weights, dict[str, Any]]:
+def from_records(records: Iterable[Array]) -> tuple[Weights, dict[str, Any]]:
     """The weights, and the keyword arguments that give their options.
 
     Kernels trust what the header says, so all of it is checked, even though the checksum held.
     """
-    records = iter(stored)
+    records = iter(records)
     header = json.loads(next(records, np.empty(0, np.uint8)).tobytes())
-    if (version := integer("its version", header["brgemm_layer"], 1, LONGEST_AXIS)) > VERSIONS[-1]:
-        raise UnsupportedError(
-            f"the layer has format version {version}; this release reads up to {VERSIONS[-1]}"
-        )
+    if (version := integer("its version", header["brgemm_layer"], 1, LONGEST_AXIS)) > VERSION:
+        raise UnsupportedError(f"the layer has format version {version}; this release reads up to {VERSION}")
     names = header["records"]
     if not isinstance(names, list) or names != [name for name in ARRAYS if name in names or name == "data"]:
         raise invalid("its list of records", names, f"must be data, and then any of {', '.join(ARRAYS[1:])}")
-    found = {name: np.require(x, requirements="A") for name, x in zip(names, records, strict=True)}
+    found = dict(zip(names, records, strict=True))
+    data = np.require(found.pop("data"), requirements="A")
+    # Views would keep the whole file in memory, even after the data had been repacked.
+    small = {name: record.copy() for name, record in found.items()}
 
-    weights = _with_channels(_weights(header, found["data"]), found, header["src_zero_point"])
+    weights = _with_channels(_weights(header, data), small, header["src_zero_point"])
     settings = {
         "activation": _activation(header["activation"]),
         "compute": header.get("compute"),
@@ -152,11 +152,3 @@ def _with_channels(weights: Weights, found: dict[str, Array], src_zero_point: ob
             raise ValueError("it has no scale record, which does not match its header")
         weights, scale = weights if scale is None else replace(weights, scale=scale), None
     return weights.requantized(scale=scale, zero_point=found.get("zero_point"), src_zero_point=src_zero_point)
-
-
-def save(path: object, weights: Weights, options: Options) -> None:
-    archive.save(path, to_records(weights, options))
-
-
-def load(path: object) -> tuple[Weights, dict[str, Any]]:
-    return archive.load(path, from_records)

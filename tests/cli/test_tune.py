@@ -106,7 +106,7 @@ def test_tune_replaces_a_poor_profile_and_reset_removes_it(folder, capsys):
 
     path, (src, wei, bias) = save_poor_profile(), operands(13, 100, 50)
     assert f"tuned, from {path}" in printed("info")
-    assert brgemm.InnerProduct(wei).explain(src).schedule.tiling.tile.rows == 1
+    assert brgemm.InnerProduct(wei).explain(src).job_plan.tiling.tile.rows == 1
 
     assert "before   rows=1 " in printed("tune", "--seconds=0.5")
     tuning = selection.resolve(None).tuning

@@ -28,7 +28,7 @@ STACK_VECTOR = re.compile(r"[yz]mm\d+.*\(%r[sb]p\)|\(%rsp\).*[yz]mm\d")
 
 def hot_loop(problem, target):
     """The longest run of instructions in the problem's tallest kernel."""
-    kernel = next(iter(make_plan(problem, target, None, 1).schedule.kernels.values()))
+    kernel = next(iter(make_plan(problem, target, None, 1).kernels.values()))
     return max(re.split(r"^\.LBB\w+:", compiler.assembly(kernel, target.isa), flags=re.MULTILINE), key=len)
 
 

@@ -21,7 +21,7 @@ def test_no_widening_float_instruction_has_a_fractional_lmul(src_type):
     src, wei = ints(9, 70, dtype=src_type), ints(target.panel + 3, 70, dtype=np.float16)
     layer = brgemm.InnerProduct(wei, target=target.name, out_dtype="float32")
     assert_exact(layer(src), product(src, wei))
-    for routine in layer.explain(src).schedule.routines:
+    for routine in layer.explain(src).job_plan.routines:
         for line in compiler.assembly(routine, target.isa).splitlines():
             if "vset" in line:
                 setting = line

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import run_python
 
+import brgemm
 from brgemm import arrays
 from brgemm.cli import main
 from brgemm.isa.avx512 import VNNI
@@ -17,13 +18,10 @@ from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache, profiles
 from brgemm.kernels.micro import activations
 from brgemm.primitives import inventory
-from brgemm.primitives.common.options import Options
-from brgemm.primitives.gemm import dispatch
-from brgemm.primitives.gemm.checks import check_call
 from brgemm.primitives.gemm.inventory import routines
 from brgemm.primitives.gemm.layer import InnerProduct
 from brgemm.primitives.weights.quantized_weights import QuantizedWeights
-from brgemm.primitives.weights.stored import Weights, type_in_blocks
+from brgemm.primitives.weights.stored import type_in_blocks
 from brgemm.runtime import selection
 from brgemm.runtime.job import Job
 from brgemm.runtime.native import Native
@@ -85,12 +83,8 @@ def random_plan(rng, target, row):
         return InnerProduct(wei, target=target.name, quantize=quantize, **settings, **integers).explain(
             src, add=add
         )
-    options = Options.check(
-        target=target.name, threads=threads, impl=impl, activation=activation, out_dtype=out
-    )
-    integers["zero_point"] = integers.pop("wei_zero_point")
-    call = check_call(src, Weights.check(wei, **integers), options, add=add)
-    return dispatch.plan_for(dispatch.suit_layout(call, impl).problem, options)
+    settings = {"threads": threads, "impl": impl, "activation": activation, "out_dtype": out}
+    return brgemm.explain(src, wei, add=add, target=target.name, **settings, **integers)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +110,7 @@ def test_no_random_call_needs_a_routine_that_is_not_listed(target, monkeypatch):
         for _ in range(60):
             machine.asked.clear()
             plan = random_plan(rng, target, row)
-            assert {*plan.schedule.routines, *machine.asked} - listed == set(), plan
+            assert {*plan.job_plan.routines, *machine.asked} - listed == set(), plan
 
 
 @pytest.fixture

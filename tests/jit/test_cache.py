@@ -18,7 +18,6 @@ from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.dot import Dot
-from brgemm.primitives.gemm import record
 from brgemm.runtime.job import Job
 from brgemm.runtime.native import native
 
@@ -233,7 +232,7 @@ def test_kernel_count_is_bounded_as_shapes_vary(target):
     routines, generator = set(), np.random.default_rng(0)
     for mb, ic, oc in np.exp(generator.uniform(0, 8, (400, 3))).astype(int):
         src, wei = np.empty((mb, ic), np.float32), np.empty((oc, ic), np.float32)
-        routines |= set(brgemm.explain(src, wei, target=target).schedule.routines)
+        routines |= set(brgemm.explain(src, wei, target=target).job_plan.routines)
     assert len(routines) < 150
 
 
@@ -245,5 +244,5 @@ def test_scratch_stays_within_a_few_l2_sizes(target, dtype):
         for order in "CF":
             src, wei = np.empty((mb, ic), dtype), np.empty((oc, ic), dtype, order)
             plan = brgemm.explain(src, wei, target=target, threads=1)
-            scratch = record.scratch_for(plan.problem, plan.schedule).size
-            assert scratch <= 4 * plan.schedule.target.caches.l2
+            scratch = plan.job_plan.work.scratch
+            assert scratch <= 4 * plan.job_plan.target.caches.l2

@@ -94,7 +94,7 @@ def test_unusual_parameters(target, activation, expected):
 def test_parameters_do_not_multiply_the_kernels():
     src, wei, _ = operands(7, 67, 131)
     plain, low, high = (
-        set(brgemm.explain(src, wei, target="rvv256", activation=x).schedule.routines)
+        set(brgemm.explain(src, wei, target="rvv256", activation=x).job_plan.routines)
         for x in (None, Clamp(0, 1), Clamp(0, 6))
     )
     assert low == high

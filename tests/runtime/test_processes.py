@@ -243,6 +243,6 @@ def test_pieces_are_taken_and_resumed_across_slices(target, short_slices, monkey
     rng = np.random.default_rng(0)
     src, wei = (rng.integers(-4, 5, (rows, 701)).astype(np.float32) for rows in (101, 403))
     layer = brgemm.InnerProduct(wei, target=target, threads=3, impl="jit")
-    schedule = layer.explain(src).schedule
+    schedule = layer.explain(src).job_plan
     assert len(schedule.pieces) > len(schedule.shares) > 1
     assert np.array_equal(layer(src), src.astype(float) @ wei.T)

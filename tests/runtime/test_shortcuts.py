@@ -8,7 +8,7 @@ from support import assert_exact, ints, needs_kernels, operands, product, wide
 
 import brgemm
 from brgemm import InnerProduct, InvalidArgumentError, inner_product, matmul, tables
-from brgemm.primitives.gemm import dispatch
+from brgemm.primitives.common import operation
 from brgemm.primitives.gemm.problem import row_class
 
 pytestmark = needs_kernels
@@ -89,11 +89,22 @@ def test_leading_axes_must_still_be_one_run_of_rows():
         assert_exact(layer(x), product(x, wei))
 
 
-def test_stacks_of_matrices_share_a_plan_within_a_class(monkeypatch):
-    a, b = ints(3, 64, 19), ints(3, 19, 21)
-    matmul(a[:, :33].copy(), b)
-    monkeypatch.setattr(dispatch, "make_plan", None)
-    assert_exact(matmul(a, b), wide(a) @ wide(b))
+def test_stacks_of_matrices_share_a_shortcut_within_a_class():
+    a, b = ints(2, 3, 64, 19), ints(3, 19, 21)
+    matmul(a[:, :, :33].copy(), b, threads=1)
+    entered, result = python_calls(lambda: matmul(a, b, threads=1))
+    assert_exact(result, wide(a) @ wide(b))
+    assert len(entered) <= 2
+
+
+def test_a_result_with_channels_last_comes_from_a_shortcut_too():
+    src = ints(2, 5, 6, 3).transpose(0, 3, 1, 2)
+    conv = brgemm.Convolution(ints(4, 3, 3, 3), threads=1)
+    conv(src)
+    entered, result = python_calls(lambda: conv(src))
+    assert entered == ["__call__"]
+    assert result.transpose(0, 2, 3, 1).flags.c_contiguous
+    assert_exact(result, conv(src.copy()))
 
 
 def test_a_layer_keeps_its_shortcuts_however_many_plans_the_process_makes(monkeypatch):
@@ -101,7 +112,7 @@ def test_a_layer_keeps_its_shortcuts_however_many_plans_the_process_makes(monkey
     layer = InnerProduct(wei, threads=1)
     layer(src)
     monkeypatch.setattr(tables, "MOST_KEYS", 1)
-    dispatch._jobs.clear()
+    operation._jobs.clear()
     inner_product(src, wei[:5])
     assert python_calls(lambda: layer(src[:35]))[0] == ["__call__"]
 

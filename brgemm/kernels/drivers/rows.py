@@ -7,12 +7,12 @@ from typing import Generic, NamedTuple, TypeVar
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, narrow
 from brgemm.isa.ir import Function, Operand, Value
-from brgemm.isa.records import Float, Struct, Word
+from brgemm.isa.records import Float, Struct
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro import activations
 from brgemm.runtime.operands import ArrayHeader
-from brgemm.runtime.shares import Share
+from brgemm.runtime.shares import CHECKPOINT_ELEMENTS, Share
 
 T = TypeVar("T")
 NORMS = ("layer_norm", "rms_norm")
@@ -20,7 +20,6 @@ WHOLE_ROW = (*NORMS, "softmax", "scale_rows")  # the others treat each element a
 BINARY = ("add", "multiply")
 OPERATIONS = (*WHOLE_ROW, *BINARY, *(name for name in activations.FUNCTIONS if name))
 RUN = 512  # elements in a "row" of an element-wise operation
-BETWEEN_CHECKPOINTS = 1 << 15  # elements
 MOST_LMUL = 4  # which leaves an activation eight register groups
 LEAST_EXPONENT = -87.0  # below this, exp is not a normal float32
 
@@ -37,7 +36,6 @@ class Operands(NamedTuple, Generic[T]):
 class Parameters(Struct):
     first: Float  # an activation's two parameters; or a norm's epsilon ...
     second: Float  # ... and what is added to each of its weights
-    pieces: Word
 
 
 @dataclass(frozen=True)
@@ -58,14 +56,11 @@ class RowDriver(Routine):
         rows = f.ceil_div(total, columns)
         lanes = isa.vector(f, min(isa.lmuls[-1], MOST_LMUL))
 
-        with share.pieces() as piece:
-            start, stop = (rows * index / parameters.pieces for index in (piece, piece + 1))
-            with share.blocks(stop - start, f.ceil_div(BETWEEN_CHECKPOINTS, columns)) as (block, count):
-                share.checkpoint()
-                with f.loop(count) as index:
-                    offset = (start + block + index) * columns
-                    row = _Row(self.type, lanes, operands, parameters, offset, f.min(columns, total - offset))
-                    row.compute(self.operation)
+        step = f.ceil_div(CHECKPOINT_ELEMENTS, columns)
+        with share.equal_part(rows, step) as (start, count), f.loop(count) as index:
+            offset = (start + index) * columns
+            row = _Row(self.type, lanes, operands, parameters, offset, f.min(columns, total - offset))
+            row.compute(self.operation)
         return f
 
 

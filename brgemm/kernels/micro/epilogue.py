@@ -10,7 +10,7 @@ from brgemm.isa.ir import Function, Operand, Value
 from brgemm.isa.records import Float, Pointer, Signature, Struct, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
-from brgemm.kernels.micro.activations import FUNCTIONS, X
+from brgemm.kernels.micro.activations import FUNCTIONS, Activation, X, split
 
 PIECEWISE_LINEAR = ("", "relu", "clamp")
 
@@ -74,6 +74,11 @@ class FinishSettings(Struct):
     first: Float  # the activation's two parameters
     second: Float
     zero_point: Float  # of an 8-bit output
+
+    @classmethod
+    def of(cls, activation: Activation, zero_point: int = 0) -> bytes:
+        _, first, second = split(activation)
+        return cls.pack(first=first, second=second, zero_point=zero_point)
 
 
 class FinishArguments(Signature):

@@ -5,17 +5,11 @@ from dataclasses import dataclass
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import Function
-from brgemm.isa.records import Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.epilogue import convert
-from brgemm.runtime.shares import Share
+from brgemm.runtime.shares import CHECKPOINT_ELEMENTS, Share
 
-BLOCK = 1 << 15  # elements between checkpoints
 ZERO_POINT_AT = 4  # in the result of `ChooseScale`, after the scale's bytes
-
-
-class Parameters(Struct):
-    pieces: Word
 
 
 @dataclass(frozen=True)
@@ -59,20 +53,12 @@ class QuantizeTensor(Routine):
     def emit(self, isa: Isa) -> Function:
         share = Share()
         f, (out, src, scale, zero_point) = share.f, share.operands(4)
-        pieces, divisor = Parameters(share.parameters).pieces, scale.data.load("float")
+        divisor = scale.data.load("float")
         zero = zero_point.data.load(ELEMENTS[self.type].ir).cast(
             "uitofp" if self.type == "uint8" else "sitofp", "float"
         )
-        with share.pieces() as piece:
-            start, stop = (src.size(-1) * index / pieces for index in (piece, piece + 1))
-            with share.blocks(stop - start, BLOCK) as (block, count):
-                share.checkpoint()
-                for index, lanes in isa.vector(f, self.lmul).sweep(count):
-                    at = start + block + index
-                    x = lanes.load(src.data + 4 * at, "float32")
-                    lanes.store(out.data + at, convert(lanes, x / divisor, self.type, zero))
+        with share.equal_part(src.size(-1), CHECKPOINT_ELEMENTS) as (start, count):
+            for index, lanes in isa.vector(f, self.lmul).sweep(count):
+                x = lanes.load(src.data + 4 * (start + index), "float32")
+                lanes.store(out.data + start + index, convert(lanes, x / divisor, self.type, zero))
         return f
-
-
-def routines(lmul: int) -> set[Routine]:
-    return {ChooseScale(lmul), QuantizeTensor(lmul, "uint8"), QuantizeTensor(lmul, "int8")}

@@ -24,7 +24,7 @@ from support import (
 import brgemm
 from brgemm import InvalidArgumentError, UnsupportedError, attention, explain_attention
 from brgemm.isa.targets import TARGETS
-from brgemm.primitives.attention import function, plan
+from brgemm.primitives.attention import checks, plan
 from brgemm.runtime import job
 
 ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
@@ -277,6 +277,6 @@ def test_a_bundle_has_every_routine(name):
     listed = plan.routines(target)
     for _ in range(20):
         operands, options = random_case(generator, target.panel, ml_dtypes.bfloat16)
-        call = function.check_call(*[*operands, None][:4], **options, out=None)
-        schedule = plan.Schedule(call.problem, target, next(plan.key_classes(call.problem, target, 1)))
-        assert {*schedule.routines} - {*job.ROUTINES} <= listed
+        call = checks.check_call(*[*operands, None][:4], **options, out=None)
+        made = plan.AttentionPlan(call.problem, target, next(plan.key_classes(call.problem, target, 1)))
+        assert {*made.routines} - {*job.ROUTINES} <= listed

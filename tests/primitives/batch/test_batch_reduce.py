@@ -29,8 +29,7 @@ from brgemm import Descriptor, InvalidArgumentError, UnsupportedError
 from brgemm.isa.capabilities import way_for
 from brgemm.isa.elements import accumulator
 from brgemm.isa.targets import TARGETS
-from brgemm.primitives.batch import kernel as batch_reduce
-from brgemm.primitives.batch import plan as batch_job
+from brgemm.primitives.batch import operation, plan
 from brgemm.runtime import job, selection
 
 BATCHES = ["stride", "offset", "address"]
@@ -206,13 +205,9 @@ def test_a_bundle_has_what_each_type_needs(target, types, monkeypatch):
     expected = (reduced(a, b) / 2 + 2 * wide(c)).astype(np.float32).astype(c.dtype)
     assert_exact(run(d, target, a, b, c), expected)
 
-    resolved, loaded = selection.resolve(target), set()
-    way = way_for(resolved, *types)
-    monkeypatch.setattr(
-        selection.machine(resolved, way), "address", lambda routine, isa: loaded.add(routine) or 1
-    )
-    batch_job.make_job(d, resolved, way, 2, 1)
-    assert loaded - {*job.ROUTINES} <= batch_job.routines(resolved)
+    resolved = selection.resolve(target)
+    made = plan.BatchPlan(d, resolved, way_for(resolved, *types), 2, 1)
+    assert {*made.routines} - {*job.ROUTINES} <= plan.routines(resolved)
 
 
 @pytest.mark.usefixtures("short_slices")
@@ -232,7 +227,7 @@ def test_a_repeated_call_skips_the_checks(monkeypatch):
     for _ in range(2):
         a, b, bias = ints(2, 3, 5), ints(2, 5, 4), ints(4)
         assert_exact(kernel(a, b, ints(3, 4), bias=bias), reduced(a, b) + bias)
-        monkeypatch.setattr(batch_reduce, "_Batch", None)
+        monkeypatch.setattr(operation, "_Batch", None)
 
 
 @needs_kernels

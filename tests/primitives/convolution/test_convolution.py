@@ -27,8 +27,11 @@ from support import (
 import brgemm
 from brgemm import Convolution, InvalidArgumentError, UnsupportedError
 from brgemm.isa.targets import TARGETS
-from brgemm.primitives.common import strips as staged
-from brgemm.primitives.convolution import layer, plan
+from brgemm.primitives.common import strips
+from brgemm.primitives.common.options import Options
+from brgemm.primitives.convolution import plan
+from brgemm.primitives.convolution.filters import Filters
+from brgemm.primitives.convolution.operation import Convolve
 from brgemm.primitives.weights import archive
 
 
@@ -106,7 +109,7 @@ def test_random_cases_are_exact(target, variant):
 
 @pytest.mark.parametrize("target", BOTH)
 def test_a_long_pointwise_convolution_turns_its_weights_and_has_the_same_bits(target, variant, request):
-    deep = min(110, staged.inner_steps(TARGETS[target]) * 5 // 4)  # a block of src no longer stays in L1
+    deep = min(110, strips.l1_steps(TARGETS[target]) * 5 // 4)  # a block of src no longer stays in L1
     for ic, oc, groups, threads in ((3, 29, 2, 1), (37, 35, 1, 3), (deep, 70, 1, 1)):
         where = variant(target, tiny=True) if threads > 1 else target
         wei, bias, add = floats(groups * oc, ic, 1, 1), floats(groups * oc), floats(2, groups * oc, 2, 301)
@@ -325,7 +328,16 @@ def test_a_bundle_has_every_routine(name):
     listed = plan.routines(target)
     for _ in range(10):
         src, wei, bias, options = random_case(generator, target.panel)
-        filters = layer.Filters.check(wei, bias, **options, strip=target.panel)
-        call = layer.check_call(filters, src, out=None, add=None)
-        schedule = plan.schedule_for(call.problem(call.new_result()), target, "gelu", 1)
-        assert {*schedule.called.values(), *schedule.tiles.routines} <= listed
+        filters = Filters.check(wei, bias, **options, strip=target.panel)
+        operation = Convolve(Options(target, named=name, activation="gelu"), filters)
+        call = operation.check(None, src, None)
+        assert {*operation.plan(call.problem(call.result_strides), 1).called} <= listed
+
+
+def test_explaining_allocates_no_result():
+    conv = Convolution(np.ones((4, 4, 3, 3), "f"), padding=10**6)
+    src = np.ones((4, 3, 3), "f")
+    assert "Convolution" in repr(conv)
+    assert "2000001" in conv.explain(src, add=np.ones((4, 1, 1), "f")).problem
+    with pytest.raises(InvalidArgumentError, match="the shape of the result"):
+        Convolution(np.ones((4, 4, 3, 3), "f"), padding=2**31 - 1)(src)

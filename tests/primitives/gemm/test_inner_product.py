@@ -155,14 +155,14 @@ def test_cache_blocks(target, variant):
         assert_exact(brgemm.inner_product(src, wei, bias, **options), expected, f"{impl} {mb, ic, oc}")
         assert_exact(layer(src, add=add), expected + add, f"{impl} layer {mb, ic, oc}")
         for plan in (brgemm.explain(src, wei, bias, **options), layer.explain(src)):
-            blocks = plan.schedule.blocks
+            blocks = plan.job_plan.blocks
             loops = {
                 "rows": blocks.rows < mb,
                 "columns": blocks.columns < oc,
                 "outer": blocks.outer_steps < ic,
                 "inner": blocks.inner_steps < blocks.outer_steps,
                 "kept": blocks.keep_staged,
-                "packed src": plan.schedule.tiling.pack_src,
+                "packed src": plan.job_plan.tiling.pack_src,
             }
             reached |= {loop for loop, taken in loops.items() if taken}
     assert reached == set(loops), "these shapes no longer reach every loop of the driver"

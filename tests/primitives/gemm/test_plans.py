@@ -155,9 +155,9 @@ def test_every_tile_has_one_owner_and_the_load_is_even(sizes, threads):
 def test_real_plans_load_their_threads_evenly(target, shape, threads):
     mb, _, oc = shape
     made = plan(*shape, "C", target=target, threads=threads)
-    assert (owners(made.schedule.shares, (1, mb, oc)) == 1).all()
-    assert (owners(made.schedule.pieces, (1, mb, oc)) == 1).all()
-    assert max(share.columns / share.row_parts for share in made.schedule.shares) <= 1.25 * oc / made.threads
+    assert (owners(made.job_plan.shares, (1, mb, oc)) == 1).all()
+    assert (owners(made.job_plan.pieces, (1, mb, oc)) == 1).all()
+    assert max(share.columns / share.row_parts for share in made.job_plan.shares) <= 1.25 * oc / made.threads
 
 
 def layer_plan(mb, ic, oc, target="spacemit-x60", threads=8, **changes):
@@ -167,26 +167,26 @@ def layer_plan(mb, ic, oc, target="spacemit-x60", threads=8, **changes):
 
 
 def test_a_layer_that_waits_for_the_bus_takes_fewer_threads():
-    assert 1 < layer_plan(1, 4096, 4096).threads < 8
-    assert layer_plan(1, 4096, 4096, costs=replace(TARGETS["spacemit-x60"].costs, bus=0)).threads == 8
+    assert 1 < layer_plan(1, 4096, 4096).work.threads < 8
+    assert layer_plan(1, 4096, 4096, costs=replace(TARGETS["spacemit-x60"].costs, bus=0)).work.threads == 8
 
 
 def test_the_blocks_of_a_cluster_fit_its_l2_together():
     caches = TARGETS["spacemit-x60"].caches
-    schedule = layer_plan(1024, 2048, 1024).schedule
-    copies = caches.l2_cores if schedule.tiling.pack_src else 1
-    assert copies * schedule.blocks.rows * schedule.blocks.outer_steps * 4 <= caches.l2 / 2
+    made = layer_plan(1024, 2048, 1024)
+    copies = caches.l2_cores if made.tiling.pack_src else 1
+    assert copies * made.blocks.rows * made.blocks.outer_steps * 4 <= caches.l2 / 2
 
 
 def test_the_memory_model_chooses_blocks_that_the_pipeline_alone_would_not():
     """Every K block costs instructions, so only misses can be a reason to have them."""
-    blocks = layer_plan(64, 768, 768, threads=1).schedule.blocks
+    blocks = layer_plan(64, 768, 768, threads=1).blocks
     assert blocks.inner_steps < blocks.outer_steps
 
 
 def test_src_is_packed_where_its_rows_would_be_too_many_streams():
-    assert layer_plan(2, 1024, 1024, threads=1).schedule.tiling.gather_src
-    assert not layer_plan(32, 1024, 1024, "sifive-p670", threads=1).schedule.tiling.gather_src
+    assert layer_plan(2, 1024, 1024, threads=1).tiling.gather_src
+    assert not layer_plan(32, 1024, 1024, "sifive-p670", threads=1).tiling.gather_src
 
 
 def test_target_names():
@@ -248,5 +248,5 @@ def test_verbose_setting(verbose, tmp_path):
 def test_row_groups_share_the_prefetching(groups, ic, pace):
     src, wei, bias = operands(groups * TARGETS["avx2"].tuning.rows, ic, 512)
     layer = brgemm.InnerProduct(wei, bias, target="avx2", threads=1, impl="packed")
-    assert layer.explain(src).schedule.tiling.pace == pace
+    assert layer.explain(src).job_plan.tiling.pace == pace
     assert_exact(layer(src), product(src, wei, bias))

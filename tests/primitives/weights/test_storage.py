@@ -139,7 +139,7 @@ def test_other_files_are_refused_and_never_unpickled(path):
 
 def test_a_newer_format_is_named(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSIONS", (99,))
+        patch.setattr(storage, "VERSION", 99)
         InnerProduct(ints(2, 3)).save(path)
     with pytest.raises(UnsupportedError, match="version 99"):
         InnerProduct.load(path)
@@ -202,12 +202,6 @@ def test_panels_of_any_width_are_repacked(width, path):
     layout.close_up(panels, 37)
     save_altered(InnerProduct(wei, target="numpy"), path, {}, data=panels)
     assert_exact(InnerProduct.load(path)(src), product(src, wei))
-
-
-def test_only_block_formats_need_version_2():
-    for quantize, version in ((None, 1), ("int8", 2), ("int4", 2)):
-        header = InnerProduct(ints(2, 3), quantize=quantize, target="numpy").__getstate__()["records"][0]
-        assert json.loads(header.tobytes())["brgemm_layer"] == version
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])

@@ -22,9 +22,9 @@ from brgemm.errors import UnsupportedError
 from brgemm.frontends.onnx.patterns import layers, weights
 from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
 from brgemm.frontends.onnx.patterns.weights import Weights
-from brgemm.frontends.onnx.quantizer import Quantizer
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
+from brgemm.primitives.rows.quantizer import Quantizer
 from brgemm.runtime import selection
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
