@@ -100,7 +100,9 @@ class OnnxSession:
         self._defaults = frozenset(self._inputs.keys() - graph.inputs.keys())
         self._absent = {name: None for name in graph.inputs if self._inputs[name].optional}
         self._required = graph.inputs.keys() - self._absent.keys()
-        self._outputs = {value.name: Argument.of(value) for value in declared.output}
+        self._outputs = [Argument.of(value) for value in declared.output]  # one may be listed twice
+        self._output_names = tuple(output.name for output in self._outputs)
+        self._known_outputs = frozenset(self._output_names)
         self._metadata = Metadata.of(model.proto)
         # Packing has copied the weights, so the model is kept only if it may have to be cut afresh.
         self._model = model.in_memory() if self._defaults and self._prepared.tally else None
@@ -169,7 +171,7 @@ class OnnxSession:
         return [x.argument for name, x in self._inputs.items() if name in self._defaults]
 
     def get_outputs(self) -> list[Argument]:
-        return list(self._outputs.values())
+        return list(self._outputs)
 
     def get_modelmeta(self) -> Metadata:
         return self._metadata
@@ -201,13 +203,13 @@ class OnnxSession:
 
     def _check_names(self, names: object) -> tuple[str, ...]:
         if names is None:
-            return tuple(self._outputs)
+            return self._output_names
         if not isinstance(names, list | tuple):
             raise invalid("output_names", names, "must be a list of names, or None")
         for name in names:
-            if not isinstance(name, str) or name not in self._outputs:
-                raise invalid("an output's name", name, f"must be one of {', '.join(self._outputs)}")
-        return tuple(names or self._outputs)
+            if not isinstance(name, str) or name not in self._known_outputs:
+                raise invalid("an output's name", name, f"must be one of {', '.join(self._output_names)}")
+        return tuple(names or self._output_names)
 
     def _check_feeds(self, feeds: object) -> dict[str, Any]:
         if type(feeds) is not dict and not isinstance(feeds, Mapping):

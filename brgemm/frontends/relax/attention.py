@@ -5,7 +5,7 @@ import math
 from brgemm.errors import UnsupportedError
 from brgemm.frontends.relax.block import Block, Call, Expr, Match, float_type, same, sizes
 
-# How PyTorch finds the rows that are fully masked, from the outside in. `attention` gives 0 for them too.
+# How PyTorch finds the rows that are fully masked, from the outside in. It gives 0 for them.
 MASKED_ROWS = ("logical_not", "astype", "max", "astype", "logical_not", "equal")
 
 
@@ -14,7 +14,13 @@ def operator(_: Block, call: Call) -> Match:
     if attrs.window_size is not None:
         raise UnsupportedError("it has a sliding window")
     scale = None if attrs.scale is None else attrs.scale.value
-    options = {"dtype": dtype, "spelt_out": False, "causal": attrs.causal_mask, "scale": scale}
+    options = {
+        "dtype": dtype,
+        "spelt_out": False,
+        "causal": attrs.causal_mask,
+        "scale": scale,
+        "zero_rows": False,
+    }
     return Match(call.result, f"attention, {dtype}", "attention", options, list(call.args))
 
 
@@ -32,7 +38,8 @@ def spelt_out(block: Block, last: Call) -> Match | None:
         return None
     operands = [*factors, v, *mask]
     dtype = float_type(last.result, *operands)
-    options = {"dtype": dtype, "spelt_out": True, "causal": None, "scale": scale}
+    zero_rows = block.made_by(weights, "where") is not None
+    options = {"dtype": dtype, "spelt_out": True, "causal": None, "scale": scale, "zero_rows": zero_rows}
     return Match(last.result, f"spelt out, attention, {dtype}", "attention", options, operands)
 
 

@@ -4,6 +4,7 @@ Each call carries a recipe, as JSON, and its weights. So a compiled module runs 
 imported this package, and packs its weights there on first use.
 """
 
+import ctypes
 import json
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import numpy as np
 import tvm
 
 from brgemm.arrays import Array
+from brgemm.frontends.attention import are_finite, is_ordinary
 from brgemm.kernels.micro import activations
 from brgemm.primitives.attention.function import attention
 from brgemm.primitives.convolution.layer import Convolution
@@ -29,7 +31,7 @@ class Kernel(NamedTuple):
 def _product(constants: Sequence[Array], activation: tuple[str, float, float], target: str | None) -> Kernel:
     layer = InnerProduct(*constants, activation=activations.join(*activation), target=target, impl="jit")
     layer.explain(constants[0][:1])
-    return Kernel(lambda out, src, *_: layer(src, out), layer.nbytes)
+    return Kernel(lambda out, src, *_: _as_in_tvm(layer(src, out), *activation), layer.nbytes)
 
 
 def _convolution(
@@ -44,24 +46,62 @@ def _convolution(
     _, group_ic, *window = constants[0].shape
     sizes = [size * step for size, step in zip(window, options["dilation"], strict=True)]
     conv.explain(np.empty((group_ic * options["groups"], *sizes), constants[0].dtype))
-    return Kernel(lambda out, src, *_: conv(src.transpose(src_axes), out.transpose(out_axes)), conv.nbytes)
+
+    def run(out: Array, src: Array, *_: Array) -> None:
+        conv(src.transpose(src_axes), out.transpose(out_axes))
+        _as_in_tvm(out, *activation)
+
+    return Kernel(run, conv.nbytes)
 
 
-def _attention(_: Sequence[Array], dtype: str, spelt_out: bool, causal: str | None, **options: Any) -> Kernel:
-    def run(out: Array, q: Array, k: Array, v: Array, mask: Array | None = None) -> None:
+def _as_in_tvm(out: Array, activation: str, _: float, upper_bound: float) -> None:
+    """Its `clip` gives the upper bound for NaN, and its `relu` gives 0. The kernels keep NaN."""
+    if activation in ("relu", "clamp") and np.isnan(out.max(initial=0)):
+        out[np.isnan(out)] = upper_bound if activation == "clamp" else 0
+
+
+def _attention(
+    _: Sequence[Array],
+    dtype: str,
+    spelt_out: bool,
+    causal: str | None,
+    zero_rows: bool = True,
+    **options: Any,
+) -> Kernel:
+    """`zero_rows` says that a fully masked row gives zeros, not NaN. The first recipes lack it."""
+
+    def run(out: Array, q: Array, k: Array, v: Array, bias: Array | None = None) -> None:
         if spelt_out:
             k = k.swapaxes(-1, -2)
         else:  # Relax's operator has the heads after the tokens
             out, q, k, v = (x.swapaxes(1, 2) for x in (out, q, k, v))
         queries, keys = q.shape[-2], k.shape[-2]
-        shifted = causal == "BottomRight" and queries != keys
-        if shifted:
-            seen = np.tri(queries, keys, abs(keys - queries), bool)
-            mask = seen if mask is None else np.where(seen, mask, np.array(-np.inf, dtype))
-        attention(q, k, v, mask, causal=bool(causal) and not shifted, out=out, impl="jit", **options)
+        shift = abs(keys - queries) if causal == "BottomRight" else 0
+        mask = bias
+        if shift:
+            seen = np.tri(queries, keys, shift, bool)
+            mask = seen if bias is None else np.where(seen, bias, np.array(-np.inf, dtype))
+        attention(q, k, v, mask, causal=bool(causal) and not shift, out=out, impl="jit", **options)
+        if keys and not (is_ordinary(out) and (not causal or are_finite(v))):
+            seen = np.tri(queries, keys, shift if causal else keys, bool)
+            out[...] = _in_numpy(q, k, v, bias, seen, options["scale"], zero_rows)
 
-    run(*np.zeros((4, 1, 1, 1, 1), dtype))
+    run(*np.ones((4, 1, 1, 1, 1), dtype))
     return Kernel(run)
+
+
+def _in_numpy(
+    q: Array, k: Array, v: Array, bias: Array | None, seen: Array, scale: float | None, zero_rows: bool
+) -> Any:
+    """Attention one operator at a time, so that NaN and infinity go where TVM takes them."""
+    with np.errstate(all="ignore"):
+        scores = np.matmul(q, k.swapaxes(-1, -2), dtype=np.float32)
+        scores *= q.shape[-1] ** -0.5 if scale is None else scale
+        scores = np.where(seen, scores if bias is None else scores + bias, -np.inf)
+        peaks = scores.max(axis=-1, keepdims=True)
+        weights = np.exp(scores - peaks)
+        weights /= weights.sum(axis=-1, keepdims=True)
+        return np.where(zero_rows & (peaks == -np.inf), 0, weights) @ v
 
 
 OPERATIONS: dict[str, Callable[..., Kernel]] = {
@@ -69,20 +109,36 @@ OPERATIONS: dict[str, Callable[..., Kernel]] = {
     "convolution": _convolution,
     "attention": _attention,
 }
-_kernels: dict[str, Kernel] = {}  # by recipe, which has a digest of the weights
 
 
-def kernel_for(recipe: str, constants: Sequence[Array]) -> Kernel:
+def make_kernel(recipe: str, constants: Sequence[Array]) -> Kernel:
     """`constants` are the weights and any bias. Raises UnsupportedError if NumPy would do the work."""
-    if recipe not in _kernels:
-        operation, options, _ = json.loads(recipe)
-        _kernels[recipe] = OPERATIONS[operation](constants, **options)
-    return _kernels[recipe]
+    operation, options, _ = json.loads(recipe)
+    return OPERATIONS[operation](constants, **options)
+
+
+class _Kept(NamedTuple):
+    kernel: Kernel
+    weights: Any  # the module's own tensor, whose other owners tell whether the module lives; or None
+
+
+_kept: dict[str, _Kept] = {}  # by recipe, which has a digest of the weights
 
 
 def _call(recipe: str, *tensors: Any) -> None:
     *operands, out = map(_as_array, tensors)
-    kernel_for(recipe, operands[1:]).run(out, *operands)
+    if not (kept := _kept.get(recipe)):
+        _forget_dropped_modules()
+        kernel = make_kernel(recipe, operands[1:])
+        kept = _kept[recipe] = _Kept(kernel, tensors[1] if kernel.nbytes else None)
+    kept.kernel.run(out, *operands)
+
+
+def _forget_dropped_modules() -> None:
+    """TVM has no weak references, but each of its objects starts with a 32-bit count of its owners."""
+    for recipe, (_, weights) in list(_kept.items()):
+        if weights is not None and ctypes.c_uint32.from_address(weights.__chandle__()).value == 1:
+            _kept.pop(recipe, None)
 
 
 def _as_array(tensor: Any) -> Array:

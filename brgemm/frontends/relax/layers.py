@@ -19,7 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Call], Activation]] = {
     "nn.silu": lambda _: "silu",
     "sigmoid": lambda _: "sigmoid",
     "tanh": lambda _: "tanh",
-    "nn.leakyrelu": lambda call: LeakyRelu(call.attrs.alpha),
+    "nn.leakyrelu": lambda call: LeakyRelu(call.attrs.alpha or np.nan),  # with 0, TVM turns -inf into NaN
     "clip": lambda call: Clamp(*(getattr(bound, "value", np.nan) for bound in call.args[1:])),
 }
 
@@ -39,6 +39,8 @@ def product(block: Block, call: Call) -> Match:
 
 def convolution(block: Block, call: Call) -> Match:
     attrs, weights, dtype = call.attrs, _weights(block, call.args[1]), float_type(call.result, *call.args)
+    if not np.isfinite(weights).all():  # TVM multiplies the padding by them
+        raise UnsupportedError("its weights are not all finite")
     rank = len(attrs.strides)
 
     def axes(layout: str, leading: str) -> list[int]:
@@ -95,6 +97,6 @@ def _activation(block: Block, x: Expr) -> tuple[Activation, Expr]:
         if gated.keys() == {"multiply"} and gated["multiply"] is readers["multiply"]:
             return "silu", gated["multiply"].result
     if len(readers) == 1 and (call := next(iter(readers.values()))).operator in ACTIVATIONS:
-        with suppress(InvalidArgumentError):  # bounds that are symbols, NaN or crossed
+        with suppress(InvalidArgumentError):  # parameters that are symbols, NaN or crossed
             return ACTIVATIONS[call.operator](call), call.result
     return None, x

@@ -131,7 +131,8 @@ class _Rewriter:
         recipe = json.dumps([match.operation, {**match.options, "target": self._target}, digest.hexdigest()])
 
         findings = self._findings
-        findings.nbytes[recipe] = calls.kernel_for(recipe, constants).nbytes
+        if recipe not in findings.nbytes:  # the kernel is not kept, since the module may never run
+            findings.nbytes[recipe] = calls.make_kernel(recipe, constants).nbytes
         findings.weights_taken += constants[0].size if constants else 0
         findings.taken.append(Taken(name, match.what))
         if match.fusions:

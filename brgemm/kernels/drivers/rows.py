@@ -1,5 +1,6 @@
 """The work between a model's products: norms, softmax, activations, and element-wise sums and products."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ BINARY = ("add", "multiply")
 OPERATIONS = (*WHOLE_ROW, *BINARY, *(name for name in activations.FUNCTIONS if name))
 RUN = 512  # elements in a "row" of an element-wise operation
 MOST_LMUL = 4  # which leaves an activation eight register groups
+MOST_MEAN = 4.0  # standard deviations. Past this, a layer norm computes its mean again
 LEAST_EXPONENT = -87.0  # below this, exp is not a normal float32
 
 
@@ -104,6 +106,9 @@ class _Row:
         stored = self.f.value(address.load(ELEMENTS[self.type].ir), self.lanes.type(self.type))
         return self.lanes.widen(stored, self.type, "float32")
 
+    def _first_element(self) -> Value:
+        return self.f.emit("float", f"extractelement {self._number(self.src)}, i32 0")
+
     def _map(self, function: Callable[[Value, Lanes, Value], Value]) -> None:
         """Write `function(x, lanes, column)` for each vector x of the row."""
         for column, lanes in self.lanes.sweep(self.length):
@@ -128,13 +133,22 @@ class _Row:
     def _norm(self, *, centred: bool) -> None:
         f, one = self.f, self.f.value(1, "float")
         count = self.length.cast("sitofp", "float")
-        mean = self._sum(lambda x: x) / count if centred else None
+        mean = f.variable(self._sum(lambda x: x) / count) if centred else None
 
         def deviation(x: Value) -> Value:
             return x if mean is None else x - mean
 
         # A second pass, since the mean of the squares less the square of the mean can lose every digit.
-        variance = self._sum(deviation, squared=True) / count
+        variance = f.variable(self._sum(deviation, squared=True) / count)
+        if mean is not None:
+            # Where the mean dwarfs the spread, its rounding errors would show. Differences from it are
+            # small and exact, so their mean corrects it. After an overflow, the first element serves instead.
+            spread_shows = variance * MOST_MEAN**2 > mean * mean
+            is_finite = variance < math.inf
+            with f.when(f.where(is_finite & spread_shows, 0, 1).ne(0)):
+                mean.set(f.where(is_finite, mean.get(), self._first_element()))
+                mean.set(mean + self._sum(deviation) / count)
+                variance.set(self._sum(deviation, squared=True) / count)
         scale = one / f.call("float", "@llvm.sqrt", variance + self.first)
         weight, bias = self.other.data.get(), self.bias.data.get()
 

@@ -32,6 +32,16 @@ def model_of(body, signature=XY, *, opset=20, ir=9, **constants):
     return model
 
 
+def model_for(body, feed, outputs="y", **keywords):
+    """With inputs of the feed's types and any shapes, and outputs of any type."""
+    model = model_of(body, "() => ()", **keywords)
+    for name, x in feed.items():
+        code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, None))
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs.split(", "))
+    return model
+
+
 def shuffled(model):
     copy = onnx.load_from_string(model.SerializeToString())
     del copy.graph.node[:]

@@ -1,5 +1,7 @@
 """offload_relax, against what TVM itself computes."""
 
+import gc
+import itertools
 import runpy
 import sys
 
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 from support import ROOT, floats, needs_kernels, run_python
 
-from brgemm import InvalidArgumentError
+from brgemm import InnerProduct, InvalidArgumentError
 
 tvm = pytest.importorskip("tvm")
 from tvm import relax  # noqa: E402
@@ -138,6 +140,72 @@ def test_attention():
 
     report = compare(module_of(build, (N, 3, 2, 8), (N, 5, 2, 8), (N, 5, 2, 4), (N, 1, 3, 5)), NATIVE_AND_RVV)
     assert (len(report.taken), report.left) == (4, ())
+
+
+@pytest.mark.parametrize("axis", [0, 1, -2])
+def test_a_softmax_along_another_axis_is_no_attention(axis):
+    def build(_, q, k, v):
+        return op.matmul(nn.softmax(op.matmul(q, k), axis), v)
+
+    assert not compare(module_of(build, *3 * [(2, 4, 4)])).taken
+
+
+def test_nan_infinity_and_fully_masked_rows_go_as_in_tvm():
+    def build(emit, q, k, v, bias):
+        scores = emit(op.matmul(op.permute_dims(q, [0, 2, 1, 3]), op.permute_dims(k, [0, 2, 3, 1])) + bias)
+        is_seen = op.astype(op.logical_not(op.equal(scores, relax.const(-np.inf))), "int8")
+        is_masked = op.logical_not(op.astype(op.max(is_seen, [-1], keepdims=True), "bool"))
+        guarded = op.where(is_masked, op.full_like(scores, relax.const(0.0)), nn.softmax(scores))
+        functions = nn.relu, op.sigmoid, op.tanh, nn.leakyrelu, lambda x: nn.leakyrelu(x, 0.0)
+        return (
+            *(op.matmul(p, op.permute_dims(v, [0, 2, 1, 3])) for p in (nn.softmax(scores), guarded)),
+            *(nn.attention_bias(q, k, v, bias, causal_mask=x) for x in (None, "TopLeft", "BottomRight")),
+            *(f(op.matmul(q, const(4, 4))) for f in (*functions, lambda x: op.clip(x, -1, 2))),
+            nn.relu(nn.conv2d(q, const(2, 3, 2, 2), padding=1)),
+        )
+
+    shapes = (1, 3, 2, 4), (1, 5, 2, 4), (1, 5, 2, 4), (1, 2, 3, 5)
+    module = module_of(build, *shapes)
+    offloaded, report = offload_relax(module)
+    assert (len(report.taken), report.left) == (12, ())
+    ours, theirs = compiled(offloaded), compiled(module)
+    places = slice(1), slice(5), slice(-1, None)  # the second is a whole row of the bias
+    for operand, value, place in itertools.product(range(4), (np.nan, np.inf, -np.inf), places):
+        inputs = [floats(*shape) for shape in shapes]
+        inputs[operand].flat[place] = value
+        for index, (actual, expected) in enumerate(zip(ours(*inputs), theirs(*inputs), strict=True)):
+            np.testing.assert_allclose(
+                actual, expected, 1e-4, 1e-4, err_msg=f"{index, operand, value, place}"
+            )
+
+
+@pytest.mark.parametrize("runs", [False, True])
+def test_the_packed_weights_of_dropped_modules_are_freed(runs):
+    def count_layers():
+        gc.collect()
+        return sum(type(x) is InnerProduct for x in gc.get_objects())
+
+    def product():
+        return offload_relax(module_of(lambda _, x: op.matmul(x, const(8, 4)), (1, 8)))[0]
+
+    before = count_layers()
+    for _ in range(3):
+        module = product()
+        if runs:
+            compiled(module)(floats(1, 8))
+        del module
+        assert count_layers() <= before + runs
+
+
+def test_a_module_that_lives_is_packed_once(monkeypatch):
+    def build(_, x):
+        return op.matmul(op.matmul(x, const(8, 8)), const(8, 4))
+
+    first, second = (compiled(offload_relax(module_of(build, (1, 8)))[0]) for _ in range(2))
+    x = floats(1, 8)
+    expected = first(x), second(x)
+    monkeypatch.setattr(InnerProduct, "__init__", None)
+    np.testing.assert_array_equal((first(x), second(x)), expected)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -66,7 +66,8 @@ def schedule(graph: Graph, tasks: Sequence[Task]) -> list[Task | Cut]:
         nodes = [unit.nodes[0] if isinstance(unit, Task) else unit for unit in units]
         made = dict.fromkeys(name for node in nodes for name in node.writes)
         read = dict.fromkeys(name for node in nodes for name in node.reads)
-        reads = tuple(name for name in read if name not in made and name not in graph.static)
+        own = {name for name in read if name in graph.static and graph.is_near(name)}
+        reads = tuple(name for name in read if name not in made and name not in own)
         order.append(Cut(nodes, reads, tuple(name for name in made if read_at[name] - {time})))
     return order
 

@@ -26,12 +26,11 @@ class Call(NamedTuple):
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     depth: float
-    counter: Callable[..., float] | None
     cheap: bool
 
     @classmethod
     def of(cls, task: Task) -> "Call":
-        return cls(task.name, task.run, task.reads, task.writes, task.depth, task.count, task.cheap)
+        return cls(task.name, task.run, task.reads, task.writes, task.depth, task.cheap)
 
 
 class _PlacedCall(NamedTuple):
@@ -75,7 +74,7 @@ class Runner:
             places.update((name, first + index) for index, name in enumerate(call.writes))
             place = first if len(call.writes) == 1 else slice(first, len(self._start))
         cleared += [places[name] for name in dead.intersection(call.writes)]
-        return _PlacedCall(_counting(call, self._tally), operands, place, call.depth, tuple(cleared))
+        return _PlacedCall(call.run, operands, place, call.depth, tuple(cleared))
 
     def run(self, feeds: Mapping[str, Any], options: Any) -> Sequence[Any]:
         values, multiply_adds = self._start.copy(), 0.0
@@ -102,25 +101,6 @@ def _picker(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     if len(places) == 1:  # for which itemgetter would give no sequence
         return itemgetter(slice(places[0], places[0] + 1))
     return itemgetter(*places)
-
-
-def _counting(call: Call, tally: Tally) -> Callable[..., Any]:
-    """The call's `run`, which adds to the tally if a depth does not describe its work."""
-    run, count = call.run, call.counter
-    if count is None:
-        return run
-
-    def ours(*operands: Any) -> Any:
-        result = run(*operands)
-        tally.taken += count(result, *operands)
-        return result
-
-    def in_session(*operands: Any) -> Any:
-        result = run(*operands)
-        tally.left += count(result)
-        return result
-
-    return in_session if RUN_OPTIONS in call.reads else ours
 
 
 def _until_terminated(placed_calls: Sequence[_PlacedCall], options: Any) -> Iterator[_PlacedCall]:

@@ -15,7 +15,12 @@ def remembered(graph: Graph, tasks: Sequence[Task]) -> list[Task]:
     """
     writer: dict[str, Task] = {}
     for task in tasks:
-        if task.cheap and len(task.writes) == 1 and task.writes[0] in graph.sizes:
+        if (
+            task.cheap
+            and len(task.writes) == 1
+            and task.writes[0] in graph.sizes
+            and graph.is_near(task.writes[0])
+        ):
             from_here = all(
                 not name or name in writer or graph.constant(name) is not None for name in task.reads
             )

@@ -1,8 +1,9 @@
 """A cut is nodes that ONNX Runtime runs in one go. Their multiply-adds are counted, for the report."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from brgemm.frontends.onnx.reading import inference
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import INTERNAL, Node
 
+Run: TypeAlias = Callable[..., Any]  # takes RunOptions or None, and then what a cut reads
 Shape: TypeAlias = list[int]
 Formula: TypeAlias = Callable[[Shape, Shape], float]  # of the shapes of a node's first two inputs
 # Words in the names of the operators that multiply and add.
@@ -63,8 +65,8 @@ FORMULAS: dict[str, Callable[[Node], Formula]] = {
 }
 
 
-def add_meters(graph: Graph, cut: Cut, tally: Tally) -> Callable[..., float] | None:
-    """Make a cut give the shapes of its products' inputs too. Gives a count from the cut's results."""
+def add_meters(graph: Graph, cut: Cut, tally: Tally) -> Callable[[Run], Run]:
+    """Make a cut give the shapes of its products' inputs too. Gives a wrapper that counts its runs."""
     formulas = {}
     for node in cut.nodes:
         if node.proto.op_type in FORMULAS:
@@ -80,11 +82,13 @@ def add_meters(graph: Graph, cut: Cut, tally: Tally) -> Callable[..., float] | N
             cut.writes += (shape,)
     counts = list(formulas.values())
 
-    def count(results: Sequence[Any]) -> float:
+    def counted(run: Run, *operands: Any) -> Any:
+        results = run(*operands)
         shapes = [shape.tolist() for shape in results[first:]]
-        return sum(formula(a, b) for formula, a, b in zip(counts, shapes[::2], shapes[1::2], strict=True))
+        tally.left += sum(count(a, b) for count, a, b in zip(counts, shapes[::2], shapes[1::2], strict=True))
+        return results
 
-    return count if counts else None
+    return lambda run: partial(counted, run) if counts else run
 
 
 def products_within(graph: Graph, node: Node) -> list[Node]:

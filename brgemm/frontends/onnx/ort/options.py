@@ -60,6 +60,11 @@ def entry(options: Any, key: str) -> str:
         return ""
 
 
+def set_default(options: Any, key: str, value: str | bytes) -> None:
+    if not entry(options, key):
+        options.add_session_config_entry(key, value)
+
+
 def copy(options: Any, threads: int) -> Any:
     """Options to change freely. They can be neither copied nor listed, but a session hands out copies."""
     if options is None:

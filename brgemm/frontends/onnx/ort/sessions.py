@@ -5,10 +5,11 @@ one each for the longest few, and one for all the others.
 """
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,14 +22,13 @@ from brgemm import log
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx.ort import joining, options
-from brgemm.frontends.onnx.ort.cuts import PRODUCTS, Cut, Tally
+from brgemm.frontends.onnx.ort.cuts import PRODUCTS, Cut, Run
 from brgemm.frontends.onnx.ort.joining import Ports
 from brgemm.frontends.onnx.reading.graph import Graph, ancestors
 from brgemm.frontends.onnx.reading.model import NUMERIC, Model
 from brgemm.frontends.onnx.reading.node import Node
 from brgemm.runtime import cpus
 
-Run: TypeAlias = Callable[..., Any]  # takes RunOptions or None, and then what a cut reads
 MOST_ALONE = 8  # light cuts. A session takes 0.6 MB, but joining one doubles the cost of a short run
 # Words in the names of the operators that do much work for each element.
 HEAVY = (*PRODUCTS, "Pool", "Resize", "Sample", "Norm", "FT", "LRN", "RoiAlign", "TopK", "Tree", "SVM")
@@ -87,7 +87,8 @@ class Sessions:
         """Add a cut's nodes and small constants. Gives the names of the large ones."""
         graph = self._graph
         wanted = [*(name for node in cut.nodes for name in node.reads), *cut.writes]
-        nodes = [*ancestors((name for name in wanted if name in graph.static), graph.writer), *cut.nodes]
+        constants = graph.static.intersection(wanted).difference(cut.reads)
+        nodes = [*ancestors(sorted(constants), graph.writer), *cut.nodes]
         body.node.extend(node.proto for node in nodes)
         large = set()
         for name in dict.fromkeys([*wanted, *(name for node in nodes for name in node.reads)]):
@@ -105,9 +106,8 @@ class Sessions:
         if threads == 1:
             _light(settings)
         # A spinning pool would take the cores from the next task.
-        for key, value in {options.SPINNING: "0", options.DATA_FOLDER: str(source.folder)}.items():
-            if not options.entry(settings, key):
-                settings.add_session_config_entry(key, value)
+        options.set_default(settings, options.SPINNING, "0")
+        options.set_default(settings, options.DATA_FOLDER, os.fsencode(source.folder))
         # Inside the model's bytes a tensor would be copied three times, so it is handed over beside them.
         beside = {}
         for name in sorted(large):
@@ -126,17 +126,9 @@ class Sessions:
 
 
 def on_demand(
-    graph: Graph,
-    tally: Tally,
-    nodes: Sequence[Node],
-    reads: Sequence[str],
-    writes: Sequence[str],
-    count: Callable[..., float],
+    graph: Graph, nodes: Sequence[Node], reads: Sequence[str], writes: Sequence[str]
 ) -> Callable[..., Any]:
-    """Runs the nodes that a task stands for, on operands that it cannot take. The session opens on first use.
-
-    The other arguments are the task's.
-    """
+    """Runs these nodes on the values in `reads`. The session opens on first use."""
     model, given = graph.model.emptied(), [name for name in dict.fromkeys(reads) if name]
     made = {name for node in nodes for name in node.writes}
     others = {name for node in nodes for name in node.reads}.difference(made, given)
@@ -156,11 +148,7 @@ def on_demand(
 
     def run(*operands: Array) -> Any:
         feeds = dict(zip(reads, operands, strict=True))
-        result = _run(session(), Ports(given, writes), None, *(feeds[name] for name in given))
-        multiply_adds = count(result, *operands)  # which the program is about to count as taken
-        tally.taken -= multiply_adds
-        tally.left += multiply_adds
-        return result
+        return _run(session(), Ports(given, writes), None, *(feeds[name] for name in given))
 
     return run
 
@@ -173,11 +161,13 @@ def _light(settings: Any) -> Any:
 
 def whole(model: Model, given: Any, threads: int | None) -> Callable[..., list[Any]]:
     """The `run` of a stock session."""
+    if model.path and os.fsencode(model.path) != str(model.path).encode(errors="replace"):
+        model = model.in_memory()  # ONNX Runtime opens only names that are UTF-8
     lacks_folder = model.has_external_data and not (model.path or options.entry(given, options.DATA_FOLDER))
     if given is None or lacks_folder or threads not in (None, given.intra_op_num_threads):
         given = options.copy(given, cpus.available(threads))  # only if need be: a copy loses custom operators
     if lacks_folder:
-        given.add_session_config_entry(options.DATA_FOLDER, str(model.folder))
+        options.set_default(given, options.DATA_FOLDER, os.fsencode(model.folder))
     return partial(_run_whole, _session(model.path or model.proto, given))
 
 

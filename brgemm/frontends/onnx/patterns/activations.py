@@ -79,9 +79,9 @@ def inside(node: Node) -> Activation:
 
 
 def _made(kind: Any, *parameters: Any) -> Activation:
-    """None for NaN or crossed bounds, to which ONNX Runtime has its own answer."""
+    """None where ONNX Runtime has its own answer: to NaN or crossed bounds, and to 0 times -inf."""
     try:
         activation: Activation = kind(*map(float, parameters))
     except InvalidArgumentError:
         return None
-    return activation
+    return None if activation == LeakyRelu(0) else activation

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from brgemm.arrays import Array
-from brgemm.errors import InvalidArgumentError, UnsupportedError
+from brgemm.errors import UnsupportedError
+from brgemm.frontends.attention import are_finite, is_ordinary
 from brgemm.frontends.onnx.ort import sessions
 from brgemm.frontends.onnx.patterns import rows
 from brgemm.frontends.onnx.patterns.expressions import AnyOf, Expression, Named, match_at
@@ -18,13 +19,23 @@ from brgemm.frontends.onnx.reading.node import Node
 from brgemm.primitives.attention.function import attention, explain_attention
 
 FUSED = "com.microsoft.FusedMatMul"
-HIDDEN = -1e30  # any score plus this is this, so filling with it is adding it
+HIDDEN = -3e38  # float32's lowest, however it is rounded. It swamps a score, so filling with it is adding it
 MODERATE = 2.0**20  # factors within this of 1 can be multiplied together in any order
 
 
-def kernel(context: Context, dtype: np.dtype[Any]) -> Callable[..., Array]:
-    """`attention`, with the session's settings. Raises UnsupportedError if there is no kernel."""
+def require(condition: object) -> None:
+    """Unless it holds, this run of a task is ONNX Runtime's."""
+    if not condition:
+        raise ValueError("the operands are in no form that was compared with ONNX Runtime")
+
+
+def kernel(context: Context, dtype: np.dtype[Any], *, zero_rows: bool = False) -> Callable[..., Array]:
+    """`attention`, with the session's settings. Raises UnsupportedError if there is no kernel.
+
+    `zero_rows` says that the nodes give zeros for a query that sees no key, as `attention` does.
+    """
     threads, target = context.settings.threads, context.settings.target
+    has_stock = context.graph.known_to_onnx_runtime
 
     def attend(
         q: Array, k: Array, v: Array, mask: Array | None, scale: float | None, causal: bool = False
@@ -34,12 +45,44 @@ def kernel(context: Context, dtype: np.dtype[Any]) -> Callable[..., Array]:
         if q.ndim == 4:
             batch, heads, queries, _ = q.shape
             out = np.empty((batch, queries, heads, v.shape[-1]), dtype).swapaxes(1, 2)
-        return attention(q, k, v, mask, causal=causal, scale=scale, out=out, threads=threads, target=target)
+        y = attention(q, k, v, mask, causal=causal, scale=scale, out=out, threads=threads, target=target)
+        if has_stock:
+            require(is_ordinary(y) or (zero_rows and y.size and are_finite(y, q, k)))
+            require(not causal or are_finite(k, v))  # the kernel skips some that ONNX Runtime multiplies by 0
+        return y
 
     one = np.ones((1, 1), dtype)
     if reason := explain_attention(one, one, one, threads=threads, target=target).reason:
         raise UnsupportedError(reason)
     return attend
+
+
+def or_stock(
+    context: Context,
+    nodes: Sequence[Node],
+    reads: Sequence[str],
+    writes: Sequence[str],
+    ours: Callable[..., Any],
+    count: Callable[..., float],
+) -> Callable[..., Any]:
+    """A task's `run`: `ours`, or if that refuses the operands, the nodes themselves in ONNX Runtime.
+
+    `count` gives the multiply-adds, from the first result and then the operands.
+    """
+    stock, tally = sessions.on_demand(context.graph, nodes, reads, writes), context.tally
+    several = len(writes) > 1
+
+    def run(*operands: Array | None) -> Any:
+        try:
+            result = ours(*operands)
+        except (ValueError, IndexError):
+            result = stock(*operands)
+            tally.left += count(result[0] if several else result, *operands)
+        else:
+            tally.taken += count(result[0] if several else result, *operands)
+        return result
+
+    return run
 
 
 def _is_factor(graph: Graph, name: str) -> bool:
@@ -51,8 +94,8 @@ def _is_factor(graph: Graph, name: str) -> bool:
 
 
 def _hides(graph: Graph, name: str) -> bool:
-    value = graph.constant(name)
-    return value is not None and value.size == 1 and value.ndim < 2 and value.item() <= HIDDEN
+    value = graph.scalar(name)
+    return value is not None and value.item() <= HIDDEN
 
 
 def _scaled(x: Expression, name: str) -> Expression:
@@ -73,7 +116,7 @@ def _masked(x: Expression, name: str) -> Expression:
 FACTORS, MASKS = ("q", "k", "scores"), ("first", "second")
 _PRODUCT = AnyOf(*((op, _scaled("q", "q"), _scaled("k", "k")) for op in ("MatMul", FUSED)))
 _WEIGHTS = ("Softmax", _masked(_masked(_scaled(_PRODUCT, "scores"), "first"), "second"))
-# PyTorch gives zeros for a row that is fully masked, as `attention` does.
+# PyTorch's exporter turns the NaN of a fully masked row into zeros.
 SPELLING = ("MatMul", AnyOf(_WEIGHTS, ("Where", ("IsNaN", _WEIGHTS), 0.0, _WEIGHTS)), "v")
 
 
@@ -91,18 +134,18 @@ def spelt_out(context: Context, last: Node) -> list[Task]:
     if axis not in ((-1, rank - 1) if rank else (-1, 2, 3)):
         return []
     dtype = rows.float_type(graph, match.values["q"])
-    reads, writes, roles = tuple(match.values.values()), last.writes, tuple(match.values)
-    count = partial(_count, roles.index("q"), roles.index("v"))
-    run = _Spelt(
+    reads, roles = tuple(match.values.values()), tuple(match.values)
+    ours = _Spelt(
         roles=roles,
-        attend=kernel(context, dtype),
-        stock=sessions.on_demand(context.graph, context.tally, match.nodes, reads, writes, count),
+        attend=kernel(context, dtype, zero_rows=any(node.op == "IsNaN" for node in match.nodes)),
         alpha=product.attribute("alpha", 1.0),
         transposed=not product.attribute("transB"),
         axis=axis,
     )
+    count = partial(_count, roles.index("q"), roles.index("v"))
+    run = or_stock(context, match.nodes, reads, last.writes, ours, count)
     nodes = [product, *(node for node in match.nodes if node is not product)]
-    return [Task(nodes, reads, writes, run, f"spelt out, attention, {dtype}", count=count)]
+    return [Task(nodes, reads, last.writes, run, f"spelt out, attention, {dtype}")]
 
 
 def _count(q_place: int, v_place: int, result: Array, *operands: Array) -> float:
@@ -111,19 +154,20 @@ def _count(q_place: int, v_place: int, result: Array, *operands: Array) -> float
 
 
 class _Spelt:
-    """Runs a match, given the values that its `roles` name. ONNX Runtime gets any shapes that are odd."""
+    """Runs a match, given the values that its `roles` name."""
 
     def __init__(
         self,
         roles: Sequence[str],
         attend: Callable[..., Array],
-        stock: Callable[..., Array],
         alpha: float,
         transposed: bool,
         axis: int,
     ) -> None:
-        self._attend, self._stock = attend, stock
-        self._alpha, self._transposed, self._axis = alpha, transposed, axis
+        self._attend = attend
+        self._alpha = alpha
+        self._transposed = transposed
+        self._axis = axis
         place = {role: index for index, role in enumerate(roles)}
         self._q, self._k, self._v = place["q"], place["k"], place["v"]
         self._factors = [  # each with its power
@@ -141,13 +185,9 @@ class _Spelt:
 
     def __call__(self, *operands: Array) -> Array:
         q, k, v = operands[self._q], operands[self._k], operands[self._v]
-        scale, mask = self._scale(operands), self._mask(operands)
-        if scale is not None and self._suits(q, k, v):
-            try:
-                return self._attend(q, k.swapaxes(-1, -2) if self._transposed else k, v, mask, scale)
-            except InvalidArgumentError:
-                pass
-        return self._stock(*operands)
+        require(self._suits(q, k, v))
+        k = k.swapaxes(-1, -2) if self._transposed else k
+        return self._attend(q, k, v, self._mask(operands), self._scale(operands))
 
     def _suits(self, q: Array, k: Array, v: Array) -> bool:
         """Whether `attention` reads these shapes as the nodes would."""
@@ -158,14 +198,13 @@ class _Spelt:
         heads = {x.shape[-3] for x in (q, k, v) if x.ndim > 2} - {1}
         return min(ranks) > 1 and self._axis in (-1, max(ranks) - 1) and len(heads) < 2
 
-    def _scale(self, operands: Sequence[Array]) -> float | None:
-        """None unless the factors are plain numbers."""
+    def _scale(self, operands: Sequence[Array]) -> float:
         scale = self._alpha
         for place, power in self._factors:
-            if operands[place].shape not in ((), (1,)) or not (factor := operands[place].item()):
-                return None
-            scale *= factor**power
-        return scale if math.isfinite(scale) else None
+            require(operands[place].shape in ((), (1,)) and operands[place].item())
+            scale *= operands[place].item() ** power
+        require(math.isfinite(scale))
+        return scale
 
     def _mask(self, operands: Sequence[Array]) -> Array | None:
         """The masks as one that is added."""
@@ -173,7 +212,7 @@ class _Spelt:
         for place, kind, filler_place in self._masks:
             mask = operands[place]
             if filler_place is None:
-                total = mask if total is None else total + mask
+                total = mask if total is None else np.add(total, mask, dtype=np.float32)
                 continue
             filler = operands[filler_place]
             kept = np.zeros_like(filler) if total is None else total

@@ -1,14 +1,17 @@
 """Attention as one node: ONNX's Attention, and ONNX Runtime's three operators."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx.ort import sessions
 from brgemm.frontends.onnx.patterns import attention, layers, rows, weights
+from brgemm.frontends.onnx.patterns.attention import require
 from brgemm.frontends.onnx.patterns.tasks import Context, Task
 from brgemm.frontends.onnx.reading.node import INTERNAL, Node
 
@@ -39,17 +42,26 @@ def _check(
 
 
 def _task(
-    node: Node, dtype: np.dtype[Any], reads: Sequence[str], run: Callable[..., Sequence[Array]]
+    context: Context, node: Node, inputs: int, compute: Callable[..., Sequence[Array]], pasts: int
 ) -> Task:
-    """`run` gives the result, and then all the keys and all the values, whether or not the node does."""
-    writes = tuple(node.output(index) or f"{INTERNAL}{node.writes[0]}/{index}" for index in range(3))
-    return Task([node], tuple(reads), writes, run, f"{node.proto.op_type}, attention, {dtype}", count=_count)
+    """`compute` takes the first `inputs`, and gives the result, all the keys and all the values.
 
+    `pasts` is the place of the past keys among the inputs.
+    """
+    if node.input(pasts) and not (node.input(pasts + 1) and node.output(1) and node.output(2)):
+        raise UnsupportedError("it has past keys, but does not give both its keys and its values")
+    reads = tuple(map(node.input, range(inputs)))
+    wanted = [index for index in range(3) if node.output(index)]
+    writes, pick = tuple(map(node.output, wanted)), itemgetter(*wanted)
 
-def _count(results: Sequence[Array], *_: Any) -> float:
-    result, keys, values = results
-    rows_of_scores = result.size / max(values.shape[3], 1)
-    return float(rows_of_scores * keys.shape[2] * (keys.shape[3] + values.shape[3]))
+    def count(y: Array, *operands: Any) -> float:
+        q, k, past = operands[0], operands[1], operands[pasts]
+        keys = (q if k is None else k).shape[-2] + (0 if past is None else past.shape[-2])
+        return float(keys * (y.size + (y if k is None else q).size))
+
+    run = attention.or_stock(context, [node], reads, writes, lambda *given: pick(compute(*given)), count)
+    what = f"{node.proto.op_type}, attention, {context.graph.dtype(node.input(0))}"
+    return Task([node], reads, writes, run, what)
 
 
 def _split(x: Array, heads: int) -> Array:
@@ -70,7 +82,15 @@ def _hide(mask: Array | None, seen: Array) -> Array:
     """A mask of either kind that also hides what is not `seen`."""
     if mask is None:
         return seen
-    return mask & seen if mask.dtype == bool else np.where(seen, mask, mask.dtype.type(-np.inf))
+    return mask & seen if mask.dtype == bool else np.where(seen, _infinite(mask), -np.inf)
+
+
+def _infinite(mask: Array) -> Array:
+    """With -inf for the lowest number.
+
+    ONNX Runtime hides keys with that too, so in a row that has nothing else they tie. That run is its own.
+    """
+    return mask if mask.dtype == bool else np.where(mask == np.finfo(mask.dtype).min, -np.inf, mask)
 
 
 def _attend(
@@ -83,11 +103,13 @@ def _attend(
     past: Any,
 ) -> Array:
     """If `past` is not None, a query sees that many keys and then those up to its own."""
+    require(len(q) == len(k) and k.shape[:3] == v.shape[:3] and q.shape[1] >= k.shape[1])  # none broadcasts
     queries, keys = q.shape[2], k.shape[2]
     if past is None or np.all(past >= keys - 1):
         return kernel(q, k, v, mask, scale)
+    require(mask is None or mask.max() < np.inf)  # also where it is hidden, NaN or +inf may count
     if not np.any(past):
-        return kernel(q, k, v, mask, scale, causal=True)
+        return kernel(q, k, v, None if mask is None else _infinite(mask), scale, causal=True)
     return kernel(q, k, v, _hide(mask, np.arange(keys) <= np.arange(queries)[:, None] + past), scale)
 
 
@@ -97,7 +119,9 @@ def standard(context: Context, node: Node) -> list[Task]:
     dtype = _check(context, node, dict.fromkeys(free + windows, ANY), inputs=7, outputs=3)
     if (mask_type := context.graph.dtype(node.input(3))) is not None and mask_type.kind not in "bf":
         raise UnsupportedError(f"its mask is {mask_type}")
-    kernel, lengthens_mask = attention.kernel(context, dtype), context.graph.opset >= SHORT_MASKS_FROM
+    # Where bools hide every key, the result is zeros. What a float mask gives there is ONNX Runtime's to say.
+    kernel = attention.kernel(context, dtype, zero_rows=mask_type is None or mask_type.kind == "b")
+    lengthens_mask = context.graph.opset >= SHORT_MASKS_FROM
     scale, causal = node.attribute("scale"), node.attribute("is_causal")
     heads, kv_heads = node.attribute("q_num_heads"), node.attribute("kv_num_heads")
     before, after = (node.attribute(name, -1) for name in windows)
@@ -111,7 +135,10 @@ def standard(context: Context, node: Node) -> list[Task]:
         if lengthens_mask and np.ndim(mask) and (missing := len(keys) - mask.shape[-1]) > 0:
             filler = False if mask.dtype == bool else -np.inf
             mask = np.pad(mask, [*[(0, 0)] * (mask.ndim - 1), (0, missing)], constant_values=filler)
+        if mask is not None and mask.dtype != bool:  # ONNX Runtime reads a row of the lowest as fully masked
+            require(np.atleast_1d(mask).max(axis=-1).min() > np.finfo(mask.dtype).min)
         if lengths is not None:
+            require(lengths.min() >= 0 and lengths.max() <= len(keys))
             lengths = lengths.reshape(-1, 1, 1, 1)
             mask, past = _hide(mask, keys < lengths), lengths - queries
         if before >= 0:
@@ -121,41 +148,7 @@ def standard(context: Context, node: Node) -> list[Task]:
         y = _attend(kernel, _split(q, heads), k, v, mask, scale, past if causal else None)
         return y if q.ndim == 4 else _join(y), k, v
 
-    return [_task(node, dtype, [node.input(index) for index in range(7)], run)]
-
-
-def _multi_head(
-    context: Context, node: Node, dtype: np.dtype[Any], mask: str
-) -> Callable[..., Sequence[Array]]:
-    """What ONNX Runtime's Attention and MultiHeadAttention both do, once they have q, k and v."""
-    if mask and len(context.graph.shape(mask)) > 3:
-        raise UnsupportedError("its mask has four axes")
-    kernel, filler = attention.kernel(context, dtype), dtype.type(node.attribute("mask_filter_value", -10000))
-    heads, scale, causal = map(node.attribute, ("num_heads", "scale", "unidirectional"))
-
-    def run(
-        q: Array, k: Array, v: Array, padding: Any, added: Any, past_k: Any = None, past_v: Any = None
-    ) -> Sequence[Array]:
-        k, v = _after(past_k, _split(k, heads)), _after(past_v, _split(v, heads))
-        if padding is not None:
-            hidden = np.where(_seen(padding, batch=len(q), keys=k.shape[2]), dtype.type(0), filler)
-            added = hidden if added is None else hidden + added
-        past = 0 if past_k is None else past_k.shape[2]
-        is_causal = causal and q.shape[1] > 1
-        y = _attend(kernel, _split(q, heads), k, v, added, scale or None, past if is_causal else None)
-        return _join(y), k, v
-
-    return run
-
-
-def _seen(padding: Array, batch: int, keys: int) -> Any:
-    """The keys that are not padding: those marked 1, or those before each end and not before any start."""
-    if padding.ndim > 1:
-        return padding.reshape(batch, 1, -1, keys) > 0
-    if len(padding) not in (batch, 2 * batch):
-        raise ValueError(f"the mask has {len(padding)} positions, for a batch of {batch}")
-    ends, *starts = padding.reshape(-1, batch, 1, 1, 1)
-    return (np.arange(keys) < ends) & (np.arange(keys) >= (starts[0] if starts else 0))
+    return [_task(context, node, 7, run, pasts=4)]
 
 
 MULTI_HEAD = dict.fromkeys(("num_heads", "scale", "unidirectional", "mask_filter_value"), ANY)
@@ -165,36 +158,79 @@ def multi_head(context: Context, node: Node) -> list[Task]:
     dtype = _check(context, node, MULTI_HEAD, inputs=8, outputs=3)
     if not (node.input(1) and node.input(2)):
         raise UnsupportedError("its keys and values are packed together")
-    attend = _multi_head(context, node, dtype, mask=node.input(4))
+    kernel = attention.kernel(context, dtype)
+    filler = np.float32(node.attribute("mask_filter_value", -10000))  # float16 may not hold it
+    heads, scale, causal = map(node.attribute, ("num_heads", "scale", "unidirectional"))
 
-    def run(q: Array, k: Array, v: Array, bias: Array | None, *others: Array | None) -> Sequence[Array]:
+    def run(
+        q: Array, k: Array, v: Array, bias: Any, padding: Any, added: Any, past_k: Any, past_v: Any
+    ) -> Sequence[Array]:
+        batch, queries, width = q.shape
+        is_causal = causal and queries > 1
+        require(not is_causal or k.shape[-2] == queries)  # otherwise its diagonal is not ours
+        require(k.ndim == v.ndim == 3 or (k.shape[1] == heads and past_k is None))
         if bias is not None:
-            width = q.shape[-1]
             q = q + bias[:width]
             if k.ndim == 3:  # with four axes they come from a cache, and have had theirs
                 k, v = k + bias[width : 2 * width], v + bias[2 * width :]
-        return attend(q, k, v, *others)
+        k, v = _after(past_k, _split(k, heads)), _after(past_v, _split(v, heads))
+        keys = k.shape[2]
+        require(added is None or added.shape[2:] == (queries, keys))
+        if padding is not None:
+            if padding.shape == (batch,):  # the length of each sequence
+                padding = np.arange(keys) < padding[:, None]
+            require(padding.shape in ((batch, keys), (batch, queries, keys)))
+            hidden = np.where(padding.reshape(batch, 1, -1, keys) > 0, np.float32(0), filler)
+            added = hidden if added is None else hidden + added
+        past = keys - queries if is_causal else None
+        return _join(_attend(kernel, _split(q, heads), k, v, added, scale or None, past)), k, v
 
-    return [_task(node, dtype, [node.input(index) for index in range(8)], run)]
+    return [_task(context, node, 8, run, pasts=6)]
 
 
 def with_projection(context: Context, node: Node) -> list[Task]:
-    """ONNX Runtime's Attention, which has the weights of q, k and v side by side."""
-    graph, (src, name, bias, mask, past, added) = context.graph, map(node.input, range(6))
+    """ONNX Runtime's Attention: a layer that gives q, k and v side by side, and then a MultiHeadAttention."""
+    graph = context.graph
+    src, name, bias, mask, past, added = map(node.input, range(6))
     dtype = _check(context, node, {**MULTI_HEAD, "qkv_hidden_sizes": ANY}, inputs=6, outputs=1)
-    if past:
-        raise UnsupportedError("it has past keys and values")
-    attend, found = _multi_head(context, node, dtype, mask), weights.read(graph, name, transposed=True)
+    if past or len(graph.shape(mask)) > 3:
+        raise UnsupportedError("it has past keys and values, or a mask with four axes")
+    found = weights.read(graph, name, transposed=True)
     constant_bias = weights.required(graph, bias, "its bias is") if bias else None
     project = layers.with_sides(layers.for_floats(context, found, dtype, bias=constant_bias), found.oc)
     width = node.attribute("qkv_hidden_sizes", [found.oc // 3])[0]
 
-    def run(qkv: Array, *masks: Array | None) -> Sequence[Array]:
-        return attend(qkv[..., :width], qkv[..., width : 2 * width], qkv[..., 2 * width :], *masks)
+    def split(qkv: Array, padding: Array | None) -> Sequence[Any]:
+        seen = None if padding is None else _seen(padding, batch=len(qkv), keys=qkv.shape[1])
+        return qkv[..., :width], qkv[..., width : 2 * width], qkv[..., 2 * width :], seen
 
-    qkv, what = f"{INTERNAL}{node.writes[0]}/qkv", f"Attention, {layers.describe(context, found)}"
-    projection = Task([node], (src,), (qkv,), project, what, depth=found.ic)
-    return [projection, _task(node, dtype, (qkv, mask, added), run)]
+    qkv, q, k, v, seen = (f"{INTERNAL}{node.writes[0]}/{role}" for role in ("qkv", "q", "k", "v", "seen"))
+    for value, like in {q: src, k: src, v: src, seen: mask or src}.items():
+        graph.types[value] = graph.types[like]
+    inputs = q, k, v, "", mask and seen, added
+    inner = helper.make_node("MultiHeadAttention", inputs, node.writes[:1], node.name, domain="com.microsoft")
+    inner.attribute.extend(attribute for attribute in node.proto.attribute if attribute.name in MULTI_HEAD)
+    (attend,) = multi_head(context, Node(inner))
+    return [
+        Task(
+            [node], (src,), (qkv,), project, f"Attention, {layers.describe(context, found)}", depth=found.ic
+        ),
+        Task([node], (qkv, mask), (q, k, v, seen), split),
+        replace(attend, nodes=[node], what=f"Attention, attention, {dtype}"),
+    ]
+
+
+def _seen(padding: Array, batch: int, keys: int) -> Array:
+    """Any of Attention's masks, with 1 for each key that is not padding."""
+    if padding.shape in ((batch, 1), (1, 1)):  # whatever it holds
+        return np.ones((batch, keys), np.int32)
+    if padding.ndim > 1:
+        return padding
+    if padding.shape not in ((batch,), (2 * batch,), (3 * batch + 2,)):
+        raise ValueError(f"the mask has {padding.size} positions, for a batch of {batch}")
+    ends = padding[:batch, None]
+    starts = padding[batch:, None] if len(padding) == 2 * batch else 0
+    return ((starts <= np.arange(keys)) & (np.arange(keys) < ends)).astype(np.int32)
 
 
 GROUPED = {
@@ -214,26 +250,27 @@ def grouped(context: Context, node: Node) -> list[Task]:
     heads, kv_heads, scale = map(node.attribute, ("num_heads", "kv_num_heads", "scale"))
     rotates, interleaved = node.attribute("do_rotary"), node.attribute("rotary_interleaved")
     window = node.attribute("local_window_size", -1)
-    reads, kernel = [node.input(index) for index in range(9)], attention.kernel(context, dtype)
-    stock = sessions.on_demand(context.graph, context.tally, [node], reads, node.writes[:3], _count)
+    kernel = attention.kernel(context, dtype)
 
     def run(*operands: Any) -> Any:
         q, k, v, past_k, past_v, last_positions, total, cos, sin = operands
-        past, tokens = 0 if past_k is None else past_k.shape[2], q.shape[1]
-        is_plain = total.item() == past + tokens and (last_positions == past + tokens - 1).all()
-        # Versions differ by one in the length of a window, so it must not matter.
-        if not is_plain or 0 <= window < past + tokens:
-            return stock(*operands)
+        batch, tokens, _ = q.shape
+        past = 0 if past_k is None else past_k.shape[2]
+        keys = past + tokens
+        require(total.item() == keys and last_positions.ravel().tolist() == [keys - 1] * batch)
+        require(not 0 <= window < keys)  # versions differ by one in its length, so it must not matter
         if k is None:
             q, k, v = np.split(_split(q, heads + 2 * kv_heads), [heads, heads + kv_heads], axis=1)
         q, k, v = _split(q, heads), _split(k, kv_heads), _split(v, kv_heads)
         if rotates:
-            angles = cos[past : past + tokens], sin[past : past + tokens]
+            require(cos.ndim == 2 and cos.shape == sin.shape and keys <= len(cos))
+            angles = cos[past:keys], sin[past:keys]
             q, k = _rotated(q, *angles, interleaved), _rotated(k, *angles, interleaved)
+        require(k.shape[2] == tokens)
         k, v = _after(past_k, k), _after(past_v, v)
         return _join(_attend(kernel, q, k, v, None, scale or None, past)), k, v
 
-    return [_task(node, dtype, reads, run)]
+    return [_task(context, node, 9, run, pasts=3)]
 
 
 def _rotated(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:

@@ -6,6 +6,7 @@ What can follow one into its task:
     ConvTranspose       [BatchNormalization]  [Add a bias]  [activation]
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,9 +21,11 @@ from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
 from brgemm.integers import ceil_div
+from brgemm.kernels.activations import Activation
 from brgemm.primitives.convolution.layer import Convolution
 
 Padding = Sequence[tuple[int, int]]  # before and after, on each axis
+MOST_PHASES = 4096  # of a ConvTranspose: the product of its strides
 
 
 class _Filters(NamedTuple):
@@ -35,6 +38,10 @@ def _filters(graph: Graph, node: Node) -> _Filters:
     values = weights.required(graph, node.input(1), "its weights are")
     if values.ndim not in (3, 4):
         raise UnsupportedError(f"it is {values.ndim - 2}-D")
+    if not values.size:
+        raise UnsupportedError("it has no weights")
+    if not np.isfinite(values).all():  # whether padding is multiplied by them is up to the implementation
+        raise UnsupportedError("its weights are not all finite")
     if node.op == "ConvTranspose":
         values = values.swapaxes(0, 1)
     bias = weights.required(graph, node.input(2), "its bias is") if node.input(2) else np.zeros(len(values))
@@ -164,47 +171,82 @@ def transposed(context: Context, node: Node) -> list[Task]:
         raise UnsupportedError("it is transposed, with groups, dilation or padding that follows from a shape")
     dtype = rows.float_type(graph, node.input(0))
     filters = _with_bias(chain, _with_batch_norm(chain, _filters(graph, node)))
-    _, ic, *window = filters.values.shape
+    oc, ic, *window = filters.values.shape
     rank = len(window)
     stride, extra = node.attribute("strides", [1] * rank), node.attribute("output_padding", [0] * rank)
     padding = _stated_padding(node, rank)
     if not rank == len(stride) == len(extra) or min(stride) < 1 or min(*extra, *map(min, padding)) < 0:
         raise UnsupportedError("its strides or its padding do not suit its weights")
+    if math.prod(stride) > MOST_PHASES or any(more >= step for more, step in zip(extra, stride, strict=True)):
+        raise UnsupportedError(
+            f"its strides multiply to over {MOST_PHASES}, or are within its output_padding"
+        )
     reach = [size + more for size, more in zip(window, extra, strict=True)]
-    taps = [ceil_div(span, step) for span, step in zip(reach, stride, strict=True)]
-
-    by_phase = _Filters(
-        key=(filters.key, *stride, *taps),
-        values=_phases(filters.values, stride, taps),
-        bias=filters.bias.repeat(math.prod(stride)),
+    activation = chain.absorb_activation()
+    # Phases with fewer taps get a convolution of their own, since a tap of 0 would turn infinity into NaN.
+    convolutions = [
+        (phases, _of_phases(context, filters, dtype, stride, phases, activation))
+        for phases in itertools.product(*map(_equal_phases, window, stride))
+    ]
+    # Outputs that no tap reaches. There are none if the windows are whole strides.
+    untouched = (
+        rows.kernel(context, activation, filters.bias.dtype)(filters.bias) if activation else filters.bias
     )
-    full, activation = tuple((count - 1, count - 1) for count in taps), chain.absorb_activation()
-    conv = _packed(context, by_phase, dtype, padding=full, dilation=(1,) * rank, activation=activation)
+    is_covered = not any(extra) and not any(np.remainder(window, stride))
 
     def run(src: Array) -> Array:
-        y, kept = _interleaved(conv(np.ascontiguousarray(src)), stride), []
-        for size, step, span, (before, after) in zip(src.shape[2:], stride, reach, padding, strict=True):
-            kept.append(slice(before, max((size - 1) * step + span - after, 0)))
+        src = np.ascontiguousarray(src)
+        batch, _, *sizes = src.shape
+        full = [(size - 1) * step + span for size, step, span in zip(sizes, stride, reach, strict=True)]
+        counts = list(map(ceil_div, full, stride))
+        y = np.empty((batch, oc, *np.multiply(counts, stride)), dtype)
+        if not is_covered:
+            y.T[...] = untouched[:, None]
+        by_phase = _by_phase(y, stride)
+        for phases, conv in convolutions:
+            result = conv(src)
+            place = by_phase[:, :, *phases, *map(slice, result.shape[2:])]
+            place[...] = result.reshape(place.shape)
+        kept = (
+            slice(before, max(size - after, 0)) for size, (before, after) in zip(full, padding, strict=True)
+        )
         return np.ascontiguousarray(y[:, :, *kept])
 
     depth = ic * math.prod(window) / math.prod(stride)
     return [chain.task(_describe(filters.values), depth, (node.input(0),), run)]
 
 
-def _phases(values: Array, stride: Sequence[int], taps: Sequence[int]) -> Array:
-    """(OC, IC, *window) as (OC * phases, IC, *taps). The taps are reversed, as a later one reads earlier."""
-    oc, ic, *window = values.shape
-    room = [(0, count * step - size) for count, step, size in zip(taps, stride, window, strict=True)]
-    split = [size for pair in zip(taps, stride, strict=True) for size in pair]
-    values = np.pad(values, [(0, 0), (0, 0), *room]).reshape(oc, ic, *split)
-    tap_axes, phase_axes = range(2, values.ndim, 2), range(3, values.ndim, 2)
-    return np.flip(values, tuple(tap_axes)).transpose(0, *phase_axes, 1, *tap_axes).reshape(-1, ic, *taps)
+def _equal_phases(window: int, stride: int) -> list[slice]:
+    """The phases along one axis that have any taps, in runs that have equally many."""
+    ends = sorted({0, window % stride, min(window, stride)})
+    return list(itertools.starmap(slice, itertools.pairwise(ends)))
 
 
-def _interleaved(y: Array, stride: Sequence[int]) -> Any:
-    """(N, OC * phases, *sizes) as (N, OC, *(sizes * stride))."""
-    batch, channels, *sizes = y.shape
-    oc, rank = channels // math.prod(stride), len(sizes)
-    order = [axis for phase in range(2, 2 + rank) for axis in (phase + rank, phase)]
-    wide = [size * step for size, step in zip(sizes, stride, strict=True)]
-    return y.reshape(batch, oc, *stride, *sizes).transpose(0, 1, *order).reshape(batch, oc, *wide)
+def _of_phases(
+    context: Context,
+    filters: _Filters,
+    dtype: np.dtype[Any],
+    stride: Sequence[int],
+    phases: Sequence[slice],
+    activation: Activation,
+) -> Convolution:
+    """The convolution whose channels are these phases of each output channel."""
+    oc, ic, *window = filters.values.shape
+    room = [(0, -size % step) for size, step in zip(window, stride, strict=True)]
+    taps = [ceil_div(size - run.start, step) for size, step, run in zip(window, stride, phases, strict=True)]
+    values = _by_phase(np.pad(filters.values, [(0, 0), (0, 0), *room]), stride)
+    values = values[
+        :, :, *phases, *(slice(count - 1, None, -1) for count in taps)
+    ]  # a later tap reads earlier
+    values = np.moveaxis(values, 1, 1 + len(taps)).reshape(-1, ic, *taps)
+    key = filters.key, *stride, *(run.start for run in phases)
+    own = _Filters(key, values, filters.bias.repeat(len(values) // oc))
+    padding = tuple((count - 1, count - 1) for count in taps)
+    return _packed(context, own, dtype, padding=padding, dilation=(1,) * len(taps), activation=activation)
+
+
+def _by_phase(x: Array, stride: Sequence[int]) -> Array:
+    """(A, B, *(sizes * stride)) as (A, B, *stride, *sizes). It is a view, if x is contiguous."""
+    split = [n for size, step in zip(x.shape[2:], stride, strict=True) for n in (size // step, step)]
+    x = x.reshape(*x.shape[:2], *split)
+    return x.transpose(0, 1, *range(3, x.ndim, 2), *range(2, x.ndim, 2))

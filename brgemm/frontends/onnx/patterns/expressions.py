@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.graph import NEAR, Graph
 from brgemm.frontends.onnx.reading.node import Node
 
 TOLERANCE = 1e-5  # exporters write their constants to six digits or more
@@ -113,8 +113,8 @@ def _all_match(
 
 def _source(graph: Graph, name: str) -> tuple[str, list[Node]]:
     """The value that this one is a copy of, and the nodes between them."""
-    idle = []
-    while (node := graph.writer.get(name)) and graph.does_nothing(node):
+    idle: list[Node] = []
+    while len(idle) < NEAR and (node := graph.writer.get(name)) and graph.does_nothing(node):
         idle.append(node)
         name = node.input(0)
     return name, idle[::-1]

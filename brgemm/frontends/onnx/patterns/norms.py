@@ -65,7 +65,9 @@ def one_node(context: Context, node: Node) -> list[Task]:
 
     def with_statistics(x: Array, weight: Array, bias: Array | None) -> list[Any]:
         axes = tuple(range(axis % x.ndim, x.ndim))
-        mean, variance = (moment(x, axes, np.float32, keepdims=True) for moment in (np.mean, np.var))
+        mean, variance = (
+            moment(x, axes, np.float64, keepdims=True).astype(np.float32) for moment in (np.mean, np.var)
+        )
         results = normalise(x, weight, bias), mean, 1 / np.sqrt(variance + np.float32(epsilon))
         return [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted]
 
@@ -79,16 +81,27 @@ def with_skip(context: Context, node: Node) -> list[Task]:
     x, skip, weight, fourth, fifth = map(node.input, range(5))
     reads = (x, skip, weight, fourth, fifth) if operation == "layer_norm" else (x, skip, weight, "", fourth)
     dtype = _common_type(graph, reads)
-    normalise = _normaliser(rows.kernel(context, operation, dtype, node.attribute("epsilon", 1e-12)), axis=-1)
-    add, gives_sum = rows.binary(context, "Add", dtype), bool(node.output(3))
+    wide = np.dtype(np.float32)
+    normalise = _normaliser(rows.kernel(context, operation, wide, node.attribute("epsilon", 1e-12)), axis=-1)
+    add = rows.binary(context, "Add", wide)
+    gives_sum = bool(node.output(3))
 
     def run(x: Array, skip: Array, weight: Array, bias: Array | None, input_bias: Array | None) -> Any:
         total = add(x, skip) if input_bias is None else add(add(x, skip), input_bias)
         y = normalise(total, weight, bias)
         return (y, total) if gives_sum else y
 
+    def widened(*operands: Array | None) -> Any:
+        """In float16, the sum could overflow, or lose the digits that the norm is about to magnify."""
+        results = run(*(None if x is None else x.astype(wide) for x in operands))
+        return [x.astype(dtype) for x in results] if gives_sum else results.astype(dtype)
+
     writes = tuple(filter(None, map(node.output, (0, 3))))
-    return [Task([node], reads, writes, run, _describe(operation, node.proto.op_type))]
+    return [
+        Task(
+            [node], reads, writes, run if dtype == wide else widened, _describe(operation, node.proto.op_type)
+        )
+    ]
 
 
 def _describe(operation: str, form: str) -> str:

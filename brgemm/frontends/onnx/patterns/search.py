@@ -22,7 +22,7 @@ from brgemm.frontends.onnx.patterns import (
 from brgemm.frontends.onnx.patterns.tasks import Context, Settings, Spelling, Task
 from brgemm.frontends.onnx.reading import numpy_operators
 from brgemm.frontends.onnx.reading.graph import Graph
-from brgemm.frontends.onnx.reading.node import Node
+from brgemm.frontends.onnx.reading.node import INTERNAL, Node
 
 # Gives the tasks, or none if the node is not the pattern's. UnsupportedError is the reason for leaving it.
 Pattern: TypeAlias = Callable[[Context, Node], list[Task]]
@@ -80,6 +80,8 @@ def obstacle(graph: Graph) -> str:
     """The reason for not looking at a graph at all, if there is one."""
     if 0 < graph.opset < FIRST_OPSET:
         return f"the model's opset is before {FIRST_OPSET}"
+    if any(str(name).startswith(INTERNAL) for name in graph.types):
+        return f"the model has names that start with {INTERNAL}"
     return "" if graph.types else "the types in the model cannot be inferred"
 
 
@@ -126,7 +128,8 @@ def _has_numpy_form(graph: Graph, node: Node) -> bool:
 def _in_numpy(context: Context, node: Node) -> Task:
     """The task for such a node, by a quicker way where there is one."""
     run = numpy_operators.OPERATORS[node.op](node)
-    if node.op == "Reshape" and (sizes := context.graph.constant(node.input(1))) is not None and sizes.all():
+    sizes = context.graph.constant(node.input(1)) if node.op == "Reshape" else None
+    if sizes is not None and ((sizes > 0) | (sizes == -1)).all():
         return Task([node], node.inputs[:1], node.writes, methodcaller("reshape", sizes.tolist()), cheap=True)
     if node.op in rows.BINARY and context.graph.dtype(node.writes[0]) == np.float32:
         with suppress(UnsupportedError):

@@ -25,15 +25,12 @@ class Task:
     fusions: list[str] = field(default_factory=list)
     # The Mul and the Add that it could still do on its way out, with the other operand's place in `reads`.
     sides: dict[str, int] = field(default_factory=dict)
-    depth: float = 0  # its multiply-adds for each element of the result ...
-    count: Callable[..., float] | None = (
-        None  # ... or else all of them, from the result and then the operands
-    )
+    depth: float = 0  # its multiply-adds for each element of the result, unless `run` adds them to the tally
     cheap: bool = False  # not worth a cut, so a session that is there anyway may run its node instead
 
     @property
     def name(self) -> str:
-        return self.nodes[0].name if self.nodes else "the model"
+        return self.nodes[0].name
 
 
 @dataclass(frozen=True)
@@ -86,11 +83,8 @@ class Chain:
         self.nodes += nodes
         self.fusions.append(what)
 
-    def next_activation(self) -> Spelling | None:
-        return self.context.activations.get(self.result)
-
     def absorb_activation(self) -> Activation:
-        if not (spelling := self.next_activation()):
+        if not (spelling := self.context.activations.get(self.result)):
             return None
         self.absorb(str(spelling.activation), *spelling.nodes)
         return spelling.activation

@@ -52,7 +52,7 @@ def read(graph: Graph, name: str, *, transposed: bool) -> Weights:
     """The constant matrix `name`, which is (IC, OC) if `transposed`."""
     if name not in graph.static:
         raise UnsupportedError("it has no constant weights")
-    while (node := graph.writer.get(name)) and _keeps_values(graph, node):
+    while (node := graph.writer.get(name)) and graph.is_near(name) and _keeps_values(graph, node):
         transposed ^= node.op == "Transpose" and node.attribute("perm") != [0, 1]
         name = node.input(0)
     if node and node.op == "DequantizeLinear" and (weights := _dequantized(graph, node, transposed)):

@@ -1,7 +1,7 @@
 """A model's graph as edges: who makes each value, who reads it, its type, and which values are constant."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -16,6 +16,9 @@ from brgemm.frontends.onnx.reading.node import STANDARD, Node
 from brgemm.frontends.onnx.reading.wire import LARGE
 
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # how the operators' names start
+# The longest chain that is walked again for each of its readers. Longer ones would take quadratic time.
+NEAR = 32
+MOST_FOLDED = 2**24  # bytes of large folded constants that are kept, as later ones may follow from them
 CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
@@ -31,13 +34,14 @@ class Unit(Protocol):
 U = TypeVar("U", bound=Unit)
 
 
-def ancestors(names: Iterable[str], writer: Mapping[str, U]) -> list[U]:
-    """The units that these values depend on, each soon after those that it reads from."""
+def ancestors(names: Iterable[str], writer: Mapping[str, U], known: Collection[str] = ()) -> list[U]:
+    """The units that these values need beside those `known`, each soon after those that it reads from."""
     done: dict[U, None] = {}
     path: dict[U | None, Any] = {None: iter(names)}  # each open unit, with the values that it has yet to get
     while path:
         unit, waiting = next(reversed(path.items()))
-        source = next((writer[name] for name in waiting if name in writer and writer[name] not in done), None)
+        sources = (writer[name] for name in waiting if name in writer and name not in known)
+        source = next((source for source in sources if source not in done), None)
         if source is None:
             path.popitem()
             if unit is not None:
@@ -67,13 +71,16 @@ class Graph:
         self.nodes = ancestors(self.outputs, self.writer)
         self.readers: defaultdict[str, list[Node]] = defaultdict(list)
         self.sizes: set[str] = set()  # the values that follow from shapes and constants alone
+        self.distance: dict[str, int] = {}  # of those and of static values: the nodes on their longest path
         for node in self.nodes:
             self._link(node)
         for name in (*self.readers, *self.outputs):
             if not self._defined(name):
                 raise InvalidArgumentError(f"the model reads {name!r}, which nothing defines")
-        self.types = inference.infer(self._outline())
-        self._small_constants: dict[str, Array] = {}
+        self.types, self.known_to_onnx_runtime = inference.infer(self._outline())
+        self._constants: dict[str, Array | None] = {"": None}  # None if NumPy cannot compute it
+        self._large: deque[tuple[str, int]] = deque()  # some of those, oldest first, with their bytes
+        self._large_bytes = 0
 
     def _defined(self, name: str) -> bool:
         return name in self.writer or name in self.inputs or name in self.static
@@ -95,6 +102,10 @@ class Graph:
             self.static.update(node.writes)
         elif node.op == "Shape" or (pure and all(x in self.sizes or x in self.static for x in node.reads)):
             self.sizes.update(node.writes)
+        else:
+            return
+        farthest = max((self.distance.get(name, 0) for name in node.reads), default=0)
+        self.distance.update(dict.fromkeys(node.writes, farthest + 1))
 
     def _outline(self) -> onnx.ModelProto:
         """The model with its large constants as inputs, and every value as an output of no stated type."""
@@ -145,13 +156,13 @@ class Graph:
 
     def constant(self, name: str) -> Array | None:
         """An initializer or a Constant, or what NumPy makes of them."""
-        if name in self._small_constants:
-            return self._small_constants[name]
-        if name not in self.static:
-            return None
-        value = self.model.array(self.dense[name]) if name in self.dense else self._fold(name)
-        if value is not None and value.nbytes < LARGE:
-            self._small_constants[name] = value
+        if name in self._constants or name not in self.static:
+            return self._constants.get(name)
+        if name not in self.dense:
+            return self._fold(name)
+        value = self.model.array(self.dense[name])
+        if value.nbytes < LARGE:
+            self._constants[name] = value
         return value
 
     def scalar(self, name: str) -> Array | None:
@@ -160,26 +171,39 @@ class Graph:
         return value.reshape(()) if value is not None and value.shape in ((), (1,)) else None
 
     def _fold(self, name: str) -> Array | None:
-        nodes = ancestors([name], self.writer)
-        functions = [self._folding(node) for node in nodes]
-        values: dict[str, Any] = {"": None}
-        for node, function in zip(nodes, functions, strict=True):
-            if function is None:
-                return None
-            operands = [values[x] if x in values else self.constant(x) for x in node.inputs]
-            try:
-                with np.errstate(all="ignore"):
-                    result = function(*operands)
-            except (ValueError, IndexError, TypeError):
-                return None  # ONNX Runtime will say what is wrong
-            values.update(zip(node.writes, result if len(node.writes) > 1 else [result], strict=True))
-        return values.get(name)
+        nodes = ancestors([name], self.writer, known=self._constants)
+        for node in nodes:
+            results = self._results(node) or [None] * len(node.writes)
+            for written, value in zip(node.writes, results, strict=True):
+                self._constants[written] = value
+                if value is not None and value.nbytes >= LARGE:
+                    self._large.append((written, value.nbytes))
+                    self._large_bytes += value.nbytes
+        value = self._constants.get(name)
+        while self._large_bytes > MOST_FOLDED:
+            oldest, nbytes = self._large.popleft()
+            self._constants.pop(oldest, None)
+            self._large_bytes -= nbytes
+        return value
 
-    def _folding(self, node: Node) -> Callable[..., Any] | None:
-        known = node.op in numpy_operators.OPERATORS and self.sparse.keys().isdisjoint(node.reads)
-        if not known or (node.op == "Cast" and node.attribute("to") not in NUMERIC):
+    def _results(self, node: Node) -> Sequence[Any] | None:
+        """Of a static node whose operands have been folded. None if NumPy cannot compute them."""
+        if node.op not in numpy_operators.OPERATORS or not self.sparse.keys().isdisjoint(node.reads):
             return None
-        return numpy_operators.OPERATORS[node.op](node)
+        if node.op == "Cast" and node.attribute("to") not in NUMERIC:
+            return None
+        operands = {name: self.constant(name) for name in node.reads}
+        if any(value is None for value in operands.values()):
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                result = numpy_operators.OPERATORS[node.op](node)(*map(operands.get, node.inputs))
+        except (ValueError, IndexError, TypeError):
+            return None  # ONNX Runtime will say what is wrong
+        return result if len(node.writes) > 1 else [result]
+
+    def is_near(self, name: str) -> bool:
+        return self.distance.get(name, 0) <= NEAR
 
 
 def _constant_tensor(node: Node) -> onnx.TensorProto | None:

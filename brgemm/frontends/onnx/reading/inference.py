@@ -49,20 +49,22 @@ def unstarted_session(model: bytes, options: Any = None) -> Any:
     return native.InferenceSession(options, model, False, False)
 
 
-def infer(outline: onnx.ModelProto) -> dict[str, Type]:
-    """The types of a model's outputs. An invalid model has none, so nothing is taken from it.
+def infer(outline: onnx.ModelProto) -> tuple[dict[str, Type], bool]:
+    """The types of a model's outputs, and whether ONNX Runtime gave them.
 
-    Only ONNX Runtime knows its own operators, and only onnx may know a new opset.
+    Only it knows its own operators, and only onnx may know a new opset. An invalid model has no types, so
+    nothing is taken from it.
     """
     try:
         values = unstarted_session(outline.SerializeToString()).outputs_meta
+        return {value.name: Type.of(value) for value in values}, True
     except Exception:  # its exceptions have no base of their own
         try:
             graph = onnx.shape_inference.infer_shapes(outline, check_type=True, strict_mode=True).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-            return {}
+            return {}, False
         values = [Argument.of(value) for value in (*graph.output, *graph.value_info, *graph.input)]
         values += [
             Argument.of(helper.make_tensor_value_info(x.name, x.data_type, x.dims)) for x in graph.initializer
         ]
-    return {value.name: Type.of(value) for value in values}
+        return {value.name: Type.of(value) for value in values}, False

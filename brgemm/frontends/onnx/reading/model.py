@@ -37,7 +37,7 @@ class Model:
     folder: Path  # of its external data
     path: Path | None = None
     has_external_data: bool = False
-    unread: dict[str, slice] = field(default_factory=dict)  # where in that file an initializer's bytes are
+    unread: wire.Places = field(default_factory=dict)  # the initializers whose bytes are still in that file
 
     def array(self, tensor: TensorProto) -> Array:
         """A tensor's values. Those of four bits get a byte each."""
@@ -55,11 +55,11 @@ class Model:
 
     def whole(self, tensor: TensorProto) -> TensorProto:
         """The tensor as its file has it."""
-        raw = self._raw(tensor) if tensor.name in self.unread else None
+        raw = self._raw(tensor) if id(tensor) in self.unread else None
         return tensor if raw is None else _holding(tensor, raw)
 
     def is_large(self, tensor: TensorProto) -> bool:
-        elsewhere = tensor.name in self.unread or tensor.data_location == TensorProto.EXTERNAL
+        elsewhere = id(tensor) in self.unread or tensor.data_location == TensorProto.EXTERNAL
         return elsewhere or math.prod(tensor.dims) >= wire.LARGE
 
     def emptied(self) -> onnx.ModelProto:
@@ -76,19 +76,20 @@ class Model:
         """A copy that outlives changes to the model's file, or to the caller's message."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self.proto)
-        for tensor in proto.graph.initializer:
-            if tensor.name in self.unread:
-                tensor.CopyFrom(self.whole(tensor))
+        for own, tensor in zip(proto.graph.initializer, self.proto.graph.initializer, strict=True):
+            if id(tensor) in self.unread:
+                own.CopyFrom(self.whole(tensor))
         return replace(self, proto=proto, path=None, unread={})
 
     def _raw(self, tensor: TensorProto) -> Array | None:
         """The bytes of a tensor that the message does not hold."""
-        if self.path and (place := self.unread.get(tensor.name)):
+        if self.path and id(tensor) in self.unread:
+            _, place = self.unread[id(tensor)]
             return np.fromfile(self.path, np.uint8, place.stop - place.start, offset=place.start)
         if tensor.data_location != TensorProto.EXTERNAL:
             return None
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        file, offset = self.folder / entries["location"], int(entries.get("offset", 0))
+        file, offset = self.folder / os.fsdecode(entries["location"]), int(entries.get("offset", 0))
         if not file.is_file():
             raise OSError(f"{file} is not a file")
         length = int(entries.get("length", 0)) or file.stat().st_size - offset
@@ -142,7 +143,7 @@ def _confined(model: Model) -> Model:
     graph, functions = model.proto.graph, model.proto.functions
     tensors = [*_tensors(graph), *(x for function in functions for x in _attribute_tensors(function.node))]
     entries = [entry for x in tensors for entry in x.external_data if entry.key == "location"]
-    files = [(model.folder / entry.value).resolve() for entry in entries]
+    files = [(model.folder / os.fsdecode(entry.value)).resolve() for entry in entries]
     outside = [file for file in files if not file.is_relative_to(model.folder.resolve())]
     model = replace(model, has_external_data=bool(files))
     if not outside:

@@ -24,6 +24,8 @@ def _reshape(node: Node) -> Function:
 
     def reshape(x: Array, shape: Array) -> Array:
         sizes = shape.tolist()
+        if min(sizes, default=0) < -1:  # which NumPy would read as -1
+            raise ValueError(f"the shape {sizes} has a size below -1")
         if zero_copies and 0 in sizes:
             sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
         return x.reshape(sizes)
@@ -51,7 +53,8 @@ def _with_axes(function: Callable[[Array, Any], Array]) -> Callable[[Node], Func
 
 
 def _squeeze(x: Array, axes: Sequence[int] | None) -> Array:
-    return x.squeeze(tuple(axes) if axes else None).view()
+    distinct = {axis + x.ndim if -x.ndim <= axis < 0 else axis for axis in axes or ()}
+    return x.squeeze(tuple(distinct) or None).view()
 
 
 def _shape(node: Node) -> Function:
@@ -84,6 +87,8 @@ def _slice(node: Node) -> Function:
         index = [slice(None)] * x.ndim
         for place, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
             axis = place if axes is None else int(axes[place])
+            if index[axis] != slice(None):
+                raise ValueError(f"axis {axis} is named twice")
             index[axis] = _range(start, end, 1 if steps is None else int(steps[place]), x.shape[axis])
         return x[*index, ...]
 

@@ -6,7 +6,7 @@ fields, and a message can be merged from any of them, so the large ones are simp
 
 import mmap
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -14,6 +14,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 LARGE = 4096  # bytes
 VARINT, WITH_LENGTH = 0, 2  # kinds of field
 FIXED_SIZES = {1: 8, 5: 4}  # the other kinds
+# By each tensor's id, since names may repeat. Holding the tensor keeps its id.
+Places: TypeAlias = dict[int, tuple[onnx.TensorProto, slice]]
 
 
 class _Field(NamedTuple):
@@ -22,14 +24,14 @@ class _Field(NamedTuple):
     content: slice
 
 
-def parse(data: mmap.mmap) -> tuple[onnx.ModelProto, dict[str, slice]]:
+def parse(data: mmap.mmap) -> tuple[onnx.ModelProto, Places]:
     """The model, and where in `data` the `raw_data` of each large initializer lies."""
-    model, places = onnx.ModelProto(), dict[str, slice]()
+    model, places = onnx.ModelProto(), Places()
     for graph in _merge_all_but(model, model.GRAPH_FIELD_NUMBER, data, slice(0, len(data))):
         for initializer in _merge_all_but(model.graph, model.graph.INITIALIZER_FIELD_NUMBER, data, graph):
             tensor = model.graph.initializer.add()
             for raw in list(_merge_all_but(tensor, tensor.RAW_DATA_FIELD_NUMBER, data, initializer)):
-                places[tensor.name] = raw
+                places[id(tensor)] = tensor, raw
     return model, places
 
 

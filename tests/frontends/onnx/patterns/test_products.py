@@ -100,6 +100,7 @@ def test_a_row_vector_is_no_bias_for_weights_on_the_left():
         ("y = com.microsoft.Gelu(q)", "gelu"),
         ("y = com.microsoft.FastGelu(q)", "gelu_tanh"),
         ("g = Sigmoid(q) y = Mul(g, q)", "silu"),
+        ("y = com.microsoft.QuickGelu<alpha=1.0>(q)", "silu"),
         (f"{ERF} g = Mul(q, f) y = Mul(g, half)", "gelu"),
         (f"{ERF} g = Mul(half, q) y = Mul(f, g)", "gelu"),
         (f"{ERF} h = Constant<value_float=0.5>() g = Mul(f, h) y = Mul(q, g)", "gelu"),
@@ -126,6 +127,9 @@ def test_clip_with_attributes():
         "y = Clip(q, three, one)",
         "low = ReduceMin<keepdims=0>(x) y = Clip(q, low)",
         "y = Add(q, q)",
+        "y = com.microsoft.QuickGelu(q)",
+        "y = com.microsoft.QuickGelu<alpha=1.702>(q)",
+        "y = com.microsoft.QuickGelu<alpha=0.5>(q)",
     ],
 )
 def test_a_lookalike_is_not_fused(tail):
