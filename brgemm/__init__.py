@@ -12,50 +12,55 @@ from typing import TYPE_CHECKING, Any
 
 from brgemm import moved, once
 from brgemm.errors import BrgemmError, ExecutionError, FallbackWarning, InvalidArgumentError, UnsupportedError
-from brgemm.kernels.micro.activations import Clamp, LeakyRelu
-from brgemm.kernels.micro.descriptor import Descriptor
-from brgemm.primitives.attention.function import attention, explain_attention
-from brgemm.primitives.batch.kernel import Kernel, kernel
-from brgemm.primitives.convolution.layer import Convolution
-from brgemm.primitives.gemm.inner_product import explain, inner_product
-from brgemm.primitives.gemm.layer import InnerProduct
-from brgemm.primitives.gemm.matmul import matmul
-from brgemm.primitives.gemm.plan import Plan
-from brgemm.primitives.weights.quantized_weights import QuantizedWeights
-from brgemm.runtime.selection import capabilities, host, targets
+from brgemm.runtime import cpus as _cpus  # noqa: F401
 
 if TYPE_CHECKING:
     from brgemm.frontends.onnx import OnnxSession as OnnxSession
     from brgemm.frontends.relax import offload_relax as offload_relax
     from brgemm.frontends.torch import offload as offload
+    from brgemm.kernels.micro.activations import Clamp as Clamp
+    from brgemm.kernels.micro.activations import LeakyRelu as LeakyRelu
+    from brgemm.kernels.micro.descriptor import Descriptor as Descriptor
+    from brgemm.primitives.attention.function import attention as attention
+    from brgemm.primitives.attention.function import explain_attention as explain_attention
+    from brgemm.primitives.batch.kernel import Kernel as Kernel
+    from brgemm.primitives.batch.kernel import kernel as kernel
+    from brgemm.primitives.convolution.layer import Convolution as Convolution
+    from brgemm.primitives.gemm.inner_product import explain as explain
+    from brgemm.primitives.gemm.inner_product import inner_product as inner_product
+    from brgemm.primitives.gemm.layer import InnerProduct as InnerProduct
+    from brgemm.primitives.gemm.matmul import matmul as matmul
+    from brgemm.primitives.gemm.plan import Plan as Plan
+    from brgemm.primitives.weights.quantized_weights import QuantizedWeights as QuantizedWeights
+    from brgemm.runtime.selection import capabilities as capabilities
+    from brgemm.runtime.selection import host as host
+    from brgemm.runtime.selection import targets as targets
 
 __version__ = "0.2.0"
-__all__ = [
-    "BrgemmError",
-    "Clamp",
-    "Convolution",
-    "Descriptor",
-    "ExecutionError",
-    "FallbackWarning",
-    "InnerProduct",
-    "InvalidArgumentError",
-    "Kernel",
-    "LeakyRelu",
-    "Plan",
-    "QuantizedWeights",
-    "UnsupportedError",
-    "attention",
-    "capabilities",
-    "explain",
-    "explain_attention",
-    "host",
-    "inner_product",
-    "kernel",
-    "matmul",
-    "targets",
-]
-# These import a framework, so they load on first use, and `import *` leaves them out. Each has its front end,
-# and then the packages that it needs, of which the first has the name of the extra.
+# The module of each public name, which loads when the name is first used. Type checkers read the list above.
+_HOMES = {
+    "Clamp": "kernels.micro.activations",
+    "LeakyRelu": "kernels.micro.activations",
+    "Descriptor": "kernels.micro.descriptor",
+    "attention": "primitives.attention.function",
+    "explain_attention": "primitives.attention.function",
+    "Kernel": "primitives.batch.kernel",
+    "kernel": "primitives.batch.kernel",
+    "Convolution": "primitives.convolution.layer",
+    "explain": "primitives.gemm.inner_product",
+    "inner_product": "primitives.gemm.inner_product",
+    "InnerProduct": "primitives.gemm.layer",
+    "matmul": "primitives.gemm.matmul",
+    "Plan": "primitives.gemm.plan",
+    "QuantizedWeights": "primitives.weights.quantized_weights",
+    "capabilities": "runtime.selection",
+    "host": "runtime.selection",
+    "targets": "runtime.selection",
+}
+__all__ = ["BrgemmError", "ExecutionError", "FallbackWarning", "InvalidArgumentError", "UnsupportedError"]
+__all__ += list(_HOMES)
+# These import a framework, so `import *` leaves them out. Each has its front end, and then the packages that
+# it needs, of which the first has the name of the extra.
 _FRONT_ENDS = {
     "offload": ("torch", "torch"),
     "OnnxSession": ("onnx", "onnx", "onnxruntime"),
@@ -68,10 +73,13 @@ moved.install()
 def __dir__() -> list[str]:
     """Tools read every name that is listed, so one whose framework is missing is left out."""
     usable = [name for name, (_, *packages) in _FRONT_ENDS.items() if all(map(find_spec, packages))]
-    return sorted({*globals(), *usable})
+    return sorted({*globals(), *_HOMES, *usable})
 
 
 def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        value = globals()[name] = getattr(once.module(f"brgemm.{_HOMES[name]}"), name)
+        return value
     if name not in _FRONT_ENDS:
         raise AttributeError(f"module 'brgemm' has no attribute {name!r}")
     front_end, extra, *_ = _FRONT_ENDS[name]

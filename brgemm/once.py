@@ -20,8 +20,10 @@ AMPLE_STACK = 1 << 20  # for LLVM, and for the deepest chain of imports
 ATTRIBUTE_WORDS = 16  # more than any pthread_attr_t
 
 LOCK = threading.RLock()
-# Later hooks run first. That of `logging` must come second, as a thread that holds LOCK may need its lock.
-os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+# What a fork does while it holds LOCK. A module that loads late adds to these lists, since a hook that is
+# registered while another thread forks would have only its second half run.
+BEFORE_FORK: list[Callable[[], object]] = []
+IN_CHILD: list[Callable[[], object]] = []
 
 _libc = ctypes.CDLL(None)
 _this_thread = threading.local()
@@ -67,3 +69,19 @@ def _stack_bytes() -> int:
             _libc.pthread_attr_destroy(attributes)
         _this_thread.stack = size.value
     return int(_this_thread.stack)
+
+
+def _before_fork() -> None:
+    LOCK.acquire()
+    for hook in BEFORE_FORK:
+        hook()
+
+
+def _in_child() -> None:
+    for hook in IN_CHILD:
+        hook()
+    LOCK.release()
+
+
+# Later hooks run first. That of `logging` must come second, as a thread that holds LOCK may need its lock.
+os.register_at_fork(before=_before_fork, after_in_parent=LOCK.release, after_in_child=_in_child)

@@ -1,16 +1,18 @@
-"""How many threads a call may use."""
+"""How many threads a call may use. `import brgemm` loads this, so that threadpoolctl knows of the pool."""
 
 import functools
 import os
 import re
 from pathlib import Path
 
+import _cffi_backend  # noqa: F401  (the library that _Controller answers for)
 import threadpoolctl
 
+from brgemm import once
 from brgemm.errors import integer
 from brgemm.files import system_text
-from brgemm.runtime.native import native
-from brgemm.runtime.pool import MAX_THREADS
+
+MAX_THREADS = 256
 
 
 @functools.cache
@@ -53,7 +55,7 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     def set_num_threads(self, num_threads: int) -> None:
         # Leaving a `with` block sets the count that was read on entry, which must lift the limit.
         _Controller.limit = max(1, num_threads) if num_threads < _default() else MAX_THREADS
-        native().doubt_cpus()
+        once.module("brgemm.runtime.native").native().doubt_cpus()
 
     def get_version(self) -> None:
         return None

@@ -180,23 +180,7 @@ def native() -> Native:
     if not _made:
         with once.LOCK:
             if not _made:
-                _made.append(Native())
+                _made.append(machine := Native())
+                once.BEFORE_FORK.append(machine.end_threads)
+                once.IN_CHILD.append(machine.forget_other_threads)
     return _made[0]
-
-
-def _before_fork() -> None:
-    once.LOCK.acquire()  # until the fork is over, so that nobody starts new workers
-    if _made:
-        native().end_threads()
-
-
-def _after_fork_in_child() -> None:
-    if _made:
-        native().forget_other_threads()
-    once.LOCK.release()
-
-
-# On import, since a hook that is added while another thread forks would have only its second half run.
-os.register_at_fork(
-    before=_before_fork, after_in_parent=once.LOCK.release, after_in_child=_after_fork_in_child
-)
