@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from brgemm.kernels.micro.activations import Clamp as Clamp
     from brgemm.kernels.micro.activations import LeakyRelu as LeakyRelu
     from brgemm.kernels.micro.descriptor import Descriptor as Descriptor
+    from brgemm.primitives.attention.cache import KVCache as KVCache
     from brgemm.primitives.attention.function import attention as attention
     from brgemm.primitives.attention.function import explain_attention as explain_attention
     from brgemm.primitives.batch.kernel import Kernel as Kernel
@@ -42,6 +43,7 @@ _HOMES = {
     "Clamp": "kernels.micro.activations",
     "LeakyRelu": "kernels.micro.activations",
     "Descriptor": "kernels.micro.descriptor",
+    "KVCache": "primitives.attention.cache",
     "attention": "primitives.attention.function",
     "explain_attention": "primitives.attention.function",
     "Kernel": "primitives.batch.kernel",
