@@ -5,7 +5,6 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -35,20 +34,17 @@ QUIET = 0.15  # seconds for which OpenBLAS's idle threads may spin, and take CPU
 
 def declare(parser: ArgumentParser) -> None:
     parser.add_argument("problems", nargs="*", metavar="problem", help=f"{options.PROBLEM} (default: twelve)")
-    options.execution(parser)
-    options.types(parser)
-    parser.add_argument(
-        "--seconds", type=options.seconds, default=2.0, metavar="S", help="for each problem (default: 2)"
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON, not a table")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="also save the JSON")
+    options.add(parser, f"{options.PRODUCT} --json")
+    options.seconds(parser, 2, "for each problem")
+    options.output(parser, "FILE", "also save the JSON")
     parser.set_defaults(activation=None, layer=True, transposed=False)
 
 
 def bench(args: Namespace) -> None:
     """Time a layer and a one-off call beside NumPy's float32 product, and show how the layer scales."""
     target = check_options(target=args.target, threads=args.threads, impl=args.impl).target
-    threads, meaningless = cpus.available(args.threads), emulated(target)
+    threads = cpus.available(args.threads)
+    meaningless = emulated(target)
     shapes = [*map(benchdnn.parse, args.problems or (EMULATED_SHAPES if meaningless else SHAPES).split())]
     for shape in shapes:
         case.require_memory(shape)
@@ -123,7 +119,8 @@ def _table(report: dict[str, Any]) -> str:
             f"{result['speedup'][name]:9.2f}x  {result['impl'][name]:6}"
             for name in names
         )
-        numpy, scaling = f"{1e6 * result['seconds']['numpy']:9.1f} us", f"{result['scaling']:8.2f}x"
+        numpy = f"{1e6 * result['seconds']['numpy']:9.1f} us"
+        scaling = f"{result['scaling']:8.2f}x"
         lines.append(f"{result['problem']:24}{numpy}{''.join(cells)}{result['threads']:8}{scaling}")
     lines.append(f"{'geometric mean':28}" + "".join(f"{report['speedup'][name]:37.2f}x" for name in names))
     return "\n".join(line.rstrip() for line in lines)

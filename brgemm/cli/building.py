@@ -41,9 +41,8 @@ def entries(targets: Collection[Target], present: Collection[str] = ()) -> Gener
     )
     try:
         orders = _orders(_needs(pool, targets), present)
-        for built in progress(
-            "compiling", iterable=pool.map(_build, orders, chunksize=ORDERS_AT_ONCE), total=len(orders)
-        ):
+        results = pool.map(_build, orders, chunksize=ORDERS_AT_ONCE)
+        for built in progress("compiling", iterable=results, total=len(orders)):
             yield from built
     except BrokenExecutor as error:
         raise ExecutionError("a compiling process died; run the command again to carry on") from error
@@ -53,9 +52,11 @@ def entries(targets: Collection[Target], present: Collection[str] = ()) -> Gener
 
 def _needs(pool: Executor, targets: Collection[Target]) -> dict[Routine, set[Isa]]:
     """The levels at which each routine may be called."""
-    listings, served = [], []
+    listings = []
+    served = []  # for each listing, the levels that it is for
     for target in targets:
-        isas, poorer = levels.stored(target.isa), None
+        isas = levels.stored(target.isa)
+        poorer = None
         for position, isa in enumerate(isas):
             richer = replace(target, isa=isa)
             for listing in inventory.listings(richer, poorer):
@@ -83,9 +84,11 @@ def _orders(needs: dict[Routine, set[Isa]], present: Collection[str]) -> list[Or
 
 def _build(order: Order) -> list[Entry]:
     """A level is left out if its IR is that of the one before, whose code it can run."""
-    built, previous = [], None
+    built = []
+    previous = None
     for isa in order.isas:
-        text, name = order.routine.emit(isa).text("", ""), cache.entry_name(order.routine, isa)
+        text = order.routine.emit(isa).text("", "")
+        name = cache.entry_name(order.routine, isa)
         if text != previous:
             built.append((name, None if name in order.present else cache.build(order.routine, isa)))
         previous = text

@@ -62,9 +62,8 @@ def from_arrays(args: Namespace, src: Array, wei: Array, bias: Array | None) -> 
         # Such a result needs a scale. This one spreads random sums over the range of a byte.
         settings["scale"] = 1 / (128 * max(1, wei[:1].size) ** 0.5)
     wei = np.asfortranarray(wei) if args.transposed else wei
-    compute = getattr(args, "compute", None)
-    layer = args.layer or args.quantize is not None or compute is not None
-    return Case(src, wei, bias, settings, args.quantize, layer, compute)
+    layer = args.layer or args.quantize is not None or args.compute is not None
+    return Case(src, wei, bias, settings, args.quantize, layer, args.compute)
 
 
 def from_shape(args: Namespace, shape: Shape) -> Case:

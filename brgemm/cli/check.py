@@ -16,8 +16,8 @@ import numpy as np
 
 from brgemm.cli import exercises, isolation, options
 from brgemm.cli.exercises import Settings
-from brgemm.cli.info import table
 from brgemm.cli.isolation import FAILED, FELL_BACK, PASSED, Finding, Run
+from brgemm.cli.output import table
 from brgemm.errors import ExecutionError, integer
 from brgemm.files import system_text
 from brgemm.isa.detect import IDENTITIES, Identity, Probe, identity_in, processors
@@ -31,10 +31,8 @@ TO_AI_CORES = Path("/proc/set_ai_thread")  # a K3 runs a process on its A100 cor
 
 
 def declare(parser: ArgumentParser) -> None:
-    options.target(parser)
-    parser.add_argument("--threads", type=int, metavar="N", help="at most this many (default: every CPU)")
+    options.add(parser, "--target --threads --json")
     parser.add_argument("--stay", action="store_true", help="start nothing on a K3's other cores")
-    parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
 
 
 def check(args: Namespace) -> None:
@@ -57,7 +55,8 @@ def check(args: Namespace) -> None:
 
 def _kinds_of_core(probe: Probe) -> list[tuple[Identity, set[int]]]:
     """All the machine's CPUs, grouped by identity and cache sizes."""
-    sections, kinds = processors(probe.cpuinfo), defaultdict(set)
+    sections = processors(probe.cpuinfo)
+    kinds = defaultdict(set)
     for cpu in sorted({*sections, *os.sched_getaffinity(0)}):
         sizes = tuple(topology.cache(cpu, level).size for level in (1, 2))
         kinds[identity_in(sections.get(cpu, "")), sizes].add(cpu)
@@ -113,9 +112,8 @@ def _text(report: dict[str, Any], runs: list[Run], counts: Counter[str]) -> str:
 
 
 def _line(finding: Finding) -> str:
-    return f"{finding.status:11}{finding.name}" + f", on up to {finding.threads} threads" * (
-        finding.threads > 1
-    )
+    threads = f", on up to {finding.threads} threads" if finding.threads > 1 else ""
+    return f"{finding.status:11}{finding.name}{threads}"
 
 
 def _advice(run: Run) -> list[str]:

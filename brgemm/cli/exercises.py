@@ -13,6 +13,7 @@ import brgemm
 from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.cli.reference import ACTIVATION_ERROR, ROUNDING
+from brgemm.cli.reference import wide as _wide
 from brgemm.errors import ExecutionError
 from brgemm.isa.capabilities import BYTES, COMPUTES, FLOATS, QUANTIZED, TABLE, Capability
 from brgemm.kernels.micro import activations
@@ -50,9 +51,8 @@ class Settings(TypedDict):
 
 class Exercise(NamedTuple):
     name: str
-    run: Callable[
-        [Settings], int
-    ]  # raises if a result is wrong. Gives the most threads that it planned, or 0
+    # Raises if a result is wrong. Gives the most threads that it planned, if it knows.
+    run: Callable[[Settings], int | None]
     types: tuple[str, str] = ("float32", "float32")  # the row of the capability table that it needs
 
 
@@ -90,10 +90,6 @@ def _draw(type: str, *shape: int) -> Array:
     return arrays.cast(generator.integers(-4, 5, shape).astype(np.float32), arrays.dtype_of(type))
 
 
-def _wide(array: Any) -> Array:
-    return arrays.cast(arrays.view("a result", array), np.dtype(np.float64))
-
-
 def _product(src: Array, wei: Array) -> Array:
     return _wide(src) @ _wide(wei).swapaxes(-1, -2)
 
@@ -118,11 +114,8 @@ def _run_layer(layer: brgemm.InnerProduct, src: Array, expected: Array) -> int:
 def _types(row: Capability, settings: Settings) -> int:
     """A layer and a one-off call, for each type of result."""
     threads = []
-    for shape, out in (
-        (ONE_ROW, row.outputs[0]),
-        *((FEW_ROWS, x) for x in row.outputs),
-        (THREADED, "float32"),
-    ):
+    runs = (ONE_ROW, row.outputs[0]), *((FEW_ROWS, x) for x in row.outputs), (THREADED, "float32")
+    for shape, out in runs:
         mb, ic, oc = shape
         src, wei = _draw(row.src, mb, ic), _draw(row.weights, oc, ic)
         bias = _draw("float32", oc).astype(row.accumulator)
@@ -160,15 +153,16 @@ def _run_quantized(wei: QuantizedWeights, values: Array, compute: str | None, se
 
 def _grouped(compute: str | None, settings: Settings) -> int:
     """Levels of 4 and 8 bits, with and without zero points. The last group is short."""
-    (_, ic, oc), threads = FEW_ROWS, []
+    _, ic, oc = FEW_ROWS
+    threads = []
     for bits, group, has_zeros in ((4, 16, True), (4, 128, False), (8, 32, True), (8, 64, False)):
-        groups, levels = np.arange(ic) // group, _draw("int8", oc, ic) >> 8 - bits
+        groups = np.arange(ic) // group
+        levels = _draw("int8", oc, ic) >> 8 - bits
         zeros = _draw("float32", oc, groups[-1] + 1) * has_zeros
         scales = 2 ** np.sign(_draw("float32", groups[-1] + 1, oc)).T
         wei = QuantizedWeights(levels, scales, zeros if has_zeros else None, bits=bits, group=group)
-        threads.append(
-            _run_quantized(wei, (levels - zeros[:, groups]) * scales[:, groups], compute, settings)
-        )
+        values = (levels - zeros[:, groups]) * scales[:, groups]
+        threads.append(_run_quantized(wei, values, compute, settings))
     return max(threads)
 
 
@@ -197,7 +191,8 @@ class _Float8:
 
 def _float8(settings: Settings) -> int:
     """Each level is 1, 2 or 4, with either sign."""
-    (_, ic, oc), threads = FEW_ROWS, []
+    _, ic, oc = FEW_ROWS
+    threads = []
     exponents, negative = _draw("uint8", oc, ic) % 3, _draw("float32", oc, ic) < 0
     values = np.where(negative, -1.0, 1.0) * 2**exponents
     for name, mantissa_bits, bias in (("float8_e4m3fn", 3, 7), ("float8_e5m2", 2, 15)):
@@ -206,17 +201,16 @@ def _float8(settings: Settings) -> int:
     return max(threads)
 
 
-def _implementations(settings: Settings) -> int:
+def _implementations(settings: Settings) -> None:
     mb, ic, oc = FEW_ROWS
     src, wei = _draw("float32", mb, ic), _draw("float32", oc, ic)
     for impl in GENERATED if settings["impl"] == "jit" else [settings["impl"]]:
         for weights in (wei, np.asfortranarray(wei)):
             result = brgemm.inner_product(src, weights, target=settings["target"], impl=impl)
             _compare(str(impl), result, _product(src, wei))
-    return 0
 
 
-def _epilogues(settings: Settings) -> int:
+def _epilogues(settings: Settings) -> None:
     mb, ic, oc = FEW_ROWS
     src, wei = _draw("float32", mb, ic) / 16, _draw("float32", oc, ic)
     signs, add = np.sign(_draw("float32", mb, oc)), _draw("float32", oc)
@@ -227,7 +221,6 @@ def _epilogues(settings: Settings) -> int:
         layer = brgemm.InnerProduct(wei, activation=activation, **settings)
         _compare(name, layer(src, mul=signs), expected * signs, ACTIVATION_ERROR)
     _compare("add", brgemm.InnerProduct(wei, **settings)(src, add=add), _product(src, wei) + add)
-    return 0
 
 
 def _zero_points(settings: Settings) -> int:
@@ -254,14 +247,13 @@ def _rows(settings: Settings) -> int:
     return 0
 
 
-def _matmul(settings: Settings) -> int:
+def _matmul(settings: Settings) -> None:
     mb, ic, oc = FEW_ROWS
     a, b = _draw("float32", 3, mb, ic), _draw("float32", 3, ic, oc)
     _compare("matmul", brgemm.matmul(a, b, **settings), _wide(a) @ _wide(b))
-    return 0
 
 
-def _kernel(settings: Settings) -> int:
+def _kernel(settings: Settings) -> None:
     m, k, n = FEW_ROWS
     a, b, c = _draw("float32", 3, m, k), _draw("float32", 3, k, n), _draw("float32", m, n)
     expected = (_wide(a) @ _wide(b)).sum(axis=0) + c
@@ -269,12 +261,12 @@ def _kernel(settings: Settings) -> int:
         brgemm.inner_product(a[0], a[0], **settings)
     kernel = brgemm.kernel(brgemm.Descriptor(m, n, k, beta=1), settings["target"])
     _compare("kernel", kernel(a, b, c), expected)
-    return 0
 
 
 def _convolution(type: str, settings: Settings) -> int:
     """Padded, with channels first and last, in one group and in two with a stride."""
-    src, threads = _draw(type, 1, 18, 13, 21), []
+    src = _draw(type, 1, 18, 13, 21)
+    threads = []
     channels_last = np.ascontiguousarray(src.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
     windows = sliding_window_view(np.pad(_wide(src[0]), [(0, 0), (1, 1), (1, 1)]), (3, 3), axis=(1, 2))
     for groups, stride, layout in ((1, 1, src), (2, 2, channels_last)):
@@ -291,16 +283,17 @@ def _convolution(type: str, settings: Settings) -> int:
 
 def _attention(type: str, settings: Settings) -> int:
     """A causal prompt with grouped heads, and then a masked step of decoding."""
-    k, v, scale, threads = _draw(type, 2, 45, 24), _draw(type, 2, 45, 19), 1 / 32, []
+    k, v = _draw(type, 2, 45, 24), _draw(type, 2, 45, 19)
+    scale = 1 / 32
+    threads = []
     for queries, mask in ((45, None), (1, _draw("float32", 1, 45) > 0)):
         q = _draw(type, 4, queries, 24)
         seen = np.tri(queries) if mask is None else mask
         weights = np.exp(_product(q, k.repeat(2, axis=0)) * scale) * seen
         expected = weights / weights.sum(axis=-1, keepdims=True) @ _wide(v).repeat(2, axis=0)
         given: dict[str, Any] = {"causal": mask is None, "scale": scale, **settings}
-        _compare(
-            "attention", brgemm.attention(q, k, v, mask, **given), expected, SOFTMAX_ERROR + ROUNDING[type][0]
-        )
+        tolerance = SOFTMAX_ERROR + ROUNDING[type][0]
+        _compare("attention", brgemm.attention(q, k, v, mask, **given), expected, tolerance)
         threads.append(brgemm.explain_attention(q, k, v, mask, **given).threads)
     return max(threads)
 

@@ -68,24 +68,23 @@ def declare(parser: ArgumentParser) -> None:
     for name, meaning in (("m", "rows of a and c"), ("n", "columns of b and c"), ("k", "columns of a")):
         parser.add_argument(name, type=int, help=meaning)
     parser.add_argument("--name", default="brgemm_kernel", help="of the function and its two files")
-    parser.add_argument("-o", "--output", type=Path, default=Path(), metavar="DIR", help="default: here")
-    options.target(parser)
+    options.output(parser, "DIR", "default: here", default=Path())
+    options.add(parser, "--target --activation --dtype --out-dtype")
+    parser.add_argument("--b-dtype", metavar="TYPE", help="of b (default: as a)")
     parser.add_argument("--batch", help=f"{', '.join(SIGNATURES)} (default: stride)")
     parser.add_argument("--alpha", type=float, metavar="X", help="scales the sum (default: 1)")
     parser.add_argument("--beta", type=float, metavar="X", help="scales the old c (default: 0)")
     parser.add_argument("--bias", action="store_true", help="add n values")
-    options.activation(parser)
     for matrix in "abc":
         parser.add_argument(f"--ld{matrix}", type=int, metavar="N", help=f"elements between rows of {matrix}")
-    for option, matrix in (("dtype", "a"), ("b-dtype", "b"), ("out-dtype", "c")):
-        parser.add_argument(f"--{option}", metavar="TYPE", help=f"of {matrix}")
     for option, matrix in (("a", "a"), ("b", "b"), ("out", "c")):
         parser.add_argument(f"--{option}-zero-point", type=int, metavar="N", help=f"of an 8-bit {matrix}")
 
 
 def export(args: Namespace) -> None:
     """Write a batch-reduce kernel as an object file and a C header."""
-    name, target = _symbol(args.name), selection.resolve(args.target)
+    name = _symbol(args.name)
+    target = selection.resolve(args.target)
     given = {field.name: getattr(args, field.name) for field in fields(Descriptor)}
     given["activation"] = options.parse_activation(args.activation)
     kernel = Kernel(Descriptor(**{key: value for key, value in given.items() if value is not None}), target)

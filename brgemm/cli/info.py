@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 import brgemm
 from brgemm import files, once
 from brgemm.cli import options
+from brgemm.cli.output import table
 from brgemm.errors import UnsupportedError
 from brgemm.isa.targets import TARGETS, Target, Tuning
 from brgemm.jit import cache, compiler, packaged
@@ -15,7 +16,7 @@ from brgemm.runtime.emulator import find_qemu
 
 
 def declare(parser: ArgumentParser) -> None:
-    options.target(parser)
+    options.add(parser, "--target")
 
 
 def info(args: Namespace) -> None:
@@ -44,10 +45,6 @@ def facts(name: str | None) -> dict[str, str]:
         "llvmlite": _llvmlite(),
     }
     return {name: text for name, text in lines.items() if text}
-
-
-def table(lines: dict[str, str]) -> str:
-    return "\n".join(f"{name:9}{text}" for name, text in lines.items())
 
 
 def kernel_obstacle(target: Target) -> str:

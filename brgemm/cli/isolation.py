@@ -110,9 +110,8 @@ def _crash(name: str, status: int) -> Finding:
     if -status not in {*signal.Signals}:
         return Finding(name, FAILED, cause=f"the process ended with status {status}", remedy=AVOID)
     killer = signal.Signals(-status)
-    return Finding(
-        name, FAILED, cause=f"crashed with {killer.name}", remedy=CRASH_REMEDIES.get(killer, AVOID)
-    )
+    remedy = CRASH_REMEDIES.get(killer, AVOID)
+    return Finding(name, FAILED, cause=f"crashed with {killer.name}", remedy=remedy)
 
 
 def _child(exercises: list[Exercise], settings: Settings, cpus: list[int], parent: Connection) -> None:
@@ -141,7 +140,7 @@ def _child(exercises: list[Exercise], settings: Settings, cpus: list[int], paren
 def _attempt(exercise: Exercise, settings: Settings, target: Target) -> Finding:
     """On generated code if there is any, and else on NumPy, which must be right too."""
     try:
-        return Finding(exercise.name, PASSED, threads=exercise.run({**settings, "impl": "jit"}))
+        return Finding(exercise.name, PASSED, threads=exercise.run({**settings, "impl": "jit"}) or 0)
     except UnsupportedError as error:
         cause, _, remedy = fallbacks.with_remedy(str(error)).rpartition("; ")
     exercise.run({**settings, "target": "numpy", "impl": "numpy"})

@@ -1,8 +1,10 @@
-"""The options that several commands share."""
+"""The flags that several commands share, each defined once."""
 
 import argparse
 import math
 from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
 
 from brgemm.errors import invalid
 from brgemm.isa.capabilities import QUANTIZED
@@ -13,37 +15,37 @@ from brgemm.runtime import selection
 
 ACTIVATIONS = ", ".join([*activations.NAMES, "clamp:LO:HI", "leaky_relu:SLOPE"])
 PROBLEM = "as benchdnn spells it, such as mb32ic768oc3072"
+FLAGS: dict[str, dict[str, Any]] = {
+    "--target": {"help": f"{', '.join(selection.targets())} (default: this machine)"},
+    "--threads": {"type": int, "metavar": "N", "help": "at most this many (default: every CPU)"},
+    "--impl": {"help": f"force {', '.join(GENERATED)} or numpy, or jit for any but numpy"},
+    "--dtype": {"metavar": "TYPE", "help": "of src, or a: f32 (the default), f16, bf16, s8 or u8"},
+    "--wei-dtype": {"metavar": "TYPE", "help": "of the weights (default: as src)"},
+    "--out-dtype": {"metavar": "TYPE", "help": "of the result"},
+    "--quantize": {"metavar": "KIND", "help": f"{' or '.join(QUANTIZED)} weights, in a layer"},
+    "--compute": {"metavar": "TYPE", "help": "int8 also rounds src, beside --quantize"},
+    "--activation": {"metavar": "NAME", "help": ACTIVATIONS},
+    "--layer": {"action": "store_true", "help": "an InnerProduct, not a one-off inner_product"},
+    "--transposed": {"action": "store_true", "help": "the weights are OC-contiguous"},
+    "--json": {"action": "store_true", "help": "print JSON, not text"},
+}
+PRODUCT = "--target --threads --impl --dtype --wei-dtype --out-dtype --quantize --compute"
+CALL = f"{PRODUCT} --activation --layer --transposed"  # all that describes one call, except its operands
 
 
-def target(parser: ArgumentParser) -> None:
-    parser.add_argument("--target", help=f"{', '.join(selection.targets())} (default: this machine)")
+def add(parser: ArgumentParser, flags: str) -> None:
+    """Give a command those of FLAGS that `flags` names."""
+    for flag in flags.split():
+        parser.add_argument(flag, **FLAGS[flag])
 
 
-def execution(parser: ArgumentParser) -> None:
-    target(parser)
-    parser.add_argument("--threads", type=int, metavar="N", help="at most this many (default: every CPU)")
-    parser.add_argument("--impl", help=f"force {', '.join(GENERATED)} or numpy, or jit for any but numpy")
+def output(parser: ArgumentParser, metavar: str, help: str, **settings: Any) -> None:
+    parser.add_argument("-o", "--output", type=Path, metavar=metavar, help=help, **settings)
 
 
-def types(parser: ArgumentParser) -> None:
-    parser.add_argument("--dtype", metavar="TYPE", help="of src: f32 (the default), f16, bf16, s8 or u8")
-    parser.add_argument("--wei-dtype", metavar="TYPE", help="of the weights (default: as src)")
-    parser.add_argument("--out-dtype", metavar="TYPE", help="of the result")
-    parser.add_argument("--quantize", metavar="KIND", help=f"{' or '.join(QUANTIZED)} weights, in a layer")
-    parser.add_argument("--compute", metavar="TYPE", help="int8 also rounds src, beside --quantize")
-
-
-def activation(parser: ArgumentParser) -> None:
-    parser.add_argument("--activation", metavar="NAME", help=ACTIVATIONS)
-
-
-def call(parser: ArgumentParser) -> None:
-    """All that describes one call, except its operands."""
-    execution(parser)
-    types(parser)
-    activation(parser)
-    parser.add_argument("--layer", action="store_true", help="an InnerProduct, not a one-off inner_product")
-    parser.add_argument("--transposed", action="store_true", help="the weights are OC-contiguous")
+def seconds(parser: ArgumentParser, default: float, help: str) -> None:
+    help += f" (default: {default})"
+    parser.add_argument("--seconds", type=_duration, default=default, metavar="S", help=help)
 
 
 def parse_activation(text: str | None) -> Activation:
@@ -61,7 +63,7 @@ def parse_activation(text: str | None) -> Activation:
     return made
 
 
-def seconds(text: str) -> float:
+def _duration(text: str) -> float:
     try:
         value = float(text)
     except ValueError:

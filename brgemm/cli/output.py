@@ -1,10 +1,18 @@
-"""What commands share in showing progress and writing files."""
+"""What commands share in printing, showing progress and writing files."""
 
 import os
 from pathlib import Path
 from typing import Any
 
 from brgemm.errors import InvalidArgumentError
+
+
+def table(lines: dict[str, str]) -> str:
+    return "\n".join(f"{name:9}{text}" for name, text in lines.items())
+
+
+def say(**lines: str) -> None:
+    print(table(lines))
 
 
 def progress(title: str, **settings: Any) -> Any:

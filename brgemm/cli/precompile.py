@@ -9,7 +9,7 @@ from pathlib import Path
 
 from brgemm.cli import building, options
 from brgemm.cli.info import describe
-from brgemm.cli.output import make_folder, require_writable
+from brgemm.cli.output import make_folder, require_writable, say
 from brgemm.errors import InvalidArgumentError, UnsupportedError
 from brgemm.isa.targets import TARGETS, Target
 from brgemm.jit import cache, compiler, profiles
@@ -17,14 +17,16 @@ from brgemm.runtime import selection
 
 
 def declare(parser: ArgumentParser) -> None:
-    options.target(parser)
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", required=True, help="the bundle's folder")
+    options.add(parser, "--target")
+    options.output(parser, "DIR", "the bundle's folder", required=True)
     parser.add_argument("--profile", type=Path, metavar="FILE", help="one that `tune` saved on any machine")
 
 
 def precompile(args: Namespace) -> None:
     """Write a bundle of every kernel that a target can need, for use through BRGEMM_BUNDLE."""
-    start, target, folder = time.monotonic(), _target(args), args.output
+    start = time.monotonic()
+    target = _target(args)
+    folder = args.output
     compiler.llvm()
     profile = folder / selection.BUNDLE_PROFILE
     make_folder(folder)
@@ -33,7 +35,8 @@ def precompile(args: Namespace) -> None:
         raise InvalidArgumentError(f"{profile} exists and is not a bundle's: choose another folder")
 
     # The checksum proves that a file is whole, and that it is ours to delete.
-    old, entries = {name for name, whole in cache.bundle_entries(folder).items() if whole}, set()
+    old = {name for name, whole in cache.bundle_entries(folder).items() if whole}
+    entries = set()
     with closing(building.entries([target], present=old)) as built:
         for name, blob in built:
             entries.add(name)
@@ -45,10 +48,9 @@ def precompile(args: Namespace) -> None:
     selection.forget()
 
     size = sum((folder / name).stat().st_size for name in entries)
-    print(f"target   {describe(target)}")
-    print(f"profile  {target.note or 'defaults'}")
-    print(f"wrote    {len(entries)} kernels, {size / 2**20:.1f} MiB, in {time.monotonic() - start:.0f} s")
-    print(f"use      BRGEMM_BUNDLE={folder.resolve()}")
+    say(target=describe(target), profile=target.note or "defaults")
+    say(wrote=f"{len(entries)} kernels, {size / 2**20:.1f} MiB, in {time.monotonic() - start:.0f} s")
+    say(use=f"BRGEMM_BUNDLE={folder.resolve()}")
 
 
 def _target(args: Namespace) -> Target:

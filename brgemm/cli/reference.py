@@ -27,8 +27,8 @@ def check(case: Case, problem: Problem, result: Array) -> float:
     """The worst error as a fraction of its bound. Raises ExecutionError if any is beyond it."""
     with np.errstate(all="ignore"):
         expected, bound = _expected(case, problem)
-        actual = _wide(result).reshape(expected.shape)
-        rounded = _wide(arrays.cast(expected, result.dtype)) if problem.out in ROUNDING else expected
+        actual = wide(result).reshape(expected.shape)
+        rounded = wide(arrays.cast(expected, result.dtype)) if problem.out in ROUNDING else expected
         # NaN must meet NaN, and infinity the same infinity, which may come from the result's narrow range.
         settled = np.where(np.isfinite(rounded), actual == expected, actual == rounded)
         settled |= np.isnan(actual) & np.isnan(expected)
@@ -42,16 +42,16 @@ def check(case: Case, problem: Problem, result: Array) -> float:
     return float(shares.max(initial=0))
 
 
-def _wide(array: Array) -> Array:
-    return arrays.cast(array, np.dtype(np.float64))
+def wide(array: object) -> Array:
+    return arrays.cast(arrays.view("an array", array), np.dtype(np.float64))
 
 
 def _weights(case: Case, problem: Problem) -> Array:
     """As the layer holds them: what quantising loses is not the kernel's error."""
     wei = case.wei.reshape(problem.oc, problem.ic)
     if case.quantize is None:
-        return _wide(wei)
-    return _wide(InnerProduct(wei, quantize=case.quantize, target="numpy").dequantize())
+        return wide(wei)
+    return wide(InnerProduct(wei, quantize=case.quantize, target="numpy").dequantize())
 
 
 def _src(case: Case, problem: Problem) -> Array:
@@ -60,12 +60,12 @@ def _src(case: Case, problem: Problem) -> Array:
     if problem.compute:
         src = src if src.itemsize > 4 else arrays.cast(src, np.dtype(np.float32))
         src = fallback.rounded_src(src, BLOCK_FORMATS[problem.format].part)
-    return _wide(src)
+    return wide(src)
 
 
 def _expected(case: Case, problem: Problem) -> tuple[Array, Array]:
     src, wei = _src(case, problem), _weights(case, problem)
-    bias = 0.0 if case.bias is None else _wide(case.bias)
+    bias = 0.0 if case.bias is None else wide(case.bias)
     scale = float(np.float32(case.settings.get("scale", 1)))
     y = (src @ wei.T + bias) * scale
     relative, absolute = ROUNDING["float32"]

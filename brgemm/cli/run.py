@@ -10,19 +10,15 @@ from brgemm import arrays, files
 from brgemm.arrays import Array
 from brgemm.cli import benchdnn, case, options, reference
 from brgemm.cli.info import where
-from brgemm.cli.output import require_writable
+from brgemm.cli.output import require_writable, say
 from brgemm.errors import InvalidArgumentError
 
 
 def declare(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "inputs",
-        nargs="+",
-        metavar="input",
-        help=f"a problem, {options.PROBLEM}; or .npy files: src wei [bias]",
-    )
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the result as .npy")
-    options.call(parser)
+    inputs = f"a problem, {options.PROBLEM}; or .npy files: src wei [bias]"
+    parser.add_argument("inputs", nargs="+", metavar="input", help=inputs)
+    options.output(parser, "FILE", "save the result as .npy")
+    options.add(parser, options.CALL)
 
 
 def run(args: Namespace) -> None:
@@ -32,17 +28,16 @@ def run(args: Namespace) -> None:
     subject = _case(args)
     call, plan = subject.prepare()
     result = call()
-    print(f"problem  {plan.problem}")
-    print(f"impl     {plan.impl}{'' if plan.job_plan else ': ' + plan.declined['packed']}")
-    print(f"target   {plan.target}, {where(plan.job_plan.target if plan.job_plan else None)}")
-    print(f"threads  {plan.threads}, split {plan.split}")
+    say(problem=str(plan.problem), impl=plan.impl + ("" if plan.job_plan else f": {plan.declined['packed']}"))
+    say(target=f"{plan.target}, {where(plan.job_plan.target if plan.job_plan else None)}")
+    say(threads=f"{plan.threads}, split {plan.split}")
     worst = reference.check(subject, plan.problem, result)
-    print(f"check    passed: the worst difference from float64 is {worst:.2g} of the bound")
+    say(check=f"passed: the worst difference from float64 is {worst:.2g} of the bound")
     if args.output:
         with files.replacing(args.output) as file:
             # .npy has no bfloat16, and float32 holds it exactly.
             np.save(file, arrays.cast(result, np.dtype("f4")) if result.dtype == arrays.BFLOAT16 else result)
-        print(f"saved    {args.output}")
+        say(saved=str(args.output))
 
 
 def _case(args: Namespace) -> case.Case:

@@ -57,8 +57,11 @@ class Search:
     """Starts from a target's tuning. `best` holds the outcome once `steps` has been run through."""
 
     def __init__(self, target: Target, defaults: Tuning, seconds: float) -> None:
-        self._isa, self._trial, self._seconds = target.isa, trial.Trial(target), seconds
-        self._start, self._defaults, self.best = target.tuning, defaults, defaults
+        self._isa = target.isa
+        self._trial = trial.Trial(target)
+        self._seconds = seconds
+        self._start = target.tuning
+        self._defaults = self.best = defaults
         self.tried = {defaults}
         self.over_start = self.over_defaults = 1.0
         if not (workload := self._prepare(defaults)):
@@ -86,7 +89,8 @@ class Search:
         return dict(zip(tunings, trial.speeds([self._workloads[t] for t in tunings], seconds), strict=True))
 
     def _stage(self, candidates: Iterable[Tuning], share: float) -> None:
-        start, seconds = time.monotonic(), share * self._seconds
+        start = time.monotonic()
+        seconds = share * self._seconds
         rivals = []
         for tuning in valid(candidates, self._isa):
             if tuning != self.best and (workload := self._workloads.get(tuning) or self._prepare(tuning)):
@@ -112,4 +116,5 @@ class Search:
         speeds = self._speeds([self._defaults, start, self.best], 2 * CONTEST * self._seconds)
         if speeds[self.best] < CLEAR_GAIN:
             self.best = self._defaults
-        self.over_defaults, self.over_start = speeds[self.best], speeds[self.best] / speeds[start]
+        self.over_defaults = speeds[self.best]
+        self.over_start = speeds[self.best] / speeds[start]

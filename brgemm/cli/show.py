@@ -21,7 +21,7 @@ from brgemm.runtime import selection
 
 def declare(parser: ArgumentParser) -> None:
     parser.add_argument("problem", nargs="+", help=options.PROBLEM)
-    options.call(parser)
+    options.add(parser, options.CALL)
 
 
 def explain(args: Namespace) -> None:

@@ -14,7 +14,8 @@ def interleaved(
 ) -> dict[K, list[float]]:
     """Each call's time in each round, for about `seconds` in all. A turn is a `pause`, then a `burst`."""
     times: dict[K, list[float]] = {key: [] for key in calls}
-    deadline, rounds = time.monotonic() + seconds, 0
+    deadline = time.monotonic() + seconds
+    rounds = 0
     while rounds < LEAST_ROUNDS or time.monotonic() < deadline:
         for key, call in calls.items():
             if pause:

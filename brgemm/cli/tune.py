@@ -6,7 +6,7 @@ from dataclasses import replace
 from brgemm import files
 from brgemm.cli import options, search
 from brgemm.cli.info import describe, describe_tuning, emulated
-from brgemm.cli.output import progress, require_writable
+from brgemm.cli.output import progress, require_writable, say
 from brgemm.errors import UnsupportedError
 from brgemm.isa.targets import Target
 from brgemm.jit import compiler, profiles
@@ -14,13 +14,9 @@ from brgemm.runtime import selection
 
 
 def declare(parser: ArgumentParser) -> None:
-    options.target(parser)
-    parser.add_argument(
-        "--seconds", type=options.seconds, default=60.0, metavar="S", help="roughly how long (default: 60)"
-    )
-    parser.add_argument(
-        "--reset", action="store_true", help="remove the profile, and so restore the defaults"
-    )
+    options.add(parser, "--target")
+    options.seconds(parser, 60, "roughly how long")
+    parser.add_argument("--reset", action="store_true", help="remove the profile, and restore the defaults")
 
 
 def tune(args: Namespace) -> None:
@@ -44,12 +40,10 @@ def tune(args: Namespace) -> None:
     profiles.write(path, replace(target, tuning=found.best), cpu=selection.cpu_name())
     selection.forget()
 
-    print(f"target   {describe(target)}")
-    print(f"tried    {len(found.tried)} tunings")
-    print(f"before   {describe_tuning(target.tuning)}")
-    print(f"after    {describe_tuning(found.best)}{' (the defaults)' * (found.best == untuned.tuning)}")
-    print(f"speed    {found.over_start:.2f} times that before, {found.over_defaults:.2f} times the defaults'")
-    print(f"saved    {path}")
+    say(target=describe(target), tried=f"{len(found.tried)} tunings", before=describe_tuning(target.tuning))
+    say(after=describe_tuning(found.best) + " (the defaults)" * (found.best == untuned.tuning))
+    say(speed=f"{found.over_start:.2f} times that before, {found.over_defaults:.2f} times the defaults'")
+    say(saved=str(path))
 
 
 def _require_tunable(target: Target) -> None:

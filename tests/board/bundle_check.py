@@ -31,7 +31,7 @@ CALLS = [
 ]
 generator = np.random.default_rng(0)
 parser = ArgumentParser()
-options.call(parser)
+options.add(parser, options.CALL)
 
 
 def check_every_operation():
