@@ -36,6 +36,9 @@ DTypeLike: TypeAlias = npt.DTypeLike | Hashable  # a NumPy, ml_dtypes or PyTorch
 MANY_REPEATS = 1000
 MOST_REPEATED_ELEMENTS = 2**30
 
+_WORDS = tensors.MEMORY.cast("B").cast("q")
+_DATA_FIELD = object.__basicsize__ - tensors.FIRST_ADDRESS
+
 FLOAT32 = np.dtype(np.float32)
 _NAMES = {BFLOAT16 if name == "bfloat16" else np.dtype(name): name for name in ELEMENTS}
 
@@ -93,6 +96,11 @@ def view(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array
             raise invalid(f"the type of {name}", str(array.dtype), "must be a number type")
         return array.view(BFLOAT16)
     return array
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data` in a tenth of the time. It is the first field of NumPy's C struct."""
+    return _WORDS[(id(array) + _DATA_FIELD) >> 3]
 
 
 def extent(array: Array) -> tuple[int, int]:

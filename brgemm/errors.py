@@ -1,7 +1,9 @@
 """The errors that this library raises, and its warning."""
 
+import linecache
 import numbers
 import reprlib
+import traceback
 from collections.abc import Collection
 
 import numpy as np
@@ -13,6 +15,19 @@ class BrgemmError(Exception):
 
 class InvalidArgumentError(BrgemmError, ValueError):
     """An argument breaks a rule. Nothing has been written."""
+
+
+class TraceError(InvalidArgumentError):
+    """A program's function does something that a trace cannot repeat. The message names the line."""
+
+    @classmethod
+    def here(cls, what: str) -> "TraceError":
+        """At the innermost line that is neither this library's nor NumPy's."""
+        for frame, line in traceback.walk_stack(None):
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("brgemm", "numpy"):
+                text = linecache.getline(frame.f_code.co_filename, line).strip()
+                return cls(f"{frame.f_code.co_filename}, line {line}: {what}\n    {text}".rstrip())
+        return cls(what)
 
 
 class UnsupportedError(BrgemmError):

@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from brgemm.arrays import Array, extent
 from brgemm.errors import ExecutionError, UnsupportedError
 from brgemm.isa.backend import Isa
 from brgemm.jit import cache
+from brgemm.jit.routine import Routine
 from brgemm.runtime import guest, pool
 from brgemm.runtime.machine import ARGUMENTS, Machine, interrupted
 from brgemm.runtime.native import libc
@@ -159,8 +161,10 @@ class Emulator(Machine):
 
     def __init__(self, isa: Isa, server: bytes) -> None:
         super().__init__()
-        self._isa, self._server = isa, server
-        self._code = bytearray()
+        self._isa = isa
+        self._server = server
+        # CPUs of one VLEN have the same code at the same addresses, so the richest can run the others' jobs.
+        self._code, self._addresses = _loaded.setdefault(isa.vlen, (bytearray(), {}))
         self._lock, self._in_use = threading.RLock(), False
         self._worker: _Worker | None = None
 
@@ -175,6 +179,13 @@ class Emulator(Machine):
         self._lock, self._in_use = threading.RLock(), False
         self.drop_worker()
 
+    def joined(self, other: Machine) -> Machine | None:
+        if not isinstance(other, Emulator) or other._isa.vlen != self._isa.vlen:
+            return None
+        return _emulator(
+            replace(self._isa, extensions=self._isa.extensions | other._isa.extensions), self._server
+        )
+
     def load(self, blob: bytes) -> int:
         # Only ever appended to: QEMU would go on running code that has been overwritten.
         address = CODE + len(self._code)
@@ -184,7 +195,7 @@ class Emulator(Machine):
         return address
 
     @contextmanager
-    def mapped(self, arrays: Sequence[Array | None]) -> Iterator[list[int]]:
+    def mapped(self, arrays: Sequence[Array | None], written: int = 1) -> Iterator[list[int]]:
         offsets, size = _side_by_side(arrays)
         with self._lock:
             if self._in_use:
@@ -202,8 +213,9 @@ class Emulator(Machine):
                 for i, copy in copies.items():
                     copy[...] = arrays[i]
                 yield [worker.base + offset if i in copies else 0 for i, offset in enumerate(offsets)]
-                assert arrays[0] is not None
-                arrays[0][...] = copies[0]
+                for i, array in enumerate(arrays[:written]):
+                    assert array is not None
+                    array[...] = copies[i]
                 if size > KEPT_BYTES:
                     worker.memory.madvise(mmap.MADV_REMOVE)
             except BaseException:  # a crash, or Ctrl-C while the worker is still computing
@@ -237,6 +249,7 @@ class Emulator(Machine):
 
 
 _emulators: dict[tuple[int, frozenset[str], str], Emulator] = {}
+_loaded: dict[int, tuple[bytearray, dict[tuple[Routine, Isa], int]]] = {}
 
 
 def _after_fork_in_child() -> None:
@@ -249,8 +262,9 @@ os.register_at_fork(after_in_child=_after_fork_in_child)
 
 def emulator(isa: Isa, extensions: frozenset[str]) -> Emulator:
     """A CPU with the ISA's VLEN and only these of its extensions, so that float32 suits an old QEMU too."""
-    key = isa.vlen, extensions, find_qemu()
-    if key not in _emulators:
-        cpu = Isa(isa.backend, isa.vlen, extensions)
-        _emulators.setdefault(key, Emulator(cpu, cache.blob(guest.Server(), isa)))
-    return _emulators[key]
+    found = _emulators.get((isa.vlen, extensions, find_qemu()))
+    return found or _emulator(Isa(isa.backend, isa.vlen, extensions), cache.blob(guest.Server(), isa))
+
+
+def _emulator(cpu: Isa, server: bytes) -> Emulator:
+    return _emulators.setdefault((cpu.vlen, cpu.extensions, find_qemu()), Emulator(cpu, server))

@@ -137,7 +137,7 @@ class Job:
             return _run_slices(partial(self._slice, record_at, space_at, headers_at))
 
     def _slice(self, record: int, space: int, headers: int, size: int) -> int:
-        arguments = EnterArguments.ordered(job=record, space=space, operands=headers, slice=size)
+        arguments = EnterArguments.ordered(job=record, space=space, operands=headers, slice=size, trusted=0)
         return self._machine.call(self._enter, *arguments)
 
     def run_described(self, headers: int) -> bool:

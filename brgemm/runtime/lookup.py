@@ -139,6 +139,9 @@ class _Lookup:
         with f.loop(self.table.count) as index:
             entry = Entry(Words(self.table.address + Table.SIZE)[index].cast("inttoptr", "ptr"))
             with f.when(self._matches(entry)):
+                control = Control(JobHeader(entry.job).pool)
+                with f.when(f.call("i64", control.get_specific, control.pause_key).ne(0)):
+                    self._leave_with_none()
                 out = self._output(entry)
                 with f.when(self.only_allocates):
                     f.leave(out)
@@ -279,7 +282,7 @@ class _Lookup:
         with f.when(entry.keeps_gil.eq(0)):
             thread.set(f.call("i64", self.python.release_gil))
         status = EnterArguments.call(
-            job.enter, job=job.address, space=control.spare, operands=self.headers, slice=0
+            job.enter, job=job.address, space=control.spare, operands=self.headers, slice=0, trusted=0
         )
         control.spare_busy.atomic("xchg", 0)
         with f.when(thread.ne(0)):

@@ -42,12 +42,16 @@ class Machine(ABC):
         finally:
             self._fetching = False
 
+    def joined(self, other: "Machine") -> "Machine | None":
+        """One that can run what either has loaded, if there is one."""
+        return self if other is self else None
+
     @abstractmethod
     def load(self, blob: bytes) -> int: ...
 
     @abstractmethod
-    def mapped(self, arrays: Sequence[Array | None]) -> AbstractContextManager[list[int]]:
-        """The arrays' addresses (0 for None), for calls in the block. Only the first may be written."""
+    def mapped(self, arrays: Sequence[Array | None], written: int = 1) -> AbstractContextManager[list[int]]:
+        """The arrays' addresses (0 for None), for calls in the block. Only the first few may be `written`."""
 
     @abstractmethod
     def write(self, address: int, data: bytes) -> None:

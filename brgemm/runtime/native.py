@@ -1,12 +1,13 @@
 """Runs generated code in this process."""
 
 import ctypes
+import functools
 import mmap
 import os
 import platform
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import zip_longest
 from typing import Any
@@ -14,12 +15,12 @@ from typing import Any
 import _cffi_backend
 
 from brgemm import once
-from brgemm.arrays import Array
+from brgemm.arrays import Array, address_of
 from brgemm.errors import UnsupportedError
 from brgemm.isa.backend import Isa
 from brgemm.isa.records import WORD
 from brgemm.runtime import pool, topology
-from brgemm.runtime.machine import ARGUMENTS, Machine
+from brgemm.runtime.machine import Machine
 
 RISCV_FLUSH_ICACHE = 259
 SPARE_BYTES = 16 << 20  # of the spare workspace. Only the pages that get used take memory
@@ -55,6 +56,18 @@ def _pages(size: int) -> int:
     return _checked("mmap", libc("mmap", 0, size, access, flags, -1, 0))
 
 
+def _thread_key() -> int:
+    key = ctypes.c_uint()
+    libc("pthread_key_create", ctypes.addressof(key), 0)
+    return key.value
+
+
+@functools.cache
+def _function(address: int, arguments: int) -> Callable[..., int]:
+    function: Callable[..., int] = ffi.cast(f"int64_t (*)({', '.join(['int64_t'] * arguments)})", address)
+    return function
+
+
 def _join(thread: int, clock: int) -> None:
     """Wait until a thread is gone. QEMU lets a join return while holding a lock that a fork would inherit."""
     libc("pthread_join", thread, 0)
@@ -75,9 +88,8 @@ class Native(Machine):
         self.pool_address = _pages(pool.POOL_BYTES)
         self._word("syscall").value = ctypes.cast(_libc.syscall, ctypes.c_void_p).value or 0
         self._word("spare").value = _pages(SPARE_BYTES)
-        key = ctypes.c_uint()
-        libc("pthread_key_create", ctypes.addressof(key), 0)
-        self._word("team_key").value = self._team_key = key.value
+        self._word("team_key").value = self._team_key = _thread_key()
+        self._word("pause_key").value = self._pause_key = _thread_key()
         self._word("get_specific").value = ctypes.cast(_libc.pthread_getspecific, ctypes.c_void_p).value or 0
         self._teams = threading.local()
 
@@ -95,6 +107,10 @@ class Native(Machine):
             self._teams.address = address
             _libc.pthread_setspecific(self._team_key, ctypes.c_void_p(address))
 
+    def pause_shortcuts(self, paused: bool) -> None:
+        """For the calling thread."""
+        libc("pthread_setspecific", self._pause_key, paused)
+
     def doubt_cpus(self) -> None:
         """Make each threaded job count the CPUs again at its next call."""
         self._word("generation").value += 1
@@ -109,15 +125,14 @@ class Native(Machine):
             )
         return address
 
-    def mapped(self, arrays: Sequence[Array | None]) -> AbstractContextManager[list[int]]:
-        return nullcontext([0 if array is None else array.ctypes.data for array in arrays])
+    def mapped(self, arrays: Sequence[Array | None], written: int = 1) -> AbstractContextManager[list[int]]:
+        return nullcontext([0 if array is None else address_of(array) for array in arrays])
 
     def write(self, address: int, data: bytes) -> None:
         ctypes.memmove(address, data, len(data))
 
     def call(self, address: int, *arguments: int) -> int:
-        function = ffi.cast(f"int64_t (*)({', '.join(['int64_t'] * ARGUMENTS)})", address)
-        return int(function(*arguments, *[0] * (ARGUMENTS - len(arguments))))
+        return _function(address, len(arguments))(*arguments)
 
     def start_threads(self, threads: int, isa: Isa) -> None:
         if self.team:

@@ -34,6 +34,7 @@ class Control(Struct):
     spare_busy: Word
     get_specific: Word  # the address of pthread_getspecific, or 0 ...
     team_key: Word  # ... and the key under which a thread keeps the address of GOMP_parallel
+    pause_key: Word  # under which a thread keeps whether shortcuts must leave its calls to Python
 
     def team(self) -> Value:
         """The function that runs the calling thread's OpenMP team, if that stands in for the pool; or 0."""

@@ -118,12 +118,18 @@ class Share:
             self.f.leave()
         self._budget.set(self._budget - 1)
 
+    def refuse(self) -> None:
+        """End the job because of an operand's value. The operation's `check_values` then says why."""
+        self._call.status.set(REFUSED)
+        self.f.leave()
+
 
 class EnterArguments(Signature, returns="i64"):
     job: Pointer
     space: Pointer
     operands: Pointer  # to their headers
     slice: Word  # 0 for the first. A thread passes `budget << slice` checkpoints
+    trusted: Word  # the operands are known to be aligned and apart
 
 
 @dataclass(frozen=True)
@@ -155,13 +161,16 @@ class Enter(Routine):
         call.status.set(DONE)
         first = given.slice.eq(0)
         with f.when(first):
-            self._check(given.operands, job.operands)
+            with f.when(given.trusted.eq(0)):
+                self._check(given.operands, job.operands)
             call.next_piece.set(job.threads)
         # Two turns at most: `prepare`, if there is one and this is the first slice, and then the driver.
         with f.loop(2, counter=f.variable(f.where(first & job.prepare.ne(0), 0, 1))) as turn:
             preparing = turn.eq(0)
             function = f.where(preparing, job.prepare, job.driver)
             on_threads(function, f.where(preparing, job.prepare_threads, job.threads))
+            with f.when(call.status.eq(REFUSED)):
+                f.leave(REFUSED)
         f.leave(call.status)
         return f
 

@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from brgemm import arrays, log, strides, tensors
 from brgemm.arrays import Array
 from brgemm.errors import ExecutionError, invalid
 from brgemm.isa.capabilities import Way
-from brgemm.primitives.common import jobs
+from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common import jobs, recording
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import Explanation, JobPlan
 from brgemm.runtime import cpus, fallbacks
@@ -39,6 +40,7 @@ class Call:
     multiply_adds: int  # or work that takes as long. With none, nothing is generated
     order: Sizes | None = None  # a new result's axes in memory, the slowest first. By default as in C
     driver_shape: Sizes | None = None  # the result as the driver sees it, if that is reshaped
+    from_values: bool = False  # the checks read an input's values, so a program must make them on each call
 
     @property
     def result_strides(self) -> Sizes:
@@ -98,9 +100,41 @@ class Operation(ABC, Generic[C, P]):
     def on_numpy(self, call: C, result: Array) -> None:
         """Compute into a new result, for machines and types that have no kernel."""
 
+    def check_values(self, call: C) -> None:
+        """Raise for the values that the driver would refuse. `check` cannot, as a program has none yet."""
+        return
+
     def variations(self, call: C, problem: P, given: Arrays) -> Iterable[tuple[P, Variation]]:
         """The shortcuts that a call leaves: how later calls may differ from it, and their problem."""
         return [(problem, EXACT)]
+
+    # What a program asks. The defaults are right for any operation.
+
+    def sides(self, given: tuple[Any, ...]) -> dict[str, int]:
+        """Where in `given` a "bias", "mul" or "add" could go, to act on the result as it is now."""
+        return {}
+
+    def followed_by(self, activation: Activation, given: tuple[Any, ...]) -> Self | None:
+        """The operation that also applies `activation` to its result, if there is one."""
+        return None
+
+    def best_order(self, call: C) -> Sizes | None:
+        """Like `call.order`, for a result that only other operations will see."""
+        return call.order
+
+    def with_options(self, options: Options) -> Self:
+        """The same for another target or number of threads."""
+        return replace(self, options=options)
+
+    def kind(self) -> Hashable:
+        """Equal for operations whose calls differ in nothing but the arrays that they `hold`."""
+        return self
+
+    def hold(self) -> Arrays:
+        """The driver's last operands."""
+        return ()
+
+    # What the shell gives.
 
     def job(self, problem: P) -> Job | Fallback:
         """With its code loaded. Operations with one problem and the same options share it."""
@@ -131,7 +165,10 @@ class Operation(ABC, Generic[C, P]):
 
     def run(self, given: tuple[Any, ...], known: Shortcuts | None = None) -> Any:
         """A call that no shortcut took. It adds one to `known`, and gives what the user is to get."""
+        if recorder := recording.thread.recorder:
+            return recorder.record(self, given)
         call = self.check(*given)
+        self.check_values(call)
         if known and self._learn(known, call, given):
             result = known.run(given)
             if result is not None or (result := known.run_on_tensors(given)) is not None:
