@@ -9,10 +9,11 @@ from brgemm import arrays
 from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike
 from brgemm.errors import InvalidArgumentError
 from brgemm.kernels.micro.activations import Activation
-from brgemm.primitives.gemm.checks import ProductCall, check_call, never_overflows, readable
+from brgemm.primitives.gemm.checks import ProductCall, check_call, readable
 from brgemm.primitives.gemm.operation import Product, check_options
 from brgemm.primitives.gemm.plan import Plan
 from brgemm.primitives.weights.stored import Weights
+from brgemm.primitives.weights.sums import never_overflows
 from brgemm.runtime.shortcuts import ShortcutsBySettings
 
 _shortcuts = ShortcutsBySettings()

@@ -14,7 +14,6 @@ from brgemm.isa.elements import element
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm.arrange import arrange, typical_src
-from brgemm.primitives.gemm.checks import never_overflows
 from brgemm.primitives.gemm.operation import LayerProduct, check_options
 from brgemm.primitives.gemm.plan import IMPLS, Plan
 from brgemm.primitives.weights import storage
@@ -22,6 +21,7 @@ from brgemm.primitives.weights.packed_layer import PackedLayer
 from brgemm.primitives.weights.quantize import quantized
 from brgemm.primitives.weights.quantized_weights import QuantizedWeights
 from brgemm.primitives.weights.stored import Weights, zero_operand
+from brgemm.primitives.weights.sums import never_overflows
 from brgemm.runtime.shortcuts import Shortcuts
 
 
