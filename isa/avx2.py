@@ -1,6 +1,6 @@
 """The back end for x86-64 with AVX2, FMA and F16C."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 from brgemm.isa.backend import Backend, Relocation
@@ -72,6 +72,7 @@ class Avx2Lanes(Lanes):
     COLUMNS = 8
     DOT: ClassVar[type[ByteDot]] = Avx2Dot
     MULTIPLY_PAIRS = "@llvm.x86.avx2.pmadd.wd"
+    SHUFFLE_BYTES = "@llvm.x86.avx2.pshuf.b"
 
     @property
     def _mask(self) -> Value:
@@ -165,6 +166,18 @@ class Avx2Lanes(Lanes):
 
     def largest(self, x: Value) -> Value:
         return self.f.call("i32", "@llvm.vector.reduce.smax", x)
+
+    def table(self, entries: Sequence[int]) -> Callable[[Value], Value]:
+        type = f"<{4 * self.width} x i8>"
+        table = f"{type} <{', '.join(f'i8 {x}' for x in [*entries] * (self.width // 4))}>"  # in each 128 bits
+
+        def look_up(x: Value) -> Value:
+            found = self.f.call(type, self.SHUFFLE_BYTES, table, self.reinterpreted(x, "i8"))
+            if x.type == type:
+                return found
+            return self.reinterpreted(found, "i32").cast("trunc", "i8").cast("sext", "i32")
+
+        return look_up
 
     def round(self, x: Value) -> Value:
         return self.f.call(x.type, "@llvm.roundeven", x).cast("fptosi", "i32")

@@ -35,6 +35,7 @@ class Avx512Lanes(Avx2Lanes):
     COLUMNS = 16
     DOT = Avx512Dot
     MULTIPLY_PAIRS = "@llvm.x86.avx512.pmaddw.d.512"
+    SHUFFLE_BYTES = "@llvm.x86.avx512.pshuf.b.512"
 
     def store(self, address: Value, x: Value) -> None:
         if self.length is None:

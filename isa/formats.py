@@ -9,10 +9,13 @@ from itertools import accumulate, product
 from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS
 
-LEVEL_BITS = {"int4": 4, "int5": 5, "int6": 6, "int8": 8, "float8_e4m3fn": 8, "float8_e5m2": 8}
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+LEVEL_BITS = {f"int{bits}": bits for bits in (2, 3, 4, 5, 6, 8)} | dict.fromkeys(FLOAT8, 8)
 LONGEST_PART = 32  # steps
 QUAD = 4  # bytes
+# The levels for which a nibble stands, in GGUF's IQ4 types and in MXFP4. Those of MXFP4 are doubled.
+IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+E2M1 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,18 @@ class Field:
         return self.count * ELEMENTS[self.type].size
 
 
+@dataclass(frozen=True)
+class Plane:
+    """Some `bits` of each stored level. Byte j holds steps j, j + size and so on, from its low bits up."""
+
+    bits: range
+    steps: int  # after which the next `size` bytes begin
+
+    @property
+    def size(self) -> int:
+        return self.steps * len(self.bits) // 8
+
+
 @dataclass(frozen=True, kw_only=True)
 class BlockFormat(Format):
     """Quantised weights. A block is cut into parts, each of which has one scale and one offset:
@@ -55,9 +70,10 @@ class BlockFormat(Format):
         weight = (level - zero) * scale * part_scale, or else
         weight = (level + centre) * scale * part_scale + minimum * part_minimum
 
-    A format has only some of those fields, and a part's own are int8. Levels are signed. Those of fewer than
-    8 bits are stored plus `centre`, in planes: any bits above the nibble, then the nibbles. Byte j of a
-    plane of n bytes holds steps j, j + n and so on, from its low bits up. All lie in the order of their use.
+    A format has only some of those fields. A part's own are int8, or the two nibbles of `part_pair`. Levels
+    are signed, and those of fewer than 8 bits are stored plus `centre`. With a `table`, a nibble is stored
+    that picks the level. The field `levels` has a plane of the low 2, 4 or 8 bits, and `tops` one of any
+    others. All lie in the order of their use.
 
     In a panel, each element of a field is followed by the same one of the next column. Bytes of levels go
     `together` at a time, to suit the back end's dot product.
@@ -66,6 +82,8 @@ class BlockFormat(Format):
     levels: str  # a name in LEVEL_BITS
     part: int  # steps
     fields: dict[str, Field]
+    planes: dict[str, Plane]  # by their fields' names
+    table: tuple[int, ...] = ()
     together: int = 1
 
     @property
@@ -90,14 +108,22 @@ class BlockFormat(Format):
         return self.steps // self.part
 
     @property
-    def part_bytes(self) -> int:
-        """Of levels."""
-        return self.part * self.bits // 8
+    def stored_bits(self) -> int:
+        return sum(len(plane.bits) for plane in self.planes.values())
 
     @property
-    def planes(self) -> list[range]:
-        """The bits of a level that each plane holds."""
-        return [range(self.bits)] if self.bits in (4, 8) else [range(4, self.bits), range(4)]
+    def stored_table(self) -> list[int]:
+        """The table's levels, as they would be stored without it."""
+        return [level + self.centre for level in self.table]
+
+    @property
+    def has_any_scale(self) -> bool:
+        """Whether scales span all of float32. The other formats' leave room to be multiplied by 2**20."""
+        return self.table == E2M1
+
+    def unit(self, name: str) -> int:
+        """The bytes of a field that one column has side by side in a panel."""
+        return self.together if name in self.planes else self.fields[name].size
 
     def laid(self, together: int) -> "BlockFormat":
         """The same blocks, in panels that keep that many bytes of a column together."""
@@ -105,21 +131,39 @@ class BlockFormat(Format):
         return replace(self, name=name if together == 1 else f"{name}/{together}", together=together)
 
 
-def _blocks(name: str, levels: str, steps: int, part: int = LONGEST_PART, **types: str) -> BlockFormat:
+def _blocks(
+    name: str, levels: str, steps: int, part: int = LONGEST_PART, table: tuple[int, ...] = (), /, **types: str
+) -> BlockFormat:
     """`types` has the type of each field that comes before the levels: the block's, then each part's."""
-    part, bits = min(part, steps), LEVEL_BITS[levels]
-    counts = {**dict.fromkeys(types, 1), "levels": part * bits // 8}
-    types["levels"] = "uint8"
-    sizes = {field: count * ELEMENTS[types[field]].size for field, count in counts.items()}
-    repeated = [field for field in types if field.startswith(("part_", "levels"))]
-    stride, offsets = sum(sizes[field] for field in repeated), accumulate(sizes.values(), initial=0)
-    fields = {
-        field: Field(type, counts[field], next(offsets), stride if field in repeated else 0)
-        for field, type in types.items()
-    }
-    operations = 3 + ("scale" in types) + ("zero" in types) + 2 * (bits in (5, 6) or levels in FLOAT8)
+    part = min(part, steps)
+    bits = 4 if table else LEVEL_BITS[levels]
+    low_bits = 1 << bits.bit_length() - 1
+    planes = {"levels": Plane(range(low_bits), part)}
+    if bits > low_bits:  # a plane is whole quads, so two short parts may have to share one
+        planes = {"tops": Plane(range(low_bits, bits), max(part, 8 * QUAD // (bits - low_bits))), **planes}
+    repeated = [x for x in types if x.startswith("part_")] + [x for x in planes if planes[x].steps == part]
+    counts = dict.fromkeys(types, 1)
+    counts |= {x: plane.size * (1 if x in repeated else steps // plane.steps) for x, plane in planes.items()}
+    types |= dict.fromkeys(planes, "uint8")
+    sizes = {x: counts[x] * ELEMENTS[types[x]].size for x in sorted(types, key=lambda x: x in repeated)}
+    stride = sum(sizes[x] for x in repeated)
+    offsets = accumulate(sizes.values(), initial=0)
+    fields = {x: Field(types[x], counts[x], next(offsets), stride if x in repeated else 0) for x in sizes}
+    is_intricate = "tops" in planes or bool(table) or levels in FLOAT8
+    operations = 3 + ("scale" in types) + ("zero" in types) + 2 * is_intricate
     rows = sum(sizes.values()) + (steps // part - 1) * stride
-    return BlockFormat(name, "uint8", steps, rows, operations, levels=levels, part=part, fields=fields)
+    return BlockFormat(
+        name,
+        "uint8",
+        steps,
+        rows,
+        operations,
+        levels=levels,
+        part=part,
+        fields=fields,
+        planes=planes,
+        table=table,
+    )
 
 
 def _grouped(levels: str, steps: int, scale: str, zero: str = "") -> BlockFormat:
@@ -154,9 +198,15 @@ GROUPED = [
 _OTHERS = [
     _blocks("q4_1", "int4", 32, scale="float16", minimum="float16"),
     _blocks("q5_0", "int5", 32, scale="float16"),
+    _blocks("q5_1", "int5", 32, scale="float16", minimum="float16"),
+    _blocks("q2_k", "int2", 128, 16, scale="float16", minimum="float16", part_pair="uint8"),
+    _blocks("q3_k", "int3", 128, 16, scale="float16", part_scale="int8"),
     _blocks("q4_k", "int4", 128, 32, **_TWO_TIERS),
     _blocks("q5_k", "int5", 128, 32, **_TWO_TIERS),
     _blocks("q6_k", "int6", 128, 16, scale="float16", part_scale="int8"),
+    _blocks("iq4_nl", "int8", 32, 32, IQ4, scale="float16"),
+    _blocks("iq4_xs", "int8", 128, 32, IQ4, scale="float16", part_scale="int8"),
+    _blocks("mxfp4", "int5", 32, 32, E2M1, scale="bfloat16"),
 ]
 BLOCK_FORMATS = {
     format.laid(together).name: format.laid(together)

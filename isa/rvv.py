@@ -1,7 +1,7 @@
 """The back end for RISC-V with RVV 1.0."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import ClassVar, Self
@@ -14,7 +14,7 @@ from brgemm.isa.vector import ByteDot, Lanes
 NEAREST_EVEN, DYNAMIC = 0, 7  # rounding modes
 UNDISTURBED, AGNOSTIC = 2, 3  # tail policies
 VLMAX = -1
-PAIR = "<vscale x 16 x i8>"  # of registers
+REGISTER, PAIR = "<vscale x 8 x i8>", "<vscale x 16 x i8>"  # of registers
 PCREL_HI20, PCREL_LO12_I = 23, 24  # relocations
 MULTIPLY_ADD = {"float32": "vfmacc", "float16": "vfwmacc", "bfloat16": "vfwmaccbf16", "int16": "vwmacc"}
 
@@ -31,7 +31,7 @@ def _whole(name: str, returns: str, *arguments: "Int | str") -> Value:
 class RvvDot(ByteDot):
     """Multiply-adds from 8 bits into 16, which run at twice the rate of any into 32.
 
-    With 4 bits the centred sum of 32 steps fits int16. So it may wrap on the way, and is never widened.
+    With up to 4 bits the centred sum of 32 steps fits int16. So it may wrap on the way, and is never widened.
     """
 
     DEPTH = 1
@@ -41,7 +41,7 @@ class RvvDot(ByteDot):
 
     def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
         super().__init__(lanes, bits, start, alongside)
-        self._wraps = bits == 4
+        self._wraps = bits <= 4
         chains = max(1, (self.CHAINS if bits == 8 else self.CHAINS // 2) // alongside)
         self._chains: list[Value | None] = [None] * chains
         self._steps = 0  # since the chains were widened
@@ -53,7 +53,7 @@ class RvvDot(ByteDot):
 
     @staticmethod
     def most_rows(bits: int, lmul: int) -> int:
-        return 4 if bits == 4 or lmul < 4 else 2
+        return 4 if bits <= 4 or lmul < 4 else 2
 
     @classmethod
     def rows_a_load(cls, lanes: Lanes, panel: int) -> int:
@@ -221,6 +221,15 @@ class RvvLanes(Lanes):
         least = self.f.value(-(2**31), replace(self, lmul=1).type("int32"))
         found = self._op("vredmax", least.type, f"{least.type} poison", x, least, self.vl)
         return self.f.emit("i32", f"extractelement {found}, i64 0")
+
+    def table(self, entries: Sequence[int]) -> Callable[[Value], Value]:
+        def whole(x: Value | str) -> Value:  # part of a register might not reach all the entries
+            return self.f.call(REGISTER, "@llvm.vector.insert", f"{REGISTER} poison", x, 0)
+
+        table = whole(f"<16 x i8> <{', '.join(f'i8 {x}' for x in entries)}>")
+        return lambda x: self.f.call(
+            x.type, "@llvm.vector.extract", _whole("vrgather.vv", REGISTER, table, whole(x)), 0
+        )
 
     def round(self, x: Value) -> Value:
         type = retyped(x.type, "i32")

@@ -2,7 +2,7 @@
 
 import builtins
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -105,6 +105,10 @@ class Lanes(ABC):
     @abstractmethod
     def largest(self, x: Value) -> Value:
         """Of int32 lanes. As for `sum`, only a long vector may have a length."""
+
+    @abstractmethod
+    def table(self, entries: Sequence[int]) -> Callable[[Value], Value]:
+        """Gives a function that replaces each nibble from `load_levels` or `DOT.load` by one of 16 int8."""
 
     @abstractmethod
     def round(self, x: Value) -> Value:

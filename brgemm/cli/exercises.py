@@ -29,16 +29,7 @@ ONE_ROW, FEW_ROWS, THREADED = (1, 67, 141), (13, 67, 141), (48, 256, 256)
 MOST_DOUBLINGS = 6  # of THREADED, in search of work for every thread
 SHORTEST_GROUP = 16  # of values that share a scale
 GGUF_IC = 256
-# Where each type's block has its float16 fields.
-GGUF_SCALES = {
-    "Q4_0": [0],
-    "Q4_1": [0, 2],
-    "Q5_0": [0],
-    "Q8_0": [0],
-    "Q4_K": [0, 2],
-    "Q5_K": [0, 2],
-    "Q6_K": [208],
-}
+GGUF_ERROR = 1e-5  # of the sum of the products' sizes
 SOFTMAX_ERROR = 1e-5
 BYTE_SCALE = 2.0**-10  # spreads sums of 8-bit products over the range of a byte
 
@@ -170,11 +161,13 @@ def _gguf(compute: str | None, settings: Settings) -> int:
     """Random blocks of each type, against the decoder that NumPy runs."""
     oc, threads = FEW_ROWS[2], []
     for name, type in gguf.TYPES.items():
-        blocks = _draw("uint8", oc, GGUF_IC // type.steps, type.size)
-        for offset in GGUF_SCALES[name]:
-            blocks[..., offset : offset + 2] = np.array([0.5], np.float16).view(np.uint8)
-        wei = QuantizedWeights.from_gguf(blocks.reshape(oc, -1), name)
-        threads.append(_run_quantized(wei, wei.dequantize(), compute, settings))
+        # Whichever of these bytes are scales, those are finite.
+        wei = QuantizedWeights.from_gguf(_draw("uint8", oc, GGUF_IC // type.steps * type.size) & 0xBB, name)
+        layer, values = brgemm.InnerProduct(wei, compute=compute, **settings), wei.dequantize()
+        for src in (_roundable("float32", mb, GGUF_IC) for mb, _, _ in (ONE_ROW, FEW_ROWS)):
+            size = _product(abs(src), abs(values))
+            _compare(name, layer(src) / size, _product(src, values) / size, GGUF_ERROR)
+        threads.append(layer.explain(src).threads)
     return max(threads)
 
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from brgemm.arrays import Array, cast, dtype_of
 from brgemm.integers import round_up
-from brgemm.isa.formats import FLOAT8, FORMATS, QUAD, BlockFormat, Field
+from brgemm.isa.formats import FLOAT8, FORMATS, QUAD, BlockFormat, Field, Plane
 
 FLOAT32 = np.dtype(np.float32)
 CHUNK = 1 << 17  # weights at a time, which bounds the temporaries
 EACH_BYTE = 0x01010101
+EXPONENT_MASKS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 # Kernels multiply a block's scale by up to 2**20. A channel with a larger one keeps this factor apart.
 HUGE, HEADROOM = 2.0**100, 2.0**28
 
@@ -55,25 +56,23 @@ def fields_of(rows: Array, format: BlockFormat) -> dict[str, Array]:
 
 
 def first_not_finite(rows: Array, format: BlockFormat) -> int | None:
-    """The first channel that has a float16 field which is NaN or infinite."""
-    halves = [x.view(np.uint16) for x in fields_of(rows, format).values() if x.dtype == np.float16]
-    faults = np.any([((x & 0x7C00) == 0x7C00).any(axis=(1, 2, 3)) for x in halves], axis=0)
+    """The first channel that has a field of 16 bits which is NaN or infinite."""
+    faults = np.zeros(len(rows), bool)
+    for name, x in fields_of(rows, format).items():
+        if mask := EXPONENT_MASKS.get(format.fields[name].type):
+            faults |= (x.view(np.uint16) & mask == mask).any(axis=(1, 2, 3))
     return int(faults.argmax()) if faults.any() else None
 
 
-def _places(format: BlockFormat) -> Iterator[tuple[int, int, int, int, int]]:
-    """Where the bits of each quad of a part's levels are stored.
+def _places(plane: Plane) -> Iterator[tuple[int, int, int, int]]:
+    """Each quad of a plane's steps; the quad in which it is stored; and its first bit there, and its mask.
 
-    Gives the quad, the first of those bits and a mask of them, then the stored quad and the first bit there.
+    Levels move four at a time, in long loops: NumPy has no vector code on a board.
     """
-    first_stored = 0
-    for bits in format.planes:
-        width = len(bits)
-        plane_quads = format.part * width // (8 * QUAD)
-        for quad in range(format.part // QUAD):
-            turn, within = divmod(quad, plane_quads)
-            yield quad, bits[0], (2**width - 1) * EACH_BYTE, first_stored + within, turn * width
-        first_stored += plane_quads
+    width = len(plane.bits)
+    for quad in range(plane.steps // QUAD):
+        turn, stored_quad = divmod(quad, plane.size // QUAD)
+        yield quad, stored_quad, turn * width, (2**width - 1) * EACH_BYTE
 
 
 def encode(rows: Array, format: BlockFormat, levels: Array, fields: Mapping[str, Array]) -> None:
@@ -81,14 +80,16 @@ def encode(rows: Array, format: BlockFormat, levels: Array, fields: Mapping[str,
     stored = fields_of(rows, format)
     for name, values in fields.items():
         stored[name][...] = cast(values, stored[name].dtype).reshape(stored[name].shape)
-    planes = np.ascontiguousarray(levels).view(np.uint8)
-    if format.bits < 8:
-        # Four levels at a time, in long loops: NumPy has no vector code on a board.
-        quads = planes.reshape(-1, format.part).view(np.uint32)
-        planes = np.zeros((len(quads), format.part_bytes // QUAD), np.uint32)
-        for quad, bit, mask, stored_quad, stored_bit in _places(format):
-            planes[:, stored_quad] |= (quads[:, quad] >> bit & mask) << stored_bit
-    stored["levels"][...] = planes.view(np.uint8).reshape(stored["levels"].shape)
+    levels = np.ascontiguousarray(levels).view(np.uint8)
+    if format.stored_bits == 8:
+        stored["levels"][...] = levels.reshape(stored["levels"].shape)
+        return
+    for name, plane in format.planes.items():
+        quads = levels.reshape(-1, plane.steps).view(np.uint32)
+        packed = np.zeros((len(quads), plane.size // QUAD), np.uint32)
+        for quad, stored_quad, stored_bit, mask in _places(plane):
+            packed[:, stored_quad] |= (quads[:, quad] >> plane.bits[0] & mask) << stored_bit
+        stored[name][...] = packed.view(np.uint8).reshape(stored[name].shape)
 
 
 @functools.cache
@@ -102,23 +103,28 @@ def float8_values(name: str) -> Array:
     return values
 
 
-def _levels(stored: Array, format: BlockFormat) -> Array:
+def _levels(stored: Mapping[str, Array], format: BlockFormat) -> Array:
     """As float32, with the centre still on."""
     if format.levels in FLOAT8:
-        return float8_values(format.levels).take(stored)
-    if format.bits == 8:
-        return stored.view(np.int8).astype(np.float32)
-    planes = np.ascontiguousarray(stored).reshape(-1, format.part_bytes).view(np.uint32)
-    quads = np.zeros((len(planes), format.part // QUAD), np.uint32)
-    for quad, bit, mask, stored_quad, stored_bit in _places(format):
-        quads[:, quad] |= (planes[:, stored_quad] >> stored_bit & mask) << bit
-    return quads.view(np.uint8).astype(np.float32)
+        return float8_values(format.levels).take(stored["levels"])
+    if format.stored_bits == 8:
+        return stored["levels"].view(np.int8).astype(np.float32)
+    levels = np.zeros(sum(x.size for x in stored.values()) * 8 // format.stored_bits, np.uint8)
+    for name, plane in format.planes.items():
+        quads = levels.reshape(-1, plane.steps).view(np.uint32)
+        packed = np.ascontiguousarray(stored[name]).reshape(-1, plane.size).view(np.uint32)
+        for quad, stored_quad, stored_bit, mask in _places(plane):
+            quads[:, quad] |= (packed[:, stored_quad] >> stored_bit & mask) << plane.bits[0]
+    return np.array(format.stored_table, np.float32)[levels] if format.table else levels.astype(np.float32)
 
 
 def _weights(rows: Array, format: BlockFormat) -> Array:
     fields = fields_of(np.ascontiguousarray(rows), format)
-    levels = fields.pop("levels")
-    weights = _levels(levels, format).reshape(*levels.shape[:2], format.parts, format.part)
+    blocks = rows.shape[1] // format.rows
+    planes = {name: fields.pop(name) for name in format.planes}
+    weights = _levels(planes, format).reshape(len(rows), blocks, format.parts, format.part)
+    if (pair := fields.pop("part_pair", None)) is not None:
+        fields |= {"part_scale": pair & 15, "part_minimum": pair >> 4}
     numbers: dict[str, Any] = {name: cast(x, FLOAT32) for name, x in fields.items()}
     if "minimum" not in numbers:
         weights -= format.centre
@@ -129,7 +135,7 @@ def _weights(rows: Array, format: BlockFormat) -> Array:
         weights *= numbers["scale"] * numbers.get("part_scale", 1)
     if "minimum" in numbers:
         weights += numbers["minimum"] * numbers.get("part_minimum", 1)
-    return weights.reshape(len(rows), levels.shape[1] * format.steps)
+    return weights.reshape(len(rows), blocks * format.steps)
 
 
 def decode(rows: Array, name: str, ic: int) -> Array:

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from brgemm.arrays import Array
+from brgemm.arrays import BFLOAT16, Array
 from brgemm.isa.formats import BLOCK_FORMATS, BlockFormat
 from brgemm.primitives.weights import codec
 
 Unpacked = tuple[Array, dict[str, Array]]  # the levels, and the other fields, as `codec.encode` takes them
 HALVES = 2  # of our blocks, in one of a K type
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# MXFP4's scales, as the bits of bfloat16: 2**(byte - 128), of which two are subnormal; and then NaN.
+POWERS = np.array([0x20, 0x40, *(exponent << 7 for exponent in range(1, 254)), 0x7FC0], np.uint16)
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ def _split(stored: Array, width: int, run: int) -> Array:
     return np.stack(fields, axis=1)
 
 
-def _joined(nibbles: Array, tops: Array) -> Array:
-    joined: Array = nibbles.reshape(-1) | tops.reshape(-1) << 4
+def _joined(lows: Array, tops: Array, low_bits: int = 4) -> Array:
+    joined: Array = lows.reshape(-1) | tops.reshape(-1) << low_bits
     return joined
 
 
@@ -48,9 +51,31 @@ def _half(blocks: Array, at: int) -> Array:
     return blocks[:, at : at + 2].view(np.float16)
 
 
+def _five_bits(stored: Array) -> Array:
+    tops = np.unpackbits(np.ascontiguousarray(stored[:, :4]), bitorder="little").view(np.uint32)
+    return _joined(_split(stored[:, 4:], 4, 16), tops)
+
+
 def _q5_0(blocks: Array) -> Unpacked:
-    tops = np.unpackbits(np.ascontiguousarray(blocks[:, 2:6]), bitorder="little").view(np.uint32)
-    return _joined(_split(blocks[:, 6:], 4, 16), tops), {"scale": _half(blocks, 0)}
+    return _five_bits(blocks[:, 2:]), {"scale": _half(blocks, 0)}
+
+
+def _q5_1(blocks: Array) -> Unpacked:
+    return _five_bits(blocks[:, 4:]), {"scale": _half(blocks, 0), "minimum": _half(blocks, 2)}
+
+
+def _q2_k(blocks: Array) -> Unpacked:
+    return _split(blocks[:, 16:80], 2, 32), {
+        "scale": _half(blocks, 80).repeat(HALVES),
+        "minimum": -_half(blocks, 82).repeat(HALVES),
+        "part_pair": blocks[:, :16],
+    }
+
+
+def _q3_k(blocks: Array) -> Unpacked:
+    levels = _joined(_split(blocks[:, 32:96], 2, 32), _split(blocks[:, :32], 1, 32), low_bits=2)
+    scales = _joined(_split(blocks[:, 96:104], 4, 8), _split(blocks[:, 104:108], 2, 4))
+    return levels, {"scale": _half(blocks, 108).repeat(HALVES), "part_scale": scales.view(np.int8) - 32}
 
 
 def _two_tiers(blocks: Array) -> dict[str, Array]:
@@ -85,12 +110,30 @@ def _q6_k(blocks: Array) -> Unpacked:
     }
 
 
+def _iq4_xs(blocks: Array) -> Unpacked:
+    """The eight scales have their top two bits in one little-endian number, and their nibbles in the next."""
+    part = np.arange(8, dtype=np.uint32)
+    tops = blocks[:, 2:4].view(np.uint16) >> 2 * part & 3
+    scales = _joined(blocks[:, 4:8].view(np.uint32) >> 4 * part & 15, tops).astype(np.int8) - 32
+    return _split(blocks[:, 8:], 4, 16), {"scale": _half(blocks, 0).repeat(HALVES), "part_scale": scales}
+
+
+def _mxfp4(blocks: Array) -> Unpacked:
+    return _split(blocks[:, 1:], 4, 16), {"scale": POWERS[blocks[:, 0]].view(BFLOAT16)}
+
+
 TYPES = {
     "Q4_0": GgufType(32, 18, BLOCK_FORMATS["int4-g32-float16"]),
     "Q4_1": GgufType(32, 20, BLOCK_FORMATS["q4_1"]),
     "Q5_0": GgufType(32, 22, BLOCK_FORMATS["q5_0"], _q5_0),
+    "Q5_1": GgufType(32, 24, BLOCK_FORMATS["q5_1"], _q5_1),
     "Q8_0": GgufType(32, 34, BLOCK_FORMATS["int8-g32-float16"]),
+    "Q2_K": GgufType(256, 84, BLOCK_FORMATS["q2_k"], _q2_k),
+    "Q3_K": GgufType(256, 110, BLOCK_FORMATS["q3_k"], _q3_k),
     "Q4_K": GgufType(256, 144, BLOCK_FORMATS["q4_k"], _q4_k),
     "Q5_K": GgufType(256, 176, BLOCK_FORMATS["q5_k"], _q5_k),
     "Q6_K": GgufType(256, 210, BLOCK_FORMATS["q6_k"], _q6_k),
+    "IQ4_NL": GgufType(32, 18, BLOCK_FORMATS["iq4_nl"]),
+    "IQ4_XS": GgufType(256, 136, BLOCK_FORMATS["iq4_xs"], _iq4_xs),
+    "MXFP4": GgufType(32, 17, BLOCK_FORMATS["mxfp4"], _mxfp4),
 }

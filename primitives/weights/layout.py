@@ -106,7 +106,7 @@ def _field_views(format: BlockFormat, rows: Array, panel: Array) -> Iterator[tup
     """Each field in some rows and in a panel, both as (columns, blocks, parts, units that lie together)."""
     blocks, width = len(panel) // format.rows, panel.shape[1]
     for name, field in format.fields.items():
-        unit = f"u{format.together if name == 'levels' else field.size}"
+        unit = f"u{format.unit(name)}"
         in_rows = field_bytes(rows.reshape(len(rows), blocks, format.rows), format, field).view(unit)
         in_panel = field_bytes(panel.reshape(blocks, -1), format, field, width).view(unit)
         yield in_rows, np.moveaxis(in_panel.reshape(*in_rows.shape[1:], width), -1, 0)

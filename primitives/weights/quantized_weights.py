@@ -64,35 +64,41 @@ class QuantizedWeights:
             codec.encode(rows[chunk], format, stored, fields)
         if "scale" not in format.fields:
             channel_scales = scale[:, 0] * (1 if channel_scales is None else channel_scales)
-        self._hold(rows, format, ic, channel_scales)
+        self._hold(rows, format.name, ic, channel_scales)
 
-    def _hold(self, rows: Array, format: BlockFormat, ic: int, channel_scales: Array | None = None) -> None:
-        self._rows, self._format, self._ic, self._channel_scales = rows, format.name, ic, channel_scales
+    def _hold(self, rows: Array, format: str, ic: int, channel_scales: Array | None = None) -> None:
+        self._rows, self._format, self._ic, self._channel_scales = rows, format, ic, channel_scales
 
     @classmethod
     def from_gguf(cls, data: ArrayLike, kind: object) -> Self:
         """A matrix from a GGUF file, as the `gguf` package reads it.
 
         Args:
-            data: The tensor's `.data`: uint8, with a row of blocks for each output channel.
-            kind: Its `.tensor_type`, or that type's name: Q4_0, Q4_1, Q5_0, Q8_0, Q4_K, Q5_K or Q6_K.
+            data: The tensor's `.data`, with a row for each output channel: uint8, or the type's own floats.
+            kind: Its `.tensor_type`, or that type's name: F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0,
+                Q2_K to Q6_K, IQ4_NL, IQ4_XS or MXFP4.
         """
         name = getattr(kind, "name", kind)
-        if not isinstance(name, str) or not (type := gguf.TYPES.get(name.strip().upper())):
-            raise invalid("kind", name, f"must be one of {', '.join(gguf.TYPES)}")
-        blocks = arrays.read_whole("data", data)
-        if blocks.dtype != np.uint8:
-            raise invalid("the type of data", arrays.type_name(blocks.dtype), "must be uint8")
-        if blocks.ndim != 2 or blocks.shape[1] % type.size:
-            rule = f"must have a row for each output channel, of whole {name} blocks of {type.size} bytes"
-            raise invalid("the shape of data", blocks.shape, rule)
-        rows = type.convert(blocks)
+        known = [*gguf.FLOAT_TYPES, *gguf.TYPES]
+        if not isinstance(name, str) or name.strip().upper() not in known:
+            raise invalid("kind", name, f"must be one of {', '.join(known)}")
+        name = name.strip().upper()
+        matrix = arrays.read_whole("data", data)
+        weights = cls.__new__(cls)
+        if floats := gguf.FLOAT_TYPES.get(name):
+            dtype = arrays.dtype_of(floats)
+            _check_tensor(matrix, name, dtype.itemsize, floats)
+            rows = np.array(matrix, order="C").view(dtype)
+            weights._hold(rows, floats, rows.shape[1])
+            return weights
+        type = gguf.TYPES[name]
+        _check_tensor(matrix, name, type.size)
+        rows = type.convert(matrix)
         if (channel := codec.first_not_finite(rows, type.format)) is not None:
             raise InvalidArgumentError(
                 f"data has a scale that is not finite in row {channel}, read as {name}"
             )
-        weights = cls.__new__(cls)
-        weights._hold(rows, type.format, blocks.shape[1] // type.size * type.steps)
+        weights._hold(rows, type.format.name, matrix.shape[1] // type.size * type.steps)
         return weights
 
     @property
@@ -111,6 +117,8 @@ class QuantizedWeights:
 
     def stored(self) -> Weights:
         """The form that a layer takes. Its arrays are never written."""
+        if self._format not in BLOCK_FORMATS:
+            return Weights.check(self._rows)
         return Weights.in_blocks(self._rows, self.shape, BLOCK_FORMATS[self._format], self._channel_scales)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
@@ -118,6 +126,15 @@ class QuantizedWeights:
 
     def __repr__(self) -> str:
         return f"QuantizedWeights(shape={self.shape}, {self._format})"
+
+
+def _check_tensor(data: Array, kind: str, block_bytes: int, *own_type: str) -> None:
+    allowed = ("uint8", *own_type)
+    if (found := arrays.type_name(data.dtype)) not in allowed:
+        raise invalid("the type of data", found, f"must be {' or '.join(allowed)} for {kind}")
+    if data.ndim != 2 or data.shape[1] * data.itemsize % block_bytes:
+        rule = f"must have a row for each output channel, of whole {kind} blocks of {block_bytes} bytes"
+        raise invalid("the shape of data", data.shape, rule)
 
 
 def _one_of(name: str, value: object, allowed: tuple[int, ...]) -> int:

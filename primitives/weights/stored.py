@@ -154,7 +154,7 @@ class Weights:
 
 def type_in_blocks(format: BlockFormat) -> str:
     """The capability table's name for weights in a block format."""
-    return QUANTIZED["int8" if format.bits == 8 else "int4"]
+    return QUANTIZED["int8" if format.stored_bits == 8 else "int4"]
 
 
 @functools.cache

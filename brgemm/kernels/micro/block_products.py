@@ -102,7 +102,8 @@ class BlockSums(PartProduct):
 
     def step_cost(self, isa: Isa, rows: float) -> float:
         """Of one step of a vector of columns, in float32 multiply-adds. From the X60 model and Zen 3."""
-        unpacking, each_row = {4: (0.4, 0.7), 8: (0.2, 1.2)}.get(self.format.bits, (2, 1.2))
+        unpacking = 2 if self.format.table else {2: 0.8, 4: 0.4, 8: 0.2}.get(self.format.bits, 2)
+        each_row = 0.7 if self.format.bits <= 4 else 1.2
         return (unpacking + rows * each_row) / math.sqrt(isa.backend.vector.DOT.DEPTH)
 
     def a_offset(self, step: int, run: int, run_bytes: Int) -> Int:
@@ -146,6 +147,9 @@ class BlockSums(PartProduct):
     ) -> None:
         src_scales, scale = [self.rounded.scale(row).get() for row in rows], part.scale()
         for src_scale, total, dot in zip(src_scales, totals, dots, strict=True):
+            if scale is not None and self.format.has_any_scale:  # which a sum of levels might overflow
+                total.set(part.lanes.fma(total.get(), scale * src_scale, dot.result(), "float32"))
+                continue
             x = dot.result() if scale is None else dot.result() * scale
             total.set(part.lanes.fma(total.get(), src_scale, x, "float32"))
         if (offset := part.offset(scale)) is not None:

@@ -1,15 +1,15 @@
 """The decoder of block formats: one part of a block, for one vector of columns."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import TypeVar
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.formats import FLOAT8, BlockFormat, Field
-from brgemm.isa.ir import Deferred, Int, Value
-from brgemm.isa.vector import Lanes, plain_nibbles
+from brgemm.isa.formats import FLOAT8, BlockFormat
+from brgemm.isa.ir import Deferred, Int, Value, element_of
+from brgemm.isa.vector import Lanes
 
 T = TypeVar("T")
 Stage = Callable[[Value], Value]
@@ -37,10 +37,15 @@ def in_batches(values: Iterator[Value], size: int, *stages: Stage) -> Iterator[V
 
 def dot_order(format: BlockFormat) -> list[int]:
     """The first step of each vector that `StoredPart.levels` gives."""
-    if format.bits == 8:
-        return list(range(0, format.part, format.together))
-    half = format.part // 2
-    return [step for low in range(0, half, format.together) for step in (low + half, low)]
+    size = format.planes["levels"].size
+    turns = range(format.part - size, -1, -size)  # a byte's high bits come first
+    return [byte + turn for byte in range(0, size, format.together) for turn in turns]
+
+
+def _bits(x: Value, first: int, count: int) -> Value:
+    """Those bits of each byte."""
+    x = x >> first if first else x
+    return x if first + count == 8 else x & (1 << count) - 1
 
 
 class StoredPart:
@@ -64,18 +69,21 @@ class StoredPart:
         self.format, self.lanes, self.panel, self.in_order = format, lanes, panel, isa.in_order
         part = block + index * (format.fields["levels"].stride * panel)
 
-        def address(field: Field, together: int) -> Value:
-            return (part if field.stride else block) + (field.offset * panel + column * together)
+        def address(name: str) -> Value:
+            field = format.fields[name]
+            return (part if field.stride else block) + (field.offset * panel + column * format.unit(name))
 
-        def load(field: Field) -> Value:
-            return lanes.load(address(field, field.size), "int16" if field.type == "float16" else field.type)
+        def load(name: str) -> Value:
+            type = format.fields[name].type
+            return lanes.load(address(name), "int16" if type == "float16" else type)
 
         self._numbers = {
-            name: Deferred(lanes.f, "", partial(load, field))
-            for name, field in format.fields.items()
-            if name != "levels"
+            name: Deferred(lanes.f, "", partial(load, name))
+            for name in format.fields
+            if name not in format.planes
         }
-        self._levels = partial(address, format.fields["levels"], format.together)
+        self._address = address
+        self._index = lanes.f.value(index)
 
     def load_numbers(self) -> None:
         """Now, and not when they are needed. A core's own prefetcher follows only loads that go in order."""
@@ -88,9 +96,13 @@ class StoredPart:
         return self.lanes.widen_finite_half(x) if type == "float16" else self.lanes.widen(x, type, "float32")
 
     def _both_tiers(self, name: str) -> Value:
-        if f"part_{name}" not in self._numbers:
+        if "part_pair" in self._numbers:
+            byte = _bits(self._numbers["part_pair"].get(), 0 if name == "scale" else 4, 4)
+        elif f"part_{name}" in self._numbers:
+            byte = self._numbers[f"part_{name}"].get()
+        else:
             return self._field(name)
-        return self.lanes.half_times_byte(self._numbers[name].get(), self._numbers[f"part_{name}"].get())
+        return self.lanes.half_times_byte(self._numbers[name].get(), byte)
 
     def scale(self) -> Value | None:
         return self._both_tiers("scale") if "scale" in self.format.fields else None
@@ -103,52 +115,63 @@ class StoredPart:
             return _fma(scale, scale.like(self.format.centre), self._both_tiers("minimum"))
         return None
 
-    def _addresses(self, stored: Iterable[int]) -> Iterator[Value]:
-        """Of those bytes of the part's last plane. Those of the plane before count back from 0."""
-        format = self.format
-        start, skipped = self._levels(), format.part_bytes - format.part * len(format.planes[-1]) // 8
-        addresses = (start + (skipped + byte) * self.panel for byte in stored)
+    def _addresses(self, name: str, every: int = 1) -> Iterator[Value]:
+        """Of the part's bytes in a plane."""
+        start, size = self._address(name), self.format.planes[name].size
+        if not self.format.fields[name].stride:  # two parts share them
+            start = start + (self._index >> 1) * (size * self.panel)
+        addresses = (start + byte * self.panel for byte in range(0, size, every))
         return in_batches(addresses, ADDRESS_BATCH if self.in_order else 1)
 
-    def _loads(self, stored: Iterable[int], load: Stage) -> Iterator[Value]:
-        return ahead(map(load, self._addresses(stored)), int(self.in_order))
+    def _loads(self, name: str, load: Stage) -> Iterator[Value]:
+        return ahead(map(load, self._addresses(name)), int(self.in_order))
 
-    def _dot_rows(self, stored: range) -> Iterator[Value]:
-        """Those bytes, as vectors for `Lanes.DOT`."""
+    def _dot_rows(self, name: str) -> Iterator[Value]:
+        """The same bytes, as vectors for `Lanes.DOT`."""
         dot, lanes = self.lanes.DOT, self.lanes
         count = dot.rows_a_load(lanes, self.panel)
-        for address in self._addresses(stored[:: self.format.together * count]):
+        for address in self._addresses(name, self.format.together * count):
             yield from dot.load(lanes, address, count)
 
-    @property
-    def _top_plane(self) -> range:
-        return range(self.format.part // 2 - self.format.part_bytes, 0)
-
-    def _with_top_bits(
-        self, nibbles: Iterator[Value], steps: Sequence[int], plane: list[Value], batch: int
+    def _completed(
+        self,
+        lows: Iterator[Value],
+        steps: Sequence[int],
+        load_plane: Callable[[str], Iterator[Value]],
+        batch: int,
     ) -> Iterator[Value]:
-        """The levels of those steps, from their nibbles and the vectors of the other plane."""
-        format, width = self.format, self.format.bits - 4
+        """The levels of those steps, from what the field `levels` has of them."""
+        format = self.format
+        if format.table:
+            return in_batches(lows, batch, self.lanes.table(format.stored_table))
+        if not (tops := format.planes.get("tops")):
+            return lows
+        plane = list(load_plane("tops"))
+        if tops.steps > format.part:  # the second part has the high nibbles
+            shift = ((self._index & 1) * 4).cast("trunc", element_of(plane[0].type))
+            plane = [x >> shift for x in plane]
 
         def moved(step: int) -> Value:
-            turn, byte = divmod(step, format.part * width // 8)
-            x, left = plane[byte // format.together], 4 - turn * width
+            turn, byte = divmod(step, tops.size)
+            x, left = plane[byte // format.together], tops.bits[0] - turn * len(tops.bits)
             return x << left if left > 0 else x >> -left if left else x
 
-        tops = in_batches(map(moved, steps), batch, lambda x: x & (1 << format.bits) - 16)
-        return in_batches(tops, batch, lambda x: next(nibbles) | x)
+        mask = (1 << format.bits) - (1 << tops.bits[0])
+        masked = in_batches(map(moved, steps), batch, lambda x: x & mask)
+        return in_batches(masked, batch, lambda x: next(lows) | x)
 
     def levels(self, alongside: int) -> Iterator[Value]:
-        """The vectors for `Lanes.DOT`, as they are stored and in `dot_order`."""
+        """The vectors for `Lanes.DOT`, as they would be stored without a table, and in `dot_order`."""
         format, lead = self.format, int(self.in_order)
-        if format.bits == 8:
-            return ahead(self._dot_rows(range(format.part)), lead)
-        rows = self._dot_rows(range(format.part // 2))
+        rows = self._dot_rows("levels")
         if format.bits == 4:
             return self.lanes.DOT.nibbles(self.lanes, rows, alongside)
-        plane = list(self._dot_rows(self._top_plane))
-        nibbles = in_batches(plain_nibbles(ahead(rows, lead)), 1 + lead)
-        return self._with_top_bits(nibbles, dot_order(format), plane, 1 + lead)
+        if (width := len(format.planes["levels"].bits)) == 8:
+            return ahead(rows, lead)
+        lows = (
+            _bits(row, first, width) for row in ahead(rows, lead) for first in range(8 - width, -1, -width)
+        )
+        return self._completed(in_batches(lows, 1 + lead), dot_order(format), self._dot_rows, 1 + lead)
 
     def weights(self, batch: int, *, spread: bool = False) -> Iterator[Value]:
         """Each step in order, as float32. An in-order core has registers for `batch` of them.
@@ -159,7 +182,7 @@ class StoredPart:
         self.load_numbers()
         if format.levels in FLOAT8:
             *stages, last = self._from_float8()
-            stored = self._loads(range(format.part), partial(lanes.load, element="int8"))
+            stored = self._loads("levels", partial(lanes.load, element="int8"))
         else:
             *stages, last = lanes.coding_stages() + self._from_coded_floats()
             stored = self._steps(batch)
@@ -173,6 +196,8 @@ class StoredPart:
         middle, scale = origin + format.centre * unit, self.scale()
         if scale is None and (origin, unit) == (0, 1):
             return []
+        if scale is not None and format.has_any_scale:
+            return [lambda x: _fma(x, x.like(1 / unit), x.like(-middle / unit)), lambda x: x * scale]
         if scale is None:
             factor = self.lanes.f.value(1 / unit, self.lanes.type("float32"))
         else:
@@ -197,20 +222,17 @@ class StoredPart:
 
     def _steps(self, batch: int) -> Iterator[Value]:
         """The stored levels, in order."""
-        format, half = self.format, self.format.part // 2
-        load = partial(self.lanes.load_levels, element="int8" if format.bits == 8 else "uint8")
-        if format.bits == 8:
-            return self._loads(range(format.part), load)
+        width = len(self.format.planes["levels"].bits)
+        load = partial(self.lanes.load_levels, element="int8" if width == 8 else "uint8")
 
-        def nibbles() -> Iterator[Value]:
-            yield from (x & 15 for x in self._loads(range(half), load))
-            self.lanes.f.barrier()  # or LLVM would keep all those bytes, to save loading them again
-            yield from (x >> 4 for x in self._loads(range(half), load))
+        def lows() -> Iterator[Value]:
+            for first in range(0, 8, width):
+                if first:
+                    self.lanes.f.barrier()  # or LLVM would keep all those bytes, to save loading them again
+                loaded = self._loads("levels", load)
+                yield from (x if width == 8 else _bits(x, first, width) for x in loaded)
 
-        if format.bits == 4:
-            return nibbles()
-        plane = list(self._loads(self._top_plane, load))
-        return self._with_top_bits(nibbles(), range(format.part), plane, batch)
+        return self._completed(lows(), range(self.format.part), partial(self._loads, load=load), batch)
 
     def _from_float8(self) -> list[Stage]:
         """By way of float16. e5m2 is its high byte, and e4m3 fits one bit lower, at another bias."""

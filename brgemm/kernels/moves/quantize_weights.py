@@ -101,10 +101,10 @@ class _Channel:
 
         together = format.together
         to = block + format.fields["levels"].offset * self.width + self.column * together
-        for byte in range(0, format.part_bytes, QUAD):
+        for byte in range(0, format.fields["levels"].size, QUAD):
             quad = (levels + byte).load("i32")
             if format.bits == 4:
-                quad = quad | (levels + (byte + format.part_bytes)).load("i32") << 4
+                quad = quad | (levels + (byte + format.fields["levels"].size)).load("i32") << 4
             for within in range(0, QUAD, together):
                 to.store((quad >> 8 * within).cast("trunc", f"i{8 * together}"))
                 to = to + self.width * together

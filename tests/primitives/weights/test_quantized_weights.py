@@ -34,7 +34,15 @@ from brgemm.isa.targets import TARGETS
 from brgemm.primitives.weights.layout import panels_for
 
 # Where each type's float16 scales lie in its block.
-GGUF = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+GGUF = {
+    **{kind: [0] for kind in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS")},
+    **{kind: [0, 2] for kind in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")},
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "Q6_K": [208],
+    "MXFP4": [],
+}
+GGUF_FLOATS = ["F32", "F16", "BF16"]
 FLOAT8 = {"float8_e4m3fn": float8_e4m3fn, "float8_e5m2": float8_e5m2}
 WITH_ZVFH = ["spacemit-x60", *X86]
 
@@ -49,6 +57,8 @@ def random_gguf(kind, oc, ic, fill=None):
     for at in GGUF[kind]:
         scales = floats(oc, ic // steps, 1) * np.exp2(ints(oc, 1, 1) * 2 - 11)
         blocks[..., at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    if kind == "MXFP4":
+        blocks[..., 0] = 120 + ints(oc, ic // steps) + 8 * ints(oc, 1)
     data = blocks.reshape(oc, -1)
     return QuantizedWeights.from_gguf(data, type), gguf.dequantize(data, type)
 
@@ -121,6 +131,9 @@ def check(wei, expected, target, *, block_sums=True, **options):
     [
         *itertools.product(["spacemit-x60", brgemm.host().name, "numpy"], GGUF),
         *itertools.product(["rvv128", "spacemit-a100"], ["Q4_K", "Q6_K"]),
+        ("rvv128", "IQ4_NL"),
+        ("spacemit-a100", "MXFP4"),
+        ("sifive-p670", "Q3_K"),
         ("sifive-p670", "Q8_0"),
         ("sifive-x280", "Q4_0"),
     ],
@@ -130,6 +143,41 @@ def test_gguf_types(target, kind):
     assert wei.shape == expected.shape
     assert_exact(wei.dequantize(), expected)
     check(wei, expected, target)
+
+
+@pytest.mark.parametrize("kind", GGUF_FLOATS)
+def test_gguf_floats(kind):
+    type, src = gguf.GGMLQuantizationType[kind], floats(3, 45)
+    data = gguf.quantize(floats(37, 45), type)
+    expected = gguf.dequantize(data, type).copy()
+    forms = [QuantizedWeights.from_gguf(x, type) for x in (data, np.asfortranarray(data.view(np.uint8)))]
+    size, data[:] = data.nbytes, 0
+    for wei in forms:
+        assert (wei.shape, wei.nbytes) == (expected.shape, size)
+        assert_exact(pickle.loads(pickle.dumps(wei)).dequantize(), expected)
+        assert_accurate(InnerProduct(wei)(src), src, expected)
+    for bad in (data[0], data.view(np.uint8)[:, 1:], data.astype(np.float64)):
+        with pytest.raises(InvalidArgumentError, match="data"):
+            QuantizedWeights.from_gguf(bad, type)
+
+
+@pytest.mark.parametrize("target", [*WITH_ZVFH, "numpy"])
+def test_every_exponent_of_mxfp4(target):
+    blocks = ints(253, 2, 17, dtype=np.uint8)
+    blocks[..., 0] = np.arange(253)[:, None]
+    blocks[:, 1, 0] = blocks[::-1, 0, 0]  # so that one channel has both ends of the range
+    data = blocks.reshape(253, -1)
+    wei, expected = (
+        QuantizedWeights.from_gguf(data, "MXFP4"),
+        gguf.dequantize(data, gguf.GGMLQuantizationType.MXFP4),
+    )
+    src = np.eye(64, dtype=np.float32)
+    assert_exact(InnerProduct(wei, target=target)(src).T, expected)
+    rounded = InnerProduct(wei, compute="int8", target=target)(src).T
+    assert_within(rounded, expected, 1e-6 * abs(expected) + 2.0**-138)
+    blocks[7, 1, 0] = 255
+    with pytest.raises(InvalidArgumentError, match="not finite in row 7"):
+        QuantizedWeights.from_gguf(data, "MXFP4")
 
 
 @pytest.mark.parametrize("format", GROUPED, ids=lambda format: format.name)
@@ -161,10 +209,10 @@ def test_a_tuned_profile(lmul, vectors, unroll, variant):
         assert_accurate(InnerProduct(wei, target=name)(src), src, expected)
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q5_K", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_K", "Q6_K", "Q8_0", "Q3_K", "IQ4_NL", "MXFP4"])
 @pytest.mark.parametrize("target", WITH_ZVFH)
 def test_no_block_sum_overflows(target, kind):
-    wei, expected = random_gguf(kind, 4, 256, fill=[0x00, 0xFF, 0x80, 0x7F])
+    wei, expected = random_gguf(kind, 5, 256, fill=[0x00, 0xFF, 0x80, 0x7F, 0x77])
     src = np.float32([127, -127] * 3)[:, None].repeat(256, axis=1)
     layer = InnerProduct(wei, compute="int8", target=target)
     for rows in (src[:1], src[1:2], src):
@@ -267,7 +315,7 @@ def test_layers_stay_near_their_packed_size(target):
     for kind in GGUF:
         steps, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
         held = InnerProduct(random_gguf(kind, oc, 512)[0], compute="int8", target=target).nbytes
-        assert 1 <= held / (oc * 512 // steps * size) <= (1 if steps == 32 else 1.06)
+        assert 1 <= held / (oc * 512 // steps * size) <= (1 if steps == 32 and kind != "MXFP4" else 1.06)
     types = [(x, zero) for x in (np.float32, np.float16, bfloat16) for zero in (None, "whole")]
     for bits, group in itertools.product((4, 8), (None, 16, 32, 64, 128)):
         for scale, zero in (*types, (np.float32, "fraction")):
@@ -349,7 +397,7 @@ def test_a_bad_argument_is_named(changes):
 def test_bad_gguf_tensors_are_refused_by_name():
     data = np.zeros((3, 288), np.uint8)
     for type in gguf.GGMLQuantizationType:
-        if type.name not in GGUF:
+        if type.name not in (*GGUF, *GGUF_FLOATS):
             with pytest.raises(InvalidArgumentError, match=f"kind is '{type.name}'"):
                 QuantizedWeights.from_gguf(data, type)
     spoilt = data.copy()
@@ -389,6 +437,20 @@ def test_saving_and_pickling(target, compute, tmp_path):
         assert_exact(loaded.dequantize(), expected)
         assert_same_bits(loaded(src), InnerProduct(wei, [1] * 37, compute=compute, target=other)(src))
         assert ("compute='int8'" in repr(loaded)) == bool(compute)
+
+
+@pytest.mark.parametrize("kind", [*GGUF, *GGUF_FLOATS])
+def test_every_gguf_type_moves_between_targets(kind, tmp_path):
+    if kind in GGUF:
+        (wei, expected), compute = random_gguf(kind, 37, 256), "int8"
+    else:
+        expected, compute = ints(37, 256), None
+        wei = QuantizedWeights.from_gguf(gguf.quantize(expected, gguf.GGMLQuantizationType[kind]), kind)
+    layer = InnerProduct(wei, compute=compute)
+    layer.save(tmp_path / "layer")
+    assert_exact(pickle.loads(pickle.dumps(layer)).dequantize(), expected)
+    for target in ("spacemit-x60", "numpy"):
+        assert_exact(InnerProduct.load(tmp_path / "layer", target=target).dequantize(), expected)
 
 
 @pytest.mark.parametrize(
