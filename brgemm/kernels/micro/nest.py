@@ -9,14 +9,15 @@ Each sum takes its terms in order, so the tile's shape and the schedule cannot c
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Int, Value, Variable
+from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.vector import Lanes
 from brgemm.kernels.micro.block_products import PartProduct
 from brgemm.kernels.micro.integer_products import WordDots
 from brgemm.kernels.micro.product import Product, StepProduct
-from brgemm.kernels.micro.schedules import AsNeeded, ByParts, Factors, Prefetcher, Registers, StepAhead
+from brgemm.kernels.micro.schedules import AsNeeded, ByParts, Factors, Frame, Prefetcher, Schedule, StepAhead
 
 SUM_BYTES = 4
 SHORT_RUN = 4  # steps in the loop that follows the unrolled one
@@ -74,7 +75,8 @@ class Nest:
         f, shape = self.f, self.shape
         block = shape.product.format.steps
         left = f.variable((k + (block - 1)) & -block if isinstance(shape.product, WordDots) else k)
-        schedule = self._schedule(factors, left, prefetcher)
+        frame = Frame(self.isa, self.sums, self.lanes, shape.panel, shape.unroll, factors, left, prefetcher)
+        schedule = self._schedule(frame)
         counts = sorted({max(count, block) for count in (shape.unroll, SHORT_RUN, 1)}, reverse=True)
         with f.block() as stop_if:
             for count in counts:
@@ -89,17 +91,12 @@ class Nest:
                 if count == shape.unroll:  # blocks along k are mostly whole runs
                     stop_if(left.eq(0))
 
-    def _schedule(
-        self, factors: Factors, left: Variable, prefetcher: Prefetcher | None
-    ) -> AsNeeded | StepAhead | ByParts:
+    def _schedule(self, frame: Frame) -> Schedule[Any]:
         shape, product = self.shape, self.shape.product
-        registers = Registers(self.sums, self.lanes, shape.panel, shape.unroll)
         if isinstance(product, PartProduct):
-            return ByParts(product, registers, factors, left, prefetcher, self.isa)
+            return ByParts(product, frame)
         assert isinstance(product, StepProduct)
         if not self.isa.in_order:
-            return AsNeeded(product, registers, factors, left, prefetcher)
+            return AsNeeded(product, frame)
         room_for_b = (shape.rows + 2) * shape.vectors * shape.lmul <= self.isa.registers
-        return StepAhead(
-            product, registers, factors, left, prefetcher, early_b=room_for_b and product.row_a_step
-        )
+        return StepAhead(product, frame, early_b=room_for_b and product.row_a_step)

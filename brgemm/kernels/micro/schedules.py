@@ -1,10 +1,12 @@
 """The order of the instructions in one iteration of the nest's loop, for each kind of core."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, TypeVar
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS
@@ -13,7 +15,9 @@ from brgemm.isa.targets import LINE
 from brgemm.isa.vector import Lanes
 from brgemm.kernels.micro.block_products import PartProduct
 from brgemm.kernels.micro.parts import StoredPart
-from brgemm.kernels.micro.product import StepProduct
+from brgemm.kernels.micro.product import Product, StepProduct
+
+P = TypeVar("P", bound=Product)
 
 
 @dataclass(frozen=True)
@@ -29,22 +33,26 @@ class Factors:
 
 
 @dataclass(frozen=True)
-class Registers:
-    """The nest's sums, by row and vector, and what a schedule needs to feed them."""
-
-    sums: list[list[Variable]]
-    lanes: list[Lanes]  # of each vector in a row
-    panel: int
-    unroll: int
-
-
-@dataclass(frozen=True)
 class Prefetcher:
     """Touches a step's worth of lines every `pace` steps, and moves on by `stride` bytes a step."""
 
     address: Variable
     stride: Value
     pace: int
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the nest gives a schedule for one product."""
+
+    isa: Isa
+    sums: list[list[Variable]]  # by row and vector
+    lanes: list[Lanes]  # of each vector in a row
+    panel: int  # vectors in one panel of b
+    unroll: int
+    factors: Factors
+    left: Variable  # steps
+    prefetcher: Prefetcher | None
 
 
 def row_pointers(first: Value, stride: Int, count: int) -> list[Variable]:
@@ -54,30 +62,46 @@ def row_pointers(first: Value, stride: Int, count: int) -> list[Variable]:
     return rows
 
 
-class _Schedule:
-    """The loop's state: a pointer into each row of a, two into b, and the steps that are `left`."""
+class Schedule(ABC, Generic[P]):
+    """The loop's state: a pointer into each row of a, and the steps that are `left`."""
 
-    def __init__(
-        self,
-        product: StepProduct,
-        registers: Registers,
-        factors: Factors,
-        left: Variable,
-        prefetcher: Prefetcher | None,
-    ) -> None:
-        self.f, self.factors, self.left, self.prefetcher = left.f, factors, left, prefetcher
-        self.sums, self.lanes, self.product = registers.sums, registers.lanes, product
-        self.unroll = registers.unroll
-        self.a_pointers = row_pointers(factors.a, factors.lda, len(self.sums))
+    def __init__(self, product: P, frame: Frame) -> None:
+        self.f = frame.left.f
+        self.product = product
+        self.frame = frame
+        self.factors = frame.factors
+        self.sums = frame.sums
+        self.left = frame.left
+        self.a_pointers = row_pointers(self.factors.a, self.factors.lda, len(self.sums))
+
+    @abstractmethod
+    def iteration(self, count: int) -> None:
+        """Emit `count` steps, move the pointers past them, and take them off `left`."""
+
+    def prefetch(self, size: float, steps: int) -> None:
+        """Touch the next `size` bytes, and move on by so many steps."""
+        if ahead := self.frame.prefetcher:
+            for line in range(math.ceil(size / LINE)):
+                self.frame.lanes[0].prefetch(ahead.address + line * LINE)
+            ahead.address.set(ahead.address + ahead.stride * steps)
+
+
+class _BySteps(Schedule[StepProduct]):
+    """For a product whose steps are all alike. It has two pointers into b."""
+
+    def __init__(self, product: StepProduct, frame: Frame) -> None:
+        super().__init__(product, frame)
+        factors = frame.factors
+        self.lanes = frame.lanes
         self.b_pointers = row_pointers(factors.b, factors.ldb, 2)
         vector_bytes = self.lanes[0].width * ELEMENTS[self.product.format.stored].size
         self.b_offsets: list[Int] = []
         for j in range(len(self.lanes)):
-            panel, within = divmod(j, registers.panel)
+            panel, within = divmod(j, frame.panel)
             self.b_offsets.append((panel * factors.b_panel if panel else 0) + within * vector_bytes)
 
     def a_offset(self, step: int) -> Int:
-        runs, within = divmod(step, self.unroll)
+        runs, within = divmod(step, self.frame.unroll)
         return (runs * self.factors.a_run if runs else 0) + within * ELEMENTS[self.product.a].size
 
     def stored_rows(self, count: int) -> int:
@@ -99,14 +123,12 @@ class _Schedule:
     def end_step(self, step: int, count: int) -> None:
         if not self.f.keep_order:
             self.f.barrier()  # or LLVM would hoist later steps' loads until the sums spill
-        if (ahead := self.prefetcher) and step % ahead.pace == 0:
+        if (ahead := self.frame.prefetcher) and step % ahead.pace == 0:
             step_bytes = sum(lanes.width for lanes in self.lanes) * self.product.format.size
-            for line in range(math.ceil(step_bytes / LINE)):
-                self.lanes[0].prefetch(ahead.address + line * LINE)
-            ahead.address.set(ahead.address + ahead.stride * min(ahead.pace, count))
+            self.prefetch(step_bytes, min(ahead.pace, count))
 
 
-class AsNeeded(_Schedule):
+class AsNeeded(_BySteps):
     """Loads each factor just before its use. An out-of-order core looks ahead by itself."""
 
     def iteration(self, count: int) -> None:
@@ -131,27 +153,18 @@ class AsNeeded(_Schedule):
         self.b_pointers[0].set(b_rows[-1])
 
 
-class StepAhead(_Schedule):
+class StepAhead(_BySteps):
     """For an in-order core, which stalls on a load's result: each step loads the next one's factors.
 
     That is always done for a, and for b if `early_b`. Such a core has room for about one scalar instruction
     beside each multiply-add, so the loop's own arithmetic is spread between them.
     """
 
-    def __init__(
-        self,
-        product: StepProduct,
-        registers: Registers,
-        factors: Factors,
-        left: Variable,
-        prefetcher: Prefetcher | None,
-        *,
-        early_b: bool,
-    ) -> None:
-        super().__init__(product, registers, factors, left, prefetcher)
+    def __init__(self, product: StepProduct, frame: Frame, *, early_b: bool) -> None:
+        super().__init__(product, frame)
         self.a = [self.f.variable(self.product.load_a(pointer)) for pointer in self.a_pointers]
         vectors = range(len(self.lanes)) if early_b else ()
-        self.b = [self.f.variable(self.load_b(j, factors.b)) for j in vectors]
+        self.b = [self.f.variable(self.load_b(j, self.factors.b)) for j in vectors]
 
     def _b_from_register(self, j: int, count: int) -> Iterator[Value]:
         return self.product.decode_b(self.lanes[j], lambda _: self.b[j].get(), count)
@@ -164,7 +177,8 @@ class StepAhead(_Schedule):
 
     def _lone_step(self) -> None:
         """This loop mostly runs once, so it branches round its loads instead of overlapping them."""
-        depth, b_pointer = self.product.depth, self.b_pointers[0]
+        depth = self.product.depth
+        b_pointer = self.b_pointers[0]
         b = [next(self._b_from_register(j, depth)) for j in range(len(self.b))]
         for i, a in enumerate(self.a):
             for j, vector in enumerate(b):
@@ -179,7 +193,9 @@ class StepAhead(_Schedule):
                 a.set(self.product.load_a(pointer))
 
     def _overlapped_steps(self, count: int) -> None:
-        ldb, depth, last_row = self.factors.ldb, self.product.depth, len(self.sums) - 1
+        ldb = self.factors.ldb
+        depth = self.product.depth
+        last_row = len(self.sums) - 1
         later = partial(Deferred, self.f, "i64")
         remaining = later(lambda: self.left - count)
         # After the very last step there is nothing to load ahead, so the pointers stay on valid elements.
@@ -226,28 +242,18 @@ class StepAhead(_Schedule):
             pointer.set(address)
 
 
-class ByParts:
+class ByParts(Schedule[PartProduct]):
     """For a block format. The loop goes from part to part, and the product orders the work within one."""
 
-    def __init__(
-        self,
-        product: PartProduct,
-        registers: Registers,
-        factors: Factors,
-        left: Variable,
-        prefetcher: Prefetcher | None,
-        isa: Isa,
-    ) -> None:
-        self.f, self.product, self.factors, self.left = left.f, product, factors, left
-        self.registers, self.prefetcher, self.isa = registers, prefetcher, isa
-        self.lanes = registers.lanes[0].first(None).holding_constants()
-        self.panel = registers.panel * self.lanes.width  # columns
-        self.a_pointers = row_pointers(factors.a, factors.lda, len(registers.sums))
-        self.b_pointer = self.f.variable(factors.b)
+    def __init__(self, product: PartProduct, frame: Frame) -> None:
+        self.lanes = frame.lanes[0].first(None).holding_constants()
+        super().__init__(product, frame)
+        self.panel = frame.panel * self.lanes.width  # columns
+        self.b_pointer = self.f.variable(self.factors.b)
 
     def iteration(self, count: int) -> None:
         format = self.product.format
-        stretch = min(count, max(format.part, self.registers.unroll))  # whole parts, and whole runs of a
+        stretch = min(count, max(format.part, self.frame.unroll))  # whole parts, and whole runs of a
         b = self.b_pointer.get()
         if count == stretch:
             self._stretch(b, 0, stretch)
@@ -258,7 +264,9 @@ class ByParts:
         self.left.set(self.left - count)
 
     def _stretch(self, b: Value, first_part: Int, steps: int) -> None:
-        product, format, run = self.product, self.product.format, self.registers.unroll
+        product = self.product
+        format = product.format
+        run = self.frame.unroll
         a_rows = [pointer.get() for pointer in self.a_pointers]
         for start in range(0, steps, format.part):
             blocks, part = divmod(start // format.part, format.parts)
@@ -267,23 +275,22 @@ class ByParts:
                 for step in range(start, start + format.part, run)
             ]
             block = b + blocks * format.rows * self.panel
-            parts = [self._part(block, first_part + part, j) for j in range(len(self.registers.lanes))]
-            self._prefetch(len(parts))
-            product.multiply(
-                self.registers.sums, [[row + at for at in runs] for row in a_rows], parts, self.isa
-            )
+            parts = [self._part(block, first_part + part, j) for j in range(len(self.frame.lanes))]
+            self.prefetch(format.part * format.size * len(parts) * self.lanes.width, format.part)
+            product.multiply(self.sums, [[row + at for at in runs] for row in a_rows], parts, self.frame.isa)
         for pointer, row in zip(self.a_pointers, a_rows, strict=True):
             pointer.set(row + product.a_offset(steps, run, self.factors.a_run))
 
     def _part(self, block: Value, index: Int, vector: int) -> StoredPart:
-        panel, within = divmod(vector, self.registers.panel)
+        panel, within = divmod(vector, self.frame.panel)
         block = block + panel * self.factors.b_panel if panel else block
-        format, column = self.product.format, within * self.lanes.width
-        return StoredPart(format, self.isa, self.lanes, block, index=index, panel=self.panel, column=column)
-
-    def _prefetch(self, vectors: int) -> None:
-        if ahead := self.prefetcher:
-            format = self.product.format
-            for line in range(math.ceil(format.part * format.size * vectors * self.lanes.width / LINE)):
-                self.lanes.prefetch(ahead.address + line * LINE)
-            ahead.address.set(ahead.address + ahead.stride * format.part)
+        column = within * self.lanes.width
+        return StoredPart(
+            self.product.format,
+            self.frame.isa,
+            self.lanes,
+            block,
+            index=index,
+            panel=self.panel,
+            column=column,
+        )
