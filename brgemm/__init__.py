@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from brgemm.frontends.relax import offload_relax as offload_relax
     from brgemm.frontends.torch import offload as offload
     from brgemm.kernels.micro.activations import Clamp as Clamp
+    from brgemm.kernels.micro.activations import HardSigmoid as HardSigmoid
     from brgemm.kernels.micro.activations import LeakyRelu as LeakyRelu
     from brgemm.kernels.micro.descriptor import Descriptor as Descriptor
     from brgemm.primitives.attention.cache import KVCache as KVCache
@@ -32,6 +33,11 @@ if TYPE_CHECKING:
     from brgemm.primitives.gemm.layer import InnerProduct as InnerProduct
     from brgemm.primitives.gemm.matmul import matmul as matmul
     from brgemm.primitives.gemm.plan import Plan as Plan
+    from brgemm.primitives.rows.functions import activate as activate
+    from brgemm.primitives.rows.functions import layer_norm as layer_norm
+    from brgemm.primitives.rows.functions import rms_norm as rms_norm
+    from brgemm.primitives.rows.functions import rope as rope
+    from brgemm.primitives.rows.functions import softmax as softmax
     from brgemm.primitives.weights.quantized_weights import QuantizedWeights as QuantizedWeights
     from brgemm.runtime.selection import capabilities as capabilities
     from brgemm.runtime.selection import host as host
@@ -41,6 +47,7 @@ __version__ = "0.2.0"
 # The module of each public name, which loads when the name is first used. Type checkers read the list above.
 _HOMES = {
     "Clamp": "kernels.micro.activations",
+    "HardSigmoid": "kernels.micro.activations",
     "LeakyRelu": "kernels.micro.activations",
     "Descriptor": "kernels.micro.descriptor",
     "KVCache": "primitives.attention.cache",
@@ -54,6 +61,11 @@ _HOMES = {
     "InnerProduct": "primitives.gemm.layer",
     "matmul": "primitives.gemm.matmul",
     "Plan": "primitives.gemm.plan",
+    "activate": "primitives.rows.functions",
+    "layer_norm": "primitives.rows.functions",
+    "rms_norm": "primitives.rows.functions",
+    "rope": "primitives.rows.functions",
+    "softmax": "primitives.rows.functions",
     "QuantizedWeights": "primitives.weights.quantized_weights",
     "capabilities": "runtime.selection",
     "host": "runtime.selection",

@@ -128,6 +128,23 @@ class Avx2Lanes(Lanes):
                 (address + done).store((spill + done).load(f"<{count * size} x i8>"))
                 done.set(done + count * size)
 
+    def load_strided(self, address: Value, stride: Value, element: str) -> Value:
+        x = self.zero(element)
+        for lane, at in enumerate(self._addresses(address, stride)):
+            x = self.f.emit(x.type, f"insertelement {x}, {at.load(ELEMENTS[element].ir)}, i64 {lane}")
+        return x
+
+    def store_strided(self, address: Value, stride: Value, x: Value) -> None:
+        for lane, at in reversed(list(enumerate(self._addresses(address, stride)))):
+            at.store(self.f.emit(element_of(x.type), f"extractelement {x}, i64 {lane}"))
+
+    def _addresses(self, address: Value, stride: Value) -> list[Value]:
+        """Of each lane. One that is not active has the last active one's."""
+        lanes = range(self.width)
+        return [
+            address + stride * (i if self.length is None else self.f.min(i, self.length - 1)) for i in lanes
+        ]
+
     def store_columns(self, address: Value, stride: Int, columns: list[Value]) -> None:
         for lane, row in enumerate(self._transposed(columns)):
             if self.length is None:

@@ -151,6 +151,13 @@ class RvvLanes(Lanes):
     def store(self, address: Value, x: Value) -> None:
         self._op("vse", "void", x, address, self.vl)
 
+    def load_strided(self, address: Value, stride: Value, element: str) -> Value:
+        type = self.type(element)
+        return self._op("vlse", type, f"{type} poison", address, stride, self.vl)
+
+    def store_strided(self, address: Value, stride: Value, x: Value) -> None:
+        self.store_columns(address, stride, [x])
+
     def store_columns(self, address: Value, stride: Int, columns: list[Value]) -> None:
         self._op("vsse", "void", columns[0], address, stride, self.vl)
 

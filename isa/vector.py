@@ -91,6 +91,13 @@ class Lanes(ABC):
     def store(self, address: Value, x: Value) -> None: ...
 
     @abstractmethod
+    def load_strided(self, address: Value, stride: Value, element: str) -> Value:
+        """Lane i is at `address + i * stride`. It takes several times as long as `load`."""
+
+    @abstractmethod
+    def store_strided(self, address: Value, stride: Value, x: Value) -> None: ...
+
+    @abstractmethod
     def store_columns(self, address: Value, stride: Int, columns: list[Value]) -> None:
         """Write lane i of each vector side by side at `address + i * stride`."""
 

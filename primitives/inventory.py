@@ -10,7 +10,7 @@ from brgemm.primitives.attention import plan as attention
 from brgemm.primitives.batch import plan as batch
 from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
-from brgemm.primitives.rows import operation as rows
+from brgemm.primitives.rows import inventory as rows
 from brgemm.primitives.rows import quantizer
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server

@@ -105,6 +105,8 @@ ACTIVATIONS = {
     "silu": lambda x: x * _logistic(x),
     "sigmoid": _logistic,
     "tanh": np.tanh,
+    "hardsigmoid": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "hardswish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     brgemm.Clamp(-1.5, 6): lambda x: np.clip(x, -1.5, 6),
     brgemm.LeakyRelu(0.125): lambda x: np.where(x < 0, x / 8, x),
 }

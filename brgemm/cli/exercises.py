@@ -19,7 +19,7 @@ from brgemm.isa.capabilities import BYTES, COMPUTES, FLOATS, QUANTIZED, TABLE, C
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.gemm.plan import GENERATED
-from brgemm.primitives.rows.operation import Rows
+from brgemm.primitives.rows.functions import combine, copy
 from brgemm.primitives.weights import gguf
 from brgemm.primitives.weights.quantized_weights import QuantizedWeights
 from brgemm.runtime import cpus, selection
@@ -225,19 +225,22 @@ def _zero_points(settings: Settings) -> int:
     return _run_layer(brgemm.InnerProduct(wei, **given), src, expected)
 
 
-def _rows(settings: Settings) -> int:
-    if settings["impl"] != "jit":
-        return 0  # the framework's own code stands in, never NumPy
-    x = _draw("float32", *FEW_ROWS[::2])
-    wide, centred = _wide(x), _wide(x) - _wide(x).mean(axis=1, keepdims=True)
-    results = {
-        "layer_norm": centred / centred.std(axis=1, keepdims=True),
-        "rms_norm": wide / np.sqrt((wide * wide).mean(axis=1, keepdims=True)),
-        "softmax": np.exp(wide) / np.exp(wide).sum(axis=1, keepdims=True),
+def _rows(settings: Settings) -> None:
+    x, cos, sin = (_draw("float32", FEW_ROWS[0], depth) for depth in (70, 35, 35))
+    wide = _wide(x)
+    centred = wide - wide.mean(axis=1, keepdims=True)
+    results: dict[Callable[..., Any], Array] = {
+        brgemm.layer_norm: centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5),
+        brgemm.rms_norm: wide / np.sqrt((wide * wide).mean(axis=1, keepdims=True) + 1e-6),
+        brgemm.softmax: np.exp(wide) / np.exp(wide).sum(axis=1, keepdims=True),
     }
-    for name, expected in results.items():
-        _compare(name, Rows(name, target=settings["target"])(x), expected, SOFTMAX_ERROR)
-    return 0
+    for function, expected in results.items():
+        _compare(function.__name__, function(x, **settings), expected, SOFTMAX_ERROR)
+    _compare("activate", brgemm.activate(x, "relu", **settings), np.maximum(wide, 0))
+    _compare("add", combine("add", x[:, ::2], cos[0], **settings), wide[:, ::2] + cos[0])
+    _compare("copy", copy(np.tile(x, (4, 1)).T, **settings), np.tile(wide, (4, 1)).T)
+    turned = (wide.view(complex) * (cos + 1j * sin)).view(float)
+    _compare("rope", brgemm.rope(x, cos, sin, interleaved=True, **settings), turned)
 
 
 def _matmul(settings: Settings) -> None:

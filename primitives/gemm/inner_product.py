@@ -72,7 +72,8 @@ def inner_product(
         threads: The most to use. By default BRGEMM_NUM_THREADS, or else every CPU that is allowed.
         target: A name from `targets()`. By default BRGEMM_TARGET, or else this machine.
         impl: Forces "direct", "packed", "dot" or "numpy". "jit" is any but NumPy, or else UnsupportedError.
-        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", a `Clamp` or a `LeakyRelu`.
+        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "hardsigmoid", "hardswish", a
+            `Clamp`, a `LeakyRelu` or a `HardSigmoid`.
         mul, add: Broadcast to the result.
         out_dtype: The result's type, where the capability table gives a choice.
         scale: For 8-bit operands: turns their int32 sums into floats. One value, or one for each OC.

@@ -8,6 +8,7 @@ from support import assert_exact, assert_within, floats, ints, needs_kernels
 from test_board import guarded
 
 import brgemm
+from brgemm.primitives.rows.functions import combine, copy
 
 pytestmark = [pytest.mark.board, needs_kernels]
 # Compiling is slow inside riscv64 Python, so there these keep to few types, and to tiles of one or two rows.
@@ -36,3 +37,20 @@ def test_attention_stays_inside_a_growing_cache(dtype, at_end):
         q, k, v, mask, out = (guarded(x, at_end) for x in (*operands, operands[0]))
         brgemm.attention(q, k, v, mask, out=out, threads=1, impl="jit")
         assert_within(out, brgemm.attention(*operands, target="numpy"), 1e-5 if dtype == "float32" else 2e-3)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_work_on_rows_stays_inside_its_operands(dtype, at_end):
+    x, out, weight, table = (
+        guarded(floats(*shape, dtype=dtype), at_end) for shape in [(9, 38), (9, 38), (38,), (10, 19)]
+    )
+    across = guarded(x.copy("F"), at_end)
+    for function, operands in [
+        (brgemm.layer_norm, (x, weight, weight)),
+        (brgemm.rope, (x, table, table, 1)),
+        (combine, ("multiply", across, weight)),
+        (copy, (across,)),
+    ]:
+        function(*operands, out=out, threads=1, impl="jit")
+        assert_within(out, function(*operands, target="numpy"), 1e-5 if dtype == "float32" else 1e-2)

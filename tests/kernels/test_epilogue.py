@@ -21,7 +21,13 @@ from brgemm import Clamp, InvalidArgumentError, LeakyRelu
 from brgemm.kernels.micro import activations
 
 INF = np.inf
-LIMITS = {"sigmoid": [0, 1], "tanh": [-1, 1], Clamp(-1.5, 6): [-1.5, 6], LeakyRelu(0.125): [-INF, INF]}
+LIMITS = {
+    "sigmoid": [0, 1],
+    "hardsigmoid": [0, 1],
+    "tanh": [-1, 1],
+    Clamp(-1.5, 6): [-1.5, 6],
+    LeakyRelu(0.125): [-INF, INF],
+}
 
 
 def activate(x, activation, target):

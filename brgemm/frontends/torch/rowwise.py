@@ -13,9 +13,9 @@ from torch.autograd.graph import increment_version
 from brgemm.arrays import Array
 from brgemm.frontends.torch import threads
 from brgemm.frontends.torch.operands import PLAIN, new, read
+from brgemm.frontends.torch.rows import Rows
 from brgemm.frontends.torch.sites import Declined, Site
 from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu, split
-from brgemm.primitives.rows.operation import Rows
 from brgemm.tensors import borrow
 
 Call = tuple[Any, Activation, bool]  # an input, an activation, and whether it is applied in place

@@ -1,137 +1,69 @@
-"""The work between a model's products: norms, softmax, activations, and element-wise sums and products."""
+"""Work on whole contiguous rows, in float32: norms, softmax and rotary embedding."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS, narrow
-from brgemm.isa.ir import Function, Operand, Value
-from brgemm.isa.records import Float, Struct
+from brgemm.isa.ir import Function, Int, Operand, Value
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
+from brgemm.kernels.drivers.walk import Numbers, Row, Walk
 from brgemm.kernels.micro import activations
-from brgemm.runtime.operands import ArrayHeader
-from brgemm.runtime.shares import CHECKPOINT_ELEMENTS, Share
 
-T = TypeVar("T")
 NORMS = ("layer_norm", "rms_norm")
-WHOLE_ROW = (*NORMS, "softmax", "scale_rows")  # the others treat each element alone
-BINARY = ("add", "multiply")
-OPERATIONS = (*WHOLE_ROW, *BINARY, *(name for name in activations.FUNCTIONS if name))
-RUN = 512  # elements in a "row" of an element-wise operation
-MOST_LMUL = 4  # which leaves an activation eight register groups
 MOST_MEAN = 4.0  # standard deviations. Past this, a layer norm computes its mean again
 LEAST_EXPONENT = -87.0  # below this, exp is not a normal float32
 
 
-class Operands(NamedTuple, Generic[T]):
-    """All are contiguous, and of one type."""
-
-    out: T
-    src: T
-    other: T  # a norm's weight, if any; each row's scale; or a second operand, like src or with no axes
-    bias: T  # a norm's, if any; or each row's shift
-
-
-class Parameters(Struct):
-    first: Float  # an activation's two parameters; or a norm's epsilon ...
-    second: Float  # ... and what is added to each of its weights
-
-
 @dataclass(frozen=True)
 class RowDriver(Routine):
-    """Runs one of OPERATIONS along the last axis, in float32. Each piece is an equal share of the rows."""
+    """One of NORMS, or "softmax". Operands: out and src; and a norm's weight and bias, if it has them."""
 
-    operation: str
-    type: str
+    name: str
+    types: tuple[str, ...]
 
     def emit(self, isa: Isa) -> Function:
-        share = Share()
-        f, parameters = share.f, Parameters(share.parameters)
-        operands = Operands(*share.operands(len(Operands._fields)))
-        total = f.variable(1)
-        with f.loop(operands.src.ndim) as axis:
-            total.set(total * operands.src.sizes[axis])
-        columns = operands.src.size(-1) if self.operation in WHOLE_ROW else f.value(RUN)
-        rows = f.ceil_div(total, columns)
-        lanes = isa.vector(f, min(isa.lmuls[-1], MOST_LMUL))
-
-        step = f.ceil_div(CHECKPOINT_ELEMENTS, columns)
-        with share.equal_part(rows, step) as (start, count), f.loop(count) as index:
-            offset = (start + index) * columns
-            row = _Row(self.type, lanes, operands, parameters, offset, f.min(columns, total - offset))
-            row.compute(self.operation)
-        return f
+        walk = Walk(4 if self.name in NORMS else 2, self.types)
+        with walk.each_block(strided=False) as block, block.each_row() as (out, src, *others):
+            row = _Passes(isa.vector(walk.f, isa.lmuls[-1]), block.columns, out, src)
+            if self.name in NORMS:
+                row.norm(*others, epsilon=Numbers(walk.own).first, centred=self.name == "layer_norm")
+            else:
+                row.softmax()
+        return walk.f
 
 
-class _Row:
-    """Emits the work on the `length` elements from `offset` on."""
+def padded(lanes: Lanes, x: Value, filler: Operand) -> Value:
+    """`x`, with `filler` in the lanes that are not active."""
+    if lanes.length is None:
+        return x
+    index = lanes.f.call(lanes.type("int32"), "@llvm.stepvector")
+    return lanes.f.where(index < lanes.f.value(lanes.length).cast("trunc", "i32"), x, filler)
 
-    def __init__(
-        self,
-        type: str,
-        lanes: Lanes,
-        operands: Operands[ArrayHeader],
-        parameters: Parameters,
-        offset: Value,
-        length: Value,
-    ) -> None:
-        self.f, self.type, self.lanes, self.length = lanes.f, type, lanes, length
-        self.size = ELEMENTS[type].size
-        self.out, self.src = (x.data + offset * self.size for x in (operands.out, operands.src))
-        self.other, self.bias, self.offset = operands.other, operands.bias, offset
-        self.first, self.second = parameters.first.get(), parameters.second.get()
 
-    def compute(self, operation: str) -> None:
-        if operation in NORMS:
-            self._norm(centred=operation == "layer_norm")
-        elif operation == "softmax":
-            self._softmax()
-        elif operation == "scale_rows":
-            channel = self.offset / self.length % self.other.size(-1)
-            scale, shift = (self._number(x.data + channel * self.size) for x in (self.other, self.bias))
-            self._map(lambda x, *_: x * scale + shift)
-        elif operation in BINARY:
-            self._binary(Value.__add__ if operation == "add" else Value.__mul__)
-        else:
-            self._map(lambda x, *_: activations.FUNCTIONS[operation](x, self.first, self.second))
+class _Passes:
+    """Emits the passes over one row."""
 
-    def _load(self, lanes: Lanes, row: Value, column: Value) -> Value:
-        return lanes.widen(lanes.load(row + column * self.size, self.type), self.type, "float32")
+    def __init__(self, lanes: Lanes, length: Value, out: Row, src: Row) -> None:
+        self.f = lanes.f
+        self.lanes = lanes
+        self.length = length
+        self.out = out
+        self.src = src
 
-    def _number(self, address: Value) -> Value:
-        """One element, in every lane."""
-        stored = self.f.value(address.load(ELEMENTS[self.type].ir), self.lanes.type(self.type))
-        return self.lanes.widen(stored, self.type, "float32")
-
-    def _first_element(self) -> Value:
-        return self.f.emit("float", f"extractelement {self._number(self.src)}, i32 0")
-
-    def _map(self, function: Callable[[Value, Lanes, Value], Value]) -> None:
-        """Write `function(x, lanes, column)` for each vector x of the row."""
-        for column, lanes in self.lanes.sweep(self.length):
-            y = function(self._load(lanes, self.src, column), lanes, column)
-            lanes.store(self.out + column * self.size, narrow(y, self.type))
-
-    def _padded(self, lanes: Lanes, x: Value, filler: Operand) -> Value:
-        """`x`, with `filler` in the lanes past the row's end."""
-        if lanes.length is None:
-            return x
-        index = self.f.call(lanes.type("int32"), "@llvm.stepvector")
-        return self.f.where(index < self.f.value(lanes.length).cast("trunc", "i32"), x, filler)
-
-    def _sum(self, term: Callable[[Value], Value], *, squared: bool = False) -> Value:
-        """The sum over the row of `term(x)`, or of its square."""
+    def _sum(self, term: Callable[[Value], Value], *, squared: bool = False, kept: bool = False) -> Value:
+        """The sum over the row of `term(x)`, or of its square. Terms that are `kept` go to out."""
         total = self.f.variable(self.lanes.zero("float32"))
         for column, lanes in self.lanes.sweep(self.length):
-            y = self._padded(lanes, term(self._load(lanes, self.src, column)), 0.0)
+            y = padded(lanes, term(self.src.load(lanes, column)), 0.0)
             total.set(self.lanes.fma(total.get(), y, y, "float32") if squared else total + y)
+            if kept:
+                self.out.store(lanes, column, y)
         return self.lanes.sum(total.get())
 
-    def _norm(self, *, centred: bool) -> None:
-        f, one = self.f, self.f.value(1, "float")
+    def norm(self, weight: Row, bias: Row, *, epsilon: Value, centred: bool) -> None:
+        f = self.f
         count = self.length.cast("sitofp", "float")
         mean = f.variable(self._sum(lambda x: x) / count) if centred else None
 
@@ -146,40 +78,81 @@ class _Row:
             spread_shows = variance * MOST_MEAN**2 > mean * mean
             is_finite = variance < math.inf
             with f.when(f.where(is_finite & spread_shows, 0, 1).ne(0)):
-                mean.set(f.where(is_finite, mean.get(), self._first_element()))
+                first = f.emit("float", f"extractelement {self.src.load(self.lanes.first(1), 0)}, i32 0")
+                mean.set(f.where(is_finite, mean.get(), first))
                 mean.set(mean + self._sum(deviation) / count)
                 variance.set(self._sum(deviation, squared=True) / count)
-        scale = one / f.call("float", "@llvm.sqrt", variance + self.first)
-        weight, bias = self.other.data.get(), self.bias.data.get()
+        scale = f.value(1, "float") / f.call("float", "@llvm.sqrt", variance + epsilon)
 
-        def normalised(x: Value, lanes: Lanes, column: Value) -> Value:
-            y = f.variable(deviation(x) * scale)
-            with f.when(weight.ne(0)):
-                y.set(y * (self._load(lanes, weight, column) + self.second))
-            with f.when(bias.ne(0)):
-                y.set(y + self._load(lanes, bias, column))
-            return y.get()
+        for column, lanes in self.lanes.sweep(self.length):
+            y = f.variable(deviation(self.src.load(lanes, column)) * scale)
+            with f.when(weight.address.ne(0)):
+                y.set(y * weight.load(lanes, column))
+            with f.when(bias.address.ne(0)):
+                y.set(y + bias.load(lanes, column))
+            self.out.store(lanes, column, y.get())
 
-        self._map(normalised)
-
-    def _softmax(self) -> None:
+    def softmax(self) -> None:
         f = self.f
         peaks = f.variable(f.value(-activations.FLOAT32_MAX, self.lanes.type("float32")))
         for column, lanes in self.lanes.sweep(self.length):
-            x = self._padded(lanes, self._load(lanes, self.src, column), peaks)
+            x = padded(lanes, self.src.load(lanes, column), peaks)
             peaks.set(f.where(x > peaks, x, peaks))
         peak = f.call("float", "@llvm.vector.reduce.fmax", peaks)
 
         def weight(x: Value) -> Value:
             return f.where(x - peak < LEAST_EXPONENT, 0.0, activations._exp(x - peak))
 
-        scale = f.value(1, "float") / self._sum(weight)
-        self._map(lambda x, *_: weight(x) * scale)
+        kept = self.out.types == ("float32",)  # in 16 bits they would be rounded twice
+        scale = f.value(1, "float") / self._sum(weight, kept=kept)
+        for column, lanes in self.lanes.sweep(self.length):
+            y = self.out.load(lanes, column) if kept else weight(self.src.load(lanes, column))
+            self.out.store(lanes, column, y * scale)
 
-    def _binary(self, combine: Callable[[Value, Value], Value]) -> None:
-        with self.f.when(self.other.ndim.eq(0)):
-            number = self._number(self.other.data)
-            self._map(lambda x, *_: combine(x, number))
-        with self.f.when(self.other.ndim.ne(0)):
-            row = self.other.data + self.offset * self.size
-            self._map(lambda x, lanes, column: combine(x, self._load(lanes, row, column)))
+
+@dataclass(frozen=True)
+class RopeDriver(Routine):
+    """Operands: out, src, cos, sin, and the first position as an int64. It refuses one outside the tables."""
+
+    interleaved: bool
+    types: tuple[str, ...]
+
+    def emit(self, isa: Isa) -> Function:
+        walk = Walk(5, self.types)
+        f, (result, _, *tables, position) = walk.f, walk.headers
+        start = position.data.load()
+        pairs = tables[0].size(-1)
+        with f.when((start < 0) | (start > tables[0].sizes[1] - result.sizes[1])):
+            walk.refuse()
+        whole = isa.vector(f, min(isa.lmuls[-1], 2))  # a head is short, and six vectors are live
+        with walk.each_block(strided=False) as block:
+            for row, table in zip(block.operands[2:4], tables, strict=True):
+                row.address.set(row.address + start * table.stride(-2))
+            with block.each_row() as (out, src, cos, sin, _):
+                for pair, lanes in whole.sweep(pairs):
+                    x, y = self._load(src, lanes, pair, pairs)
+                    c, s = cos.load(lanes, pair), sin.load(lanes, pair)
+                    self._store(out, lanes, pair, pairs, x * c - y * s, y * c + x * s)
+                for column, lanes in whole.sweep(block.columns - 2 * pairs):
+                    out.store(lanes, 2 * pairs + column, src.load(lanes, 2 * pairs + column))
+        return f
+
+    def _load(self, src: Row, lanes: Lanes, pair: Value, pairs: Value) -> list[Value]:
+        if not self.interleaved:
+            return [src.load(lanes, pair), src.load(lanes, pairs + pair)]
+        type, mixed = lanes.type("float32"), src.load(_doubled(lanes), 2 * pair)
+        both = lanes.f.call(f"{{{type}, {type}}}", "@llvm.vector.deinterleave2", mixed)
+        return [lanes.f.emit(type, f"extractvalue {both}, {index}") for index in range(2)]
+
+    def _store(self, out: Row, lanes: Lanes, pair: Value, pairs: Value, x: Value, y: Value) -> None:
+        if self.interleaved:
+            wide = _doubled(lanes)
+            out.store(wide, 2 * pair, lanes.f.call(wide.type("float32"), "@llvm.vector.interleave2", x, y))
+        else:
+            out.store(lanes, pair, x)
+            out.store(lanes, pairs + pair, y)
+
+
+def _doubled(lanes: Lanes) -> Lanes:
+    length: Int | None = None if lanes.length is None else 2 * lanes.length
+    return replace(lanes, lmul=2 * lanes.lmul, length=length)

@@ -52,12 +52,29 @@ class LeakyRelu:
     slope: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "slope", real("slope", self.slope))
-        if abs(self.slope) > FLOAT32_MAX:
-            raise invalid("slope", self.slope, "must be finite in float32")
+        _make_finite(self, "slope")
 
 
-Activation: TypeAlias = str | Clamp | LeakyRelu | None
+@dataclass(frozen=True)
+class HardSigmoid:
+    """`alpha * x + beta`, limited to [0, 1]. The defaults are ONNX's; "hardsigmoid" has PyTorch's 1/6."""
+
+    alpha: float = 0.2
+    beta: float = 0.5
+
+    def __post_init__(self) -> None:
+        _make_finite(self, "alpha", "beta")
+
+
+def _make_finite(activation: object, *names: str) -> None:
+    for name in names:
+        value = real(name, getattr(activation, name))
+        if abs(value) > FLOAT32_MAX:
+            raise invalid(name, value, "must be finite in float32")
+        object.__setattr__(activation, name, value)
+
+
+Activation: TypeAlias = str | Clamp | LeakyRelu | HardSigmoid | None
 
 
 def _where(condition: X, yes: X, no: X) -> X:
@@ -111,6 +128,15 @@ def _leaky_relu(x: X, slope: X, _: X) -> X:
     return _where(x < 0.0, x * slope, x)
 
 
+def _hardsigmoid(x: X, alpha: X, beta: X) -> X:
+    return _clamp(x * alpha + beta, 0.0, 1.0)
+
+
+def _hardswish(x: X, *_: X) -> X:
+    x = _where(x < -3.0, -3.0, x)
+    return _where(x > 3.0, x, (x + 3.0) * (1 / 6) * x)
+
+
 def _gated(tail: Callable[[X], X], cutoff: float, wide_cutoff: float) -> Callable[..., X]:
     """x * cdf(x), for the symmetric distribution with this tail."""
 
@@ -148,16 +174,18 @@ FUNCTIONS: dict[str, Callable[..., X]] = {
     "tanh": _tanh,
     "clamp": _clamp,
     "leaky_relu": _leaky_relu,
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": _hardswish,
 }
-_CLASSES = {Clamp: "clamp", LeakyRelu: "leaky_relu"}
-NAMES = [name for name in FUNCTIONS if name and name not in _CLASSES.values()]
+_CLASSES = {Clamp: "clamp", LeakyRelu: "leaky_relu", HardSigmoid: "hardsigmoid"}
+NAMES = [name for name in FUNCTIONS if name not in ("", "clamp", "leaky_relu")]
 
 
 def check(activation: object) -> Activation:
-    if activation is None or isinstance(activation, Clamp | LeakyRelu):
+    if activation is None or isinstance(activation, Clamp | LeakyRelu | HardSigmoid):
         return activation
     if not isinstance(activation, str):
-        raise invalid("activation", activation, "must be a name, a brgemm.Clamp or a brgemm.LeakyRelu")
+        raise invalid("activation", activation, "must be a name, a brgemm.Clamp, LeakyRelu or HardSigmoid")
     return choice("activation", activation, NAMES)
 
 
@@ -166,6 +194,8 @@ def split(activation: Activation) -> tuple[str, float, float]:
     # A slope that is 0 in float32 would turn -inf into NaN.
     if isinstance(activation, LeakyRelu) and abs(activation.slope) <= 2.0**-150:
         return "relu", 0, 0
+    if activation == "hardsigmoid":
+        return "hardsigmoid", 1 / 6, 0.5
     if activation is None or isinstance(activation, str):
         return activation or "", 0, 0
     first, second, *_ = *astuple(activation), 0
@@ -176,4 +206,6 @@ def join(name: str, first: float, second: float) -> Activation:
     """The inverse of `split`."""
     if name == "clamp":
         return Clamp(first, second)
+    if name == "hardsigmoid":
+        return name if (name, first, second) == split(name) else HardSigmoid(first, second)
     return LeakyRelu(first) if name == "leaky_relu" else check(name or None)

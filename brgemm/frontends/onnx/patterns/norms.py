@@ -13,7 +13,6 @@ from brgemm.frontends.onnx.patterns.expressions import ROW_MEAN, AnyOf, Expressi
 from brgemm.frontends.onnx.patterns.tasks import Context, Task
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.primitives.rows.operation import Rows
 
 
 def _is_row(graph: Graph, name: str) -> bool:
@@ -115,7 +114,9 @@ def _common_type(graph: Graph, names: tuple[str, ...]) -> np.dtype[Any]:
     return dtype
 
 
-def _normaliser(kernel: Rows, axis: int) -> Callable[[Array, Array | None, Array | None], Array]:
+def _normaliser(
+    kernel: Callable[..., Array], axis: int
+) -> Callable[[Array, Array | None, Array | None], Array]:
     """The norm over `axis` and all later ones."""
 
     def run(x: Array, weight: Any, bias: Any) -> Any:

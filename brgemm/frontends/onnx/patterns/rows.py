@@ -5,6 +5,7 @@ The report leaves these out, as it does what NumPy runs.
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from brgemm.frontends.onnx.patterns.tasks import Context, Spelling, Task
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
 from brgemm.kernels.micro.activations import Activation
-from brgemm.primitives.rows.operation import Rows
+from brgemm.primitives.rows import functions
 
 BINARY = {"Add": ("add", np.add), "Mul": ("multiply", np.multiply)}
 LEAST_ELEMENTS = 512  # with fewer, NumPy has added them before a kernel has started
@@ -31,19 +32,29 @@ def float_type(graph: Graph, name: str) -> np.dtype[Any]:
     return dtype
 
 
-def kernel(context: Context, operation: Activation, dtype: np.dtype[Any], eps: float = 0.0) -> Rows:
+def kernel(
+    context: Context, operation: Activation, dtype: np.dtype[Any], eps: float = 0.0
+) -> Callable[..., Array]:
     """Raises UnsupportedError if the target has none."""
-    key = operation, dtype, eps
-    if key not in context.kernels:
-        settings, one = context.settings, np.ones(1, dtype)
-        try:
-            rows = Rows(operation, eps=eps, threads=settings.threads, target=settings.target)
-        except InvalidArgumentError as error:
-            raise UnsupportedError(str(error)) from error
-        rows(one, one if operation in ("add", "multiply") else None)
-        context.kernels[key] = rows
-    result: Rows = context.kernels[key]
-    return result
+    one, settings = np.ones(1, dtype), context.settings
+    choices: dict[str, Any] = {"threads": settings.threads, "target": settings.target, "impl": "jit"}
+
+    def rms_norm(x: Array, weight: Array | None = None, bias: Array | None = None) -> Any:
+        y = functions.rms_norm(x, weight, eps, **choices)
+        return y if bias is None else functions.combine("add", y, bias, **choices)
+
+    known: dict[Activation, Callable[..., Array]] = {
+        "layer_norm": partial(functions.layer_norm, eps=eps, **choices),
+        "rms_norm": rms_norm,
+        "softmax": partial(functions.softmax, **choices),
+        **{name: partial(functions.combine, name, **choices) for name in ("add", "multiply")},
+    }
+    run = known.get(operation) or partial(functions.activate, activation=operation, **choices)
+    try:
+        run(*[one] * (2 if operation in ("add", "multiply") else 1))
+    except InvalidArgumentError as error:
+        raise UnsupportedError(str(error)) from error
+    return run
 
 
 def binary(context: Context, op: str, dtype: np.dtype[Any]) -> Callable[[Array, Array], Array]:

@@ -1,0 +1,178 @@
+"""`layer_norm`, `rms_norm`, `softmax`, `activate` and `rope`; and `combine` and `copy`, for front ends."""
+
+from typing import Any
+
+import numpy as np
+
+from brgemm import arrays
+from brgemm.arrays import ArrayLike, DTypeLike
+from brgemm.errors import flag, integer
+from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common.options import Options
+from brgemm.primitives.rows.arithmetic import Activate, Arithmetic
+from brgemm.primitives.rows.copy import Copy
+from brgemm.primitives.rows.norms import Norm, Softmax
+from brgemm.primitives.rows.rotary import Positioned, Rope, check_start
+from brgemm.runtime.shortcuts import ShortcutsBySettings
+
+MOST_POSITIONS = 2**62
+_shortcuts = ShortcutsBySettings()
+
+
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    *,
+    out: ArrayLike | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    impl: str | None = None,
+) -> Any:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last axis.
+
+    Args:
+        x: A float array of any layout, a CPU tensor or a list. 16-bit types are computed in float32.
+        weight, bias: Floats of any type, one for each element of the last axis.
+        eps: Not negative.
+        out: Takes the result, which has x's shape and type. It may overlap an input.
+        threads, target: As for `inner_product`.
+        impl: "numpy"; or "jit", for generated code or else UnsupportedError.
+
+    Returns:
+        `out` if it is given, a tensor if `x` is one, and otherwise an ndarray.
+    """
+    given = out, x, weight, bias
+    settings = "layer_norm", eps, type(eps), threads, type(threads), target, impl
+    if (result := _shortcuts.run(settings, given)) is not None:
+        return result
+    options = Options.check(target=target, threads=threads, impl=impl)
+    return Norm(options, "layer_norm", eps).run(given, _shortcuts.of(settings))
+
+
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    eps: float = 1e-6,
+    *,
+    out: ArrayLike | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    impl: str | None = None,
+) -> Any:
+    """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis.
+
+    Args:
+        x, weight, eps, out, threads, target, impl: As for `layer_norm`, and so is the result.
+    """
+    given = out, x, weight, None
+    settings = "rms_norm", eps, type(eps), threads, type(threads), target, impl
+    if (result := _shortcuts.run(settings, given)) is not None:
+        return result
+    options = Options.check(target=target, threads=threads, impl=impl)
+    return Norm(options, "rms_norm", eps).run(given, _shortcuts.of(settings))
+
+
+def softmax(
+    x: ArrayLike,
+    *,
+    out: ArrayLike | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    impl: str | None = None,
+) -> Any:
+    """`exp(x) / sum(exp(x))`, along the last axis. A row with NaN or +inf, or of only -inf, gives NaN.
+
+    Args:
+        x, out, threads, target, impl: As for `layer_norm`, and so is the result.
+    """
+    settings = "softmax", threads, type(threads), target, impl
+    if (result := _shortcuts.run(settings, (out, x))) is not None:
+        return result
+    options = Options.check(target=target, threads=threads, impl=impl)
+    return Softmax(options).run((out, x), _shortcuts.of(settings))
+
+
+def activate(
+    x: ArrayLike,
+    activation: Activation,
+    *,
+    out: ArrayLike | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    impl: str | None = None,
+) -> Any:
+    """The activation of each element.
+
+    Args:
+        activation: As for `inner_product`.
+        x, out, threads, target, impl: As for `layer_norm`, and so is the result.
+    """
+    settings = "activate", activation, threads, type(threads), target, impl
+    if (result := _shortcuts.run(settings, (out, x))) is not None:
+        return result
+    options = Options.check(target=target, threads=threads, impl=impl, activation=activation)
+    return Activate(options).run((out, x), _shortcuts.of(settings))
+
+
+def rope(
+    x: ArrayLike,
+    cos: ArrayLike,
+    sin: ArrayLike,
+    start: int | Positioned = 0,
+    *,
+    interleaved: bool = False,
+    out: ArrayLike | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    impl: str | None = None,
+) -> Any:
+    """Rotary embedding: each pair (a, b) of a token becomes `(a * cos - b * sin, b * cos + a * sin)`.
+
+    Args:
+        x: (..., tokens, depth). The first `2 * pairs` of the depth are turned, and the rest are copied.
+        cos, sin: (positions, pairs), of any float type. float64 ones are converted at every call.
+        start: The first token's position; or a `KVCache`, for its length now. Every token's position must be
+            in the tables.
+        interleaved: Neighbours make a pair, as in GGUF's Llama files. Otherwise i and `i + pairs` do.
+        out, threads, target, impl: As for `layer_norm`, and so is the result.
+    """
+    if type(start) is int and 0 <= start <= MOST_POSITIONS:
+        position = np.array((start,), np.int64)
+    elif hasattr(start, "position"):
+        position = start.position(
+            _length(x, -2, 0), _length(cos, 0, MOST_POSITIONS), "the rows of cos and sin"
+        )
+    else:
+        position = np.array((integer("start", start, 0, MOST_POSITIONS),), np.int64)
+    given = out, x, cos, sin, position
+    settings = "rope", interleaved, threads, type(threads), target, impl
+    if (result := _shortcuts.run(settings, given)) is not None:
+        return result
+    if type(position) is np.ndarray:  # so that a program is refused while it is traced
+        check_start(int(position[0]), _length(x, -2, 0), _length(cos, 0, MOST_POSITIONS))
+    options = Options.check(target=target, threads=threads, impl=impl)
+    return Rope(options, flag("interleaved", interleaved)).run(given, _shortcuts.of(settings))
+
+
+def _length(array: Any, axis: int, otherwise: int) -> int:
+    """Along an axis of a matrix or a stack of them. The checks will refuse anything else."""
+    shape = array.shape if hasattr(array, "shape") else arrays.view("an operand", array).shape
+    return int(shape[axis]) if len(shape) > 1 else otherwise
+
+
+def combine(name: str, left: Any, right: Any, *, out: Any = None, **choices: Any) -> Any:
+    """ "add", "subtract", "multiply" or "divide". `choices` are threads, target and impl."""
+    settings = name, *choices.items()
+    if (result := _shortcuts.run(settings, (out, left, right))) is not None:
+        return result
+    return Arithmetic(Options.check(**choices), name).run((out, left, right), _shortcuts.of(settings))
+
+
+def copy(src: Any, dtype: DTypeLike | None = None, *, out: Any = None, **choices: Any) -> Any:
+    """As `Copy` does. `choices` are threads, target and impl."""
+    settings = "copy", dtype, type(dtype), *choices.items()
+    if (result := _shortcuts.run(settings, (out, src))) is not None:
+        return result
+    return Copy(Options.check(out_dtype=dtype, **choices)).run((out, src), _shortcuts.of(settings))
