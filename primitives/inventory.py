@@ -12,6 +12,7 @@ from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
 from brgemm.primitives.rows import inventory as rows
 from brgemm.primitives.rows import quantizer
+from brgemm.primitives.weights import embedding
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server
 
@@ -24,7 +25,13 @@ def table_rows(target: Target) -> list[Capability]:
 def runtime(target: Target) -> set[Routine]:
     """What belongs to no one operation."""
     server = [Server()] if target.isa.backend.emulated else []
-    return {*job.ROUTINES, *job.THREAD_ROUTINES, *quantizer.routines(target), *server}
+    return {
+        *job.ROUTINES,
+        *job.THREAD_ROUTINES,
+        *quantizer.routines(target),
+        *embedding.routines(target),
+        *server,
+    }
 
 
 def listings(target: Target, poorer: Target | None = None) -> list[Callable[[], set[Routine]]]:

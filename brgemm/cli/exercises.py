@@ -99,6 +99,8 @@ def _compare(what: str, actual: Any, expected: Array, tolerance: float = 0) -> N
 def _run_layer(layer: brgemm.InnerProduct, src: Array, expected: Array) -> int:
     for call in ("a layer's first call", "a layer's repeated call"):
         _compare(call, layer(src), expected)
+    rows = [expected.shape[-1] - 1, 0]
+    _compare("lookup", layer.lookup(rows), layer.dequantize()[rows])
     return layer.explain(src).threads
 
 

@@ -17,6 +17,7 @@ from brgemm.primitives.gemm.arrange import arrange, typical_src
 from brgemm.primitives.gemm.operation import LayerProduct, check_options
 from brgemm.primitives.gemm.plan import IMPLS, Plan
 from brgemm.primitives.weights import storage
+from brgemm.primitives.weights.embedding import Embedding
 from brgemm.primitives.weights.packed_layer import PackedLayer
 from brgemm.primitives.weights.quantize import quantized
 from brgemm.primitives.weights.quantized_weights import QuantizedWeights
@@ -100,6 +101,8 @@ class InnerProduct(PackedLayer[Weights]):
         self._takes_any_zero = element(weights.type).is_byte and never_overflows(weights.ic, weights.bias)
         self._shortcuts = Shortcuts()
         self._own_zero_shortcuts = Shortcuts()  # for calls with a zero point, which pass other checks
+        self._embedding = Embedding(options, self._weights)
+        self._lookup_shortcuts = Shortcuts()
 
     @overload
     def __call__(  # type: ignore[overload-overlap]
@@ -154,6 +157,22 @@ class InnerProduct(PackedLayer[Weights]):
             return False
         in_range = zero_point.size == 1 and zero_point.dtype == src.dtype and src.dtype.char in "bB"
         return in_range and self._takes_any_zero
+
+    @overload
+    def lookup(self, indices: AnyTensor, out: ArrayLike | None = None) -> AnyTensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def lookup(self, indices: ArrayLike, out: ArrayLike | None = None) -> Array: ...
+    def lookup(self, indices: ArrayLike, out: ArrayLike | None = None) -> Any:
+        """Rows of the weights as float32, read from the packed copy: an embedding, tied or not.
+
+        Args:
+            indices: Integers from 0 to OC - 1, of any type and shape.
+            out: Takes the result, which has the shape of `indices` and then IC.
+        """
+        given, known = (out, indices), self._lookup_shortcuts
+        if (result := known.run(given)) is not None or (result := known.run_on_tensors(given)) is not None:
+            return result
+        return self._embedding.run(given, known)
 
     def explain(
         self,

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from itertools import product
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -110,6 +111,21 @@ def _field_views(format: BlockFormat, rows: Array, panel: Array) -> Iterator[tup
         in_rows = field_bytes(rows.reshape(len(rows), blocks, format.rows), format, field).view(unit)
         in_panel = field_bytes(panel.reshape(blocks, -1), format, field, width).view(unit)
         yield in_rows, np.moveaxis(in_panel.reshape(*in_rows.shape[1:], width), -1, 0)
+
+
+class BytePlace(NamedTuple):
+    offset: int  # in a panel's block, for the first column
+    move: int  # to the next column
+
+
+def byte_places(panels: Panels) -> Iterator[BytePlace]:
+    """Of each byte of a block, in an order that is the same for any panels of its format."""
+    format = BLOCK_FORMATS[panels.format]
+    for name, field in format.fields.items():
+        unit = format.unit(name)
+        for part, byte in product(range(format.parts if field.stride else 1), range(field.size)):
+            first_of_unit = field.offset + part * field.stride + byte - byte % unit
+            yield BytePlace(first_of_unit * panels.width + byte % unit, unit)
 
 
 Layout: TypeAlias = Rows | Columns | Panels

@@ -139,16 +139,19 @@ class Weights:
         """Their weights, before any zero point and scale of a whole channel."""
         return codec.decode(self.rows(channels), self.format, self.ic)
 
+    def values(self, channels: slice) -> Array:
+        """Their weights as float32, with the zero point and the scale applied."""
+        values = arrays.cast(self.matrix(channels), arrays.FLOAT32)
+        with np.errstate(over="ignore", under="ignore"):
+            if self.zero_point is not None:
+                values = values - self.zero_point[channels, None]
+            return values if self.scale is None else values * self.scale[channels, None]
+
     def dequantize(self) -> Array:
         """As float32, in the shape that the user gave."""
         result = np.empty((self.oc, self.ic), np.float32)
         for chunk in codec.chunks(self.oc, self.ic):
-            result[chunk] = arrays.cast(self.matrix(chunk), result.dtype)
-        with np.errstate(over="ignore", under="ignore"):
-            if self.zero_point is not None:
-                result -= self.zero_point[:, None]
-            if self.scale is not None:
-                result *= self.scale[:, None]
+            result[chunk] = self.values(chunk)
         return result.reshape(self.shape)
 
 

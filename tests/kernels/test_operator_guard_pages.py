@@ -50,3 +50,9 @@ def test_a_public_kernel(type):
         expected = (wide(a) @ wide(b)).sum(axis=0) + 2 * c
         kernel = brgemm.kernel(brgemm.Descriptor(3, n, k, beta=2, dtype=type, out_dtype="float32"), TARGET)
         assert_exact(kernel(a, b, c), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"impl": "dot"}, {"quantize": "int4"}])
+def test_lookup(options):
+    layer, indices = brgemm.InnerProduct(floats(35, 37), target=TARGET, **options), np.int8([0, 34])
+    assert_exact(layer.lookup(indices), layer.dequantize()[indices])
