@@ -33,6 +33,11 @@ if TYPE_CHECKING:
     from brgemm.primitives.gemm.layer import InnerProduct as InnerProduct
     from brgemm.primitives.gemm.matmul import matmul as matmul
     from brgemm.primitives.gemm.plan import Plan as Plan
+    from brgemm.primitives.images.functions import adaptive_pool as adaptive_pool
+    from brgemm.primitives.images.functions import average_pool as average_pool
+    from brgemm.primitives.images.functions import max_pool as max_pool
+    from brgemm.primitives.images.functions import pad as pad
+    from brgemm.primitives.images.functions import resize as resize
     from brgemm.primitives.rows.functions import activate as activate
     from brgemm.primitives.rows.functions import layer_norm as layer_norm
     from brgemm.primitives.rows.functions import rms_norm as rms_norm
@@ -66,6 +71,11 @@ _HOMES = {
     "rms_norm": "primitives.rows.functions",
     "rope": "primitives.rows.functions",
     "softmax": "primitives.rows.functions",
+    "adaptive_pool": "primitives.images.functions",
+    "average_pool": "primitives.images.functions",
+    "max_pool": "primitives.images.functions",
+    "pad": "primitives.images.functions",
+    "resize": "primitives.images.functions",
     "QuantizedWeights": "primitives.weights.quantized_weights",
     "capabilities": "runtime.selection",
     "host": "runtime.selection",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from brgemm.isa import elements
-from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.ir import Function, Int, Value, retyped
 
 SRC_PEAK = 127  # the largest size of a level of rounded src
 
@@ -80,6 +80,14 @@ class Lanes(ABC):
             yield index, self
         with self.f.when(done < count):
             yield done.get(), self.first(count - done)
+
+    def gather(self, address: Value, offsets: Value, element: str) -> Value:
+        """The elements so many bytes from `address`. Every lane is read, active or not."""
+        f = self.f
+        places = f.emit(retyped(offsets.type, "ptr"), f"getelementptr i8, {address}, {offsets}")
+        aligned = f"{places.type} align {elements.ELEMENTS[element].size} {places.name}"
+        type = self.type(element)
+        return f.call(type, "@llvm.masked.gather", aligned, f.value(1, retyped(type, "i1")), f"{type} poison")
 
     @abstractmethod
     def type(self, element: str) -> str: ...

@@ -10,6 +10,7 @@ from brgemm.primitives.attention import plan as attention
 from brgemm.primitives.batch import plan as batch
 from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
+from brgemm.primitives.images import operation as images
 from brgemm.primitives.rows import inventory as rows
 from brgemm.primitives.rows import quantizer
 from brgemm.primitives.weights import embedding
@@ -43,5 +44,12 @@ def listings(target: Target, poorer: Target | None = None) -> list[Callable[[], 
         row.weights for row in TABLE.values() if not poorer or row.on(target).way != row.on(poorer).way
     }
     products = [partial(gemm.routines, target, row) for row in table_rows(target) if row.weights in changed]
-    operations = runtime, rows.routines, attention.routines, convolution.routines, batch.routines
+    operations = (
+        runtime,
+        rows.routines,
+        attention.routines,
+        convolution.routines,
+        batch.routines,
+        images.routines,
+    )
     return [*(partial(listing, target) for listing in operations), *products]

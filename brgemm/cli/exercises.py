@@ -67,6 +67,7 @@ def every() -> list[Exercise]:
         Exercise("activations, mul and add", _epilogues),
         Exercise("zero points", _zero_points),
         Exercise("norms and softmax, for the front ends", _rows),
+        Exercise("pooling, resizing and padding", _images),
         Exercise("matmul", _matmul),
         Exercise("kernel", _kernel),
         Exercise("all threads", _all_threads),
@@ -277,6 +278,17 @@ def _convolution(type: str, settings: Settings) -> int:
         _compare("Convolution", layer(layout), arrays.rounded(expected[None], type, zero_point=0))
         threads.append(layer.explain(layout).threads)
     return max(threads)
+
+
+def _images(settings: Settings) -> None:
+    """With channels first and last. Doubling the pixels and taking the mean of each four changes nothing."""
+    for type, axes in product(("float32", "uint8"), ((0, 1, 2, 3), (0, 3, 1, 2))):
+        src = _draw(type, 1, 35, 6, 35).transpose(axes)
+        doubled = brgemm.resize(src, scale=2, **settings)
+        _compare("resize", doubled, src.repeat(2, axis=2).repeat(2, axis=3))
+        _compare("average_pool", brgemm.average_pool(doubled, 2, **settings), src)
+        peaks = brgemm.adaptive_pool(brgemm.pad(src, 1, "edge", **settings), mode="max", **settings)
+        _compare("adaptive_pool", peaks, src.max(axis=(2, 3), keepdims=True))
 
 
 def _attention(type: str, settings: Settings) -> int:

@@ -56,3 +56,13 @@ def test_a_public_kernel(type):
 def test_lookup(options):
     layer, indices = brgemm.InnerProduct(floats(35, 37), target=TARGET, **options), np.int8([0, 34])
     assert_exact(layer.lookup(indices), layer.dequantize()[indices])
+
+
+@pytest.mark.parametrize("type", ["float32", "int8"])
+@pytest.mark.parametrize("lay", [np.asarray, channels_last])
+def test_images(type, lay):
+    src = lay(typed(type, 1, 35, 5, 11))
+    for function, *settings in (brgemm.max_pool, 3, 2, 1), (brgemm.pad, 2), (brgemm.adaptive_pool, 1, "max"):
+        assert_exact(
+            function(src, *settings, target=TARGET, threads=1), function(src, *settings, target="numpy")
+        )

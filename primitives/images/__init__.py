@@ -1,0 +1,1 @@
+"""Pooling, resizing and padding. In call order: functions, operation, windows."""
