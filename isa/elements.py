@@ -7,6 +7,7 @@ from brgemm.isa.ir import BYTES, Value, element_of
 
 INT32_MAX = 2**31 - 1
 QUIET_NAN = 0x7FC0  # in bfloat16
+INFINITY = 0x7F800000  # in float32
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,25 @@ def widen_small_float(x: Value, exponent_bits: int) -> Value:
     subnormal = normal + normal - 2.0 ** (1 - bias)
     size = f.call(normal.type, "@llvm.minnum", normal, subnormal)
     return f.call(size.type, "@llvm.copysign", size, x.cast("sext", "i32").cast("bitcast", "float"))
+
+
+def widen_half_bits(x: Value) -> Value:
+    """Any float16, given as its bits, to float32. It needs no extension."""
+    y = widen_small_float(x, exponent_bits=5)
+    not_finite = (y.cast("bitcast", "i32") | INFINITY).cast("bitcast", "float")
+    return x.f.where(abs(y) >= 2.0**16, not_finite, y)
+
+
+def narrow_to_half_bits(x: Value) -> Value:
+    """Round float32 to the bits of a float16, half to even. It needs no extension."""
+    f = x.f
+    size = abs(x).cast("bitcast", "i32")
+    normal = (size - (127 - 15 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+    # The last bit of 0.5 is worth the least float16, so this sum rounds as a subnormal one does.
+    subnormal = (abs(x) + 0.5).cast("bitcast", "i32") & 0x7FF
+    finite = f.where(abs(x) < 2.0**-14, subnormal, normal)
+    bits = f.where(abs(x) < 2.0**16, finite, f.where(x.eq(x), size.like(0x7C00), 0x7E00))
+    return (bits | x.cast("bitcast", "i32") >> 16 & 0x8000).cast("trunc", "i16")
 
 
 def narrow(x: Value, to: str) -> Value:

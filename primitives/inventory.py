@@ -6,6 +6,7 @@ from functools import partial
 from brgemm.isa.capabilities import TABLE, Capability
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
+from brgemm.primitives.attention import append
 from brgemm.primitives.attention import plan as attention
 from brgemm.primitives.batch import plan as batch
 from brgemm.primitives.convolution import plan as convolution
@@ -48,6 +49,7 @@ def listings(target: Target, poorer: Target | None = None) -> list[Callable[[], 
         runtime,
         rows.routines,
         attention.routines,
+        append.routines,
         convolution.routines,
         batch.routines,
         images.routines,

@@ -68,6 +68,7 @@ def every() -> list[Exercise]:
         Exercise("zero points", _zero_points),
         Exercise("norms and softmax, for the front ends", _rows),
         Exercise("pooling, resizing and padding", _images),
+        Exercise("KVCache", _cache),
         Exercise("matmul", _matmul),
         Exercise("kernel", _kernel),
         Exercise("all threads", _all_threads),
@@ -306,6 +307,20 @@ def _attention(type: str, settings: Settings) -> int:
         _compare("attention", brgemm.attention(q, k, v, mask, **given), expected, tolerance)
         threads.append(brgemm.explain_attention(q, k, v, mask, **given).threads)
     return max(threads)
+
+
+def _cache(settings: Settings) -> int:
+    """A prompt, and then a step of decoding."""
+    q, k, v = (_draw("float16", heads, 41, 24).astype(np.float32) for heads in (4, 2, 2))
+    given: dict[str, Any] = {"causal": True, "scale": 1 / 32, **settings}
+    weights = np.exp(_product(q, k.repeat(2, axis=0)) * given["scale"]) * np.tri(41)
+    expected = weights / weights.sum(axis=-1, keepdims=True) @ _wide(v).repeat(2, axis=0)
+    cache = brgemm.KVCache(2, 24, 50)
+    threads = brgemm.explain_attention(q, k, v, cache=cache, **given).threads
+    for tokens in (slice(40), slice(40, None)):
+        result = brgemm.attention(q[:, tokens], k[:, tokens], v[:, tokens], cache=cache, **given)
+        _compare("cached attention", result, expected[:, tokens], SOFTMAX_ERROR + ROUNDING["float32"][0])
+    return threads
 
 
 def _all_threads(settings: Settings) -> int:

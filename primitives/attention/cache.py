@@ -1,19 +1,28 @@
 """`KVCache`."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from brgemm import arrays
-from brgemm.arrays import Array, DTypeLike
+from brgemm.arrays import Array, ArrayLike, DTypeLike
 from brgemm.errors import InvalidArgumentError, choice, integer
-from brgemm.integers import round_up
 from brgemm.isa.capabilities import FLOATS
+from brgemm.kernels.drivers.kv_cache import POSITIONS
+from brgemm.primitives.attention.append import Append, storage_shape, store, stored
+from brgemm.primitives.common.options import Options
+from brgemm.runtime.shortcuts import ShortcutsBySettings
 
-PANEL = 32
 MOST_SIZE = 2**31
+
+_shortcuts = ShortcutsBySettings()
 
 
 class KVCache:
     """The keys and values that one layer of a decoder has seen, for `attention(cache=)`.
+
+    `len(cache)` is the number of tokens. A copy or a pickle holds its own. One thread may use it at a time.
 
     Args:
         kv_heads: The heads of k and of v.
@@ -27,16 +36,36 @@ class KVCache:
         self.depth = integer("depth", depth, 1, MOST_SIZE)
         self.capacity = integer("capacity", capacity, 1, MOST_SIZE)
         self.dtype = choice("dtype", arrays.parse_type("dtype", dtype), FLOATS)
-        shape = self.kv_heads, 2 * round_up(self.capacity, PANEL), round_up(self.depth, PANEL)
-        self.storage: Array = np.zeros(shape, arrays.dtype_of(self.dtype))
         self._length = 0
+        shape = storage_shape(self.kv_heads, self.depth, self.capacity)
+        element = arrays.dtype_of(self.dtype)
+        size = math.prod(shape) * element.itemsize
+        try:
+            self.storage: Array = arrays.aligned(size).view(element).reshape(shape)
+        except (MemoryError, ValueError):
+            raise InvalidArgumentError(f"{self!r} needs {size:,} bytes, which cannot be allocated") from None
 
     def __len__(self) -> int:
         return self._length
 
+    def append(
+        self, k: ArrayLike, v: ArrayLike, *, threads: int | None = None, target: str | None = None
+    ) -> None:
+        """Add tokens at the end. Past the capacity or the type's range, it raises and adds none.
+
+        Args:
+            k, v: (KV heads, tokens, depth), of any float type and layout. Further axes must have size 1.
+            threads, target: As for `inner_product`.
+        """
+        tokens, length = self.place(k)
+        self.write(k, v, length, threads=threads, target=target)
+        self.advance(tokens)
+
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
         self._length = integer("length", length, 0, self._length)
+
+    # What follows is for operations. A program traces with a subclass, in which the arrays are its values.
 
     def position(self, tokens: int, limit: int, what: str) -> Array:
         """The length as an operand, if so many more `tokens` stay within `limit`, which `what` names."""
@@ -47,6 +76,34 @@ class KVCache:
             )
         return np.array([length], np.int64)
 
+    def place(self, k: Any) -> tuple[int, Array]:
+        """The number of tokens in k, and their position."""
+        shape = k.shape if hasattr(k, "shape") else arrays.view("k", k).shape
+        tokens = shape[POSITIONS] if len(shape) >= -POSITIONS else 0  # the checks refuse such a k
+        return tokens, self.position(tokens, self.capacity, "its capacity")
+
+    def write(
+        self, k: Any, v: Any, length: Array, *, threads: object, target: object, impl: object = None
+    ) -> None:
+        """Put keys and values after the end. They do not count until `advance`."""
+        given = self.storage, k, v, length
+        settings = self.depth, self.capacity, threads, type(threads), target, impl
+        if _shortcuts.run(settings, given) is None:
+            options = Options.check(target=target, threads=threads, impl=impl)
+            Append(options, self.depth, self.capacity).run(given, _shortcuts.of(settings))
+
     def advance(self, tokens: int) -> None:
-        """Count tokens that have been written after the end."""
         self._length += tokens
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the tokens are kept, in plain arrays, so that the layout is free to change."""
+        arguments = self.kv_heads, self.depth, self.capacity, self.dtype
+        return KVCache, arguments, stored(self.storage, len(self), self.depth)
+
+    def __setstate__(self, state: tuple[Array, Array]) -> None:
+        k, v = state
+        store(self.storage, 0, k, v)
+        self._length = k.shape[POSITIONS]
+
+    def __repr__(self) -> str:
+        return f"KVCache({self.kv_heads}, {self.depth}, {self.capacity}, dtype={self.dtype!r})"

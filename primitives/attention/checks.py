@@ -10,7 +10,7 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, flag, invalid, real
 from brgemm.isa.capabilities import FLOATS
-from brgemm.kernels.drivers.attention import FEATURES, HEADS, POSITIONS
+from brgemm.kernels.drivers.kv_cache import FEATURES, HEADS, POSITIONS
 from brgemm.kernels.micro.activations import FLOAT32_MAX
 from brgemm.primitives.common.checks import check_broadcasts, check_out, read_floats
 from brgemm.primitives.common.operation import Call
@@ -33,6 +33,8 @@ class Problem:
     mask: str | None
     causal: bool
     scale: float
+    capacity: int = 0  # of the cache that holds the keys and values, if there is one
+    nan_if_masked: bool = False  # a query whose keys are all masked gives NaN, and not zeros
 
     @property
     def types(self) -> set[str]:
@@ -44,10 +46,11 @@ class Problem:
 
     def seen(self, keys: int) -> int:
         """How many of the keys any query sees."""
-        return min(keys, self.queries) if self.causal else keys
+        return min(keys, self.queries) if self.causal and not self.capacity else keys
 
     def __str__(self) -> str:
         notes = [f"{self.mask} mask"] * bool(self.mask) + ["causal"] * self.causal
+        notes += [f"{self.k} cache"] * bool(self.capacity)
         sizes = f"{self.heads} heads in groups of {self.group}, depth {self.depth}"
         return ", ".join([sizes, self.q, *notes])
 
@@ -62,7 +65,8 @@ class AttentionCall(Call):
 
     @property
     def keys(self) -> int:
-        return int(self.k.shape[POSITIONS])
+        """Or the most that a cache can hold."""
+        return self.problem.capacity or int(self.k.shape[POSITIONS])
 
     @property
     def queries(self) -> int:
@@ -71,10 +75,11 @@ class AttentionCall(Call):
     @property
     def is_square(self) -> bool:
         """As in an encoder or a prompt, where the next call is likely to have another length for both."""
-        return self.queries == self.keys > 1
+        return self.queries == self.keys > 1 and not self.problem.capacity
 
     def __str__(self) -> str:
-        return f"{self.queries} queries, {self.keys} keys, {self.problem}"
+        bound = "up to " if self.problem.capacity else ""
+        return f"{self.queries} queries, {bound}{self.keys} keys, {self.problem}"
 
 
 def query_class(queries: int) -> range:
@@ -83,10 +88,11 @@ def query_class(queries: int) -> range:
 
 
 def check_call(
-    q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: object, out: Any
+    q: Any, k: Any, v: Any, mask: Any, *, causal: object, scale: object, out: Any, cached: bool = False
 ) -> AttentionCall:
+    """If `cached`, k and v are only the last keys and values, and the mask's last size is left unchecked."""
     list_type = arrays.float_type(q, k, v) if any(isinstance(x, list | tuple) for x in (q, k, v)) else None
-    q, k, v = (_read(name, value, list_type) for name, value in (("q", q), ("k", k), ("v", v)))
+    q, k, v = (read_operand(name, value, list_type) for name, value in (("q", q), ("k", k), ("v", v)))
     depth, keys = q.shape[FEATURES], k.shape[POSITIONS]
     if k.shape[FEATURES] != depth or not depth:
         raise InvalidArgumentError(
@@ -103,7 +109,9 @@ def check_call(
     leading, group = _leading_axes(q, k, v)
     shape = (*leading, q.shape[POSITIONS], v.shape[FEATURES])
     if mask is not None:
-        mask = _read_mask(mask, (*shape[:-1], keys), exact=np.float64 in (q.dtype, k.dtype, v.dtype))
+        mask = arrays.read("mask", mask)
+        mask_keys = mask.shape[FEATURES] if cached and mask.ndim else keys
+        mask = _check_mask(mask, (*shape[:-1], mask_keys), exact=np.float64 in (q.dtype, k.dtype, v.dtype))
     problem = Problem(
         heads=math.prod(leading),
         group=group,
@@ -131,7 +139,7 @@ def check_call(
     )
 
 
-def _read(name: str, value: Any, list_type: np.dtype[Any] | None) -> Array:
+def read_operand(name: str, value: Any, list_type: np.dtype[Any] | None = None) -> Array:
     array = read_floats(name, value, list_type)
     if not -POSITIONS <= array.ndim <= MOST_AXES:
         raise invalid(f"the shape of {name}", array.shape, f"must have from 2 to {MOST_AXES} dimensions")
@@ -155,9 +163,8 @@ def _leading_axes(q: Array, k: Array, v: Array) -> tuple[tuple[int, ...], int]:
     return (*batch, heads), math.gcd(*(heads // count for count in shared)) if heads else 1
 
 
-def _read_mask(value: Any, scores: tuple[int, ...], *, exact: bool) -> Array:
+def _check_mask(mask: Array, scores: tuple[int, ...], *, exact: bool) -> Array:
     """A float64 mask is narrowed, unless the arithmetic is `exact`, in float64 too."""
-    mask = arrays.read("mask", value)
     type = arrays.type_name(mask.dtype)
     if type not in ("bool", *FLOATS, "float64"):
         raise invalid(

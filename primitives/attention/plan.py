@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from brgemm.integers import ceil_div, round_up
+from brgemm.isa.capabilities import FLOATS
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels.drivers.attention import AttentionDriver, Operands, Parameters, Scratch
+from brgemm.kernels.drivers.attention import CACHE_OPERANDS, AttentionDriver, Operands, Parameters, Scratch
+from brgemm.kernels.drivers.kv_cache import PANEL
 from brgemm.kernels.drivers.softmax import RowState, Softmax
 from brgemm.kernels.micro.epilogue import Finish, FinishSettings
-from brgemm.kernels.micro.nest import TileShape
-from brgemm.kernels.moves.stage import FLOAT, Stage
+from brgemm.kernels.micro.nest import TileShape, edge
+from brgemm.kernels.micro.product import product_for
+from brgemm.kernels.moves.stage import FLOAT, HALF_BITS, Stage
 from brgemm.primitives.attention.checks import Problem
 from brgemm.primitives.common import strips
 from brgemm.primitives.common.checks import float_types
@@ -25,6 +28,7 @@ BLOCK_KEYS = 224  # repays the softmax's work for each row, in as many planes as
 FEWEST_TILES = 8  # down a block, to repay staging its keys and values
 MASK_ROWS = 8  # staged at a time, so that they stay in L1
 MANY_TILES = 4  # with fewer, staging is most of the work
+DIRECT_ROWS = 16  # up to so many, widening a cache in each tile costs less than staging it once
 SCORE_OPERATIONS = 30  # vector operations in the softmax, for each register of scores
 USUAL_SCALES = 1e-30, 1e30  # between these, the softmax may scale after it has subtracted the peak
 
@@ -40,7 +44,8 @@ class KeyClass:
 def _cycles_a_key(problem: Problem, target: Target, rows: float) -> float:
     """A rough cost of staging one key and its value, and of using them for so many rows."""
     costs, features = target.costs, problem.depth + problem.value_depth
-    staging = problem.depth * costs.transpose + features * 2 * costs.load
+    transposing = 0 if problem.capacity else problem.depth * costs.transpose
+    staging = transposing + features * 2 * costs.load
     return (staging + rows * (features + SCORE_OPERATIONS) * costs.fma) / target.isa.lanes
 
 
@@ -62,18 +67,37 @@ def key_classes(problem: Problem, target: Target, available: int) -> Iterator[Ke
         yield from (KeyClass(part, threads) for part in (range(start, cut), range(cut, stop)) if part)
 
 
-def _run(target: Target) -> int:
+def plane_columns(target: Target) -> int:
     """The columns in a plane: a cache line of them, if that is whole registers and a tile is whole planes."""
     return math.gcd(max(LINE // FLOAT, target.isa.lanes), target.panel)
 
 
 def _tile(target: Target) -> TileShape:
-    return replace(strips.whole_tile(target), unroll=_run(target))
+    return replace(strips.whole_tile(target), unroll=plane_columns(target))
+
+
+def readable(target: Target, type: str) -> str:
+    """The name by which the target's routines read and write a float type."""
+    return HALF_BITS if type == "float16" and type not in float_types(target) else type
+
+
+def _cache_tiles(target: Target, type: str, rows: int) -> TileChoice:
+    """Those that read a cache as it lies, for keys and values alike. Its panels are all whole."""
+    isa = target.isa
+    width = min(PANEL, target.panel)
+    shape = edge(_tile(target), isa, width)
+    product = product_for("float32", type, "float32")
+    tallest = min(shape.rows, product.most_rows(isa, shape.vectors, shape.lmul))
+    shape = replace(shape, rows=tallest, product=product, ragged=False)
+    tiles = TileChoice.of(
+        isa, shape, [width], lambda most: range(1, min(most, rows) + 1), plane=plane_columns(target)
+    )
+    return replace(tiles, tail=tiles.whole)
 
 
 def _narrow_keys(target: Target) -> int:
     """The width of the tiles for a short last panel of keys, or 0 if they would gain little."""
-    return _run(target) if target.isa.in_order and _run(target) < target.panel else 0
+    return plane_columns(target) if target.isa.in_order and plane_columns(target) < target.panel else 0
 
 
 class AttentionPlan(JobPlan):
@@ -81,8 +105,13 @@ class AttentionPlan(JobPlan):
 
     def __init__(self, problem: Problem, target: Target, keys: KeyClass) -> None:
         self.problem, self.target, self.keys = problem, target, keys
-        self.run, width, tallest = _run(target), target.panel, _tile(target).rows
-        self.block_keys = round_up(BLOCK_KEYS, width)
+        self.run = plane_columns(target)
+        # The blocks of keys follow from this, and so a result's bits. It must not depend on the threads.
+        few_rows = problem.group * problem.queries <= DIRECT_ROWS
+        self.direct = bool(problem.capacity) and few_rows and problem.k in float_types(target)
+        self.width = min(PANEL, target.panel) if self.direct else target.panel
+        self.block_keys = round_up(BLOCK_KEYS, self.width)
+        tallest = _tile(target).rows
         row_bytes = (problem.depth + self.block_keys + problem.value_depth) * FLOAT
         most_rows = max(FEWEST_TILES * tallest, int(strips.l2_room(target, keys.threads)) // row_bytes)
         self.piece_heads, self.query_parts = self._split(most_rows)
@@ -91,12 +120,23 @@ class AttentionPlan(JobPlan):
         self.block_queries = min(ceil_div(problem.queries, self.query_parts), most_rows // self.piece_heads)
         self.mask_queries = ceil_div(MASK_ROWS, self.piece_heads)
         self.rows = self.block_queries * self.piece_heads
+        if self.direct:
+            self.inner_keys = self.block_keys
+            self.inner_depth = problem.depth
+            self.narrow_keys = 0
+            self.score_tiles = self.value_tiles = _cache_tiles(target, problem.k, self.rows)
+        else:
+            self._plan_staging()
+        self._lay_out_scratch()
+
+    def _plan_staging(self) -> None:
+        problem, target, width = self.problem, self.target, self.width
 
         def heights(most: int) -> range:
             return range(1, min(most, self.rows) + 1)
 
         # With few rows, all panels of values should stay in L1, and narrow tiles would not repay compiling.
-        many_rows, steps = self.rows >= MANY_TILES * tallest, strips.l1_steps(target)
+        many_rows, steps = self.rows >= MANY_TILES * _tile(target).rows, strips.l1_steps(target)
         most_steps, value_panels = int(steps * strips.INNER_SLACK), ceil_div(problem.value_depth, width)
         self.inner_keys = round_up(most_steps if many_rows else max(1, steps // value_panels), self.run)
         self.inner_depth = round_up(ceil_div(problem.depth, ceil_div(problem.depth, most_steps)), self.run)
@@ -105,20 +145,21 @@ class AttentionPlan(JobPlan):
             target.isa, _tile(target), [width, self.narrow_keys], heights, plane=self.run
         )
         self.value_tiles = TileChoice.of(target.isa, _tile(target), [problem.value_depth], heights)
-        self._lay_out_scratch()
 
     def _lay_out_scratch(self) -> None:
-        problem, run, width = self.problem, self.run, self.target.panel
+        problem, run, width = self.problem, self.run, self.width
         padded_keys = round_up(self.block_keys, Softmax(run).step(self.target.isa))
         self.plane = odd_lines(self.rows * run * FLOAT)
-        self.ld_mask, self.ld_sums = padded_keys * FLOAT, round_up(problem.value_depth * FLOAT, LINE)
+        self.ld_mask = padded_keys * FLOAT
+        self.ld_sums = round_up(problem.value_depth * FLOAT, width * FLOAT if self.direct else LINE)
+        staged = max(problem.depth * width, self.inner_keys * round_up(problem.value_depth, width))
         self.offsets, self.scratch = strips.lay_out(
             queries=ceil_div(problem.depth, run) * self.plane,
             sums=self.rows * self.ld_sums,
             states=self.rows * RowState.SIZE,
             scores=padded_keys // run * self.plane,
             mask=self.mask_queries * self.piece_heads * self.ld_mask if problem.mask else 0,
-            panels=max(problem.depth * width, self.inner_keys * round_up(problem.value_depth, width)) * FLOAT,
+            panels=0 if self.direct else staged * FLOAT,
         )
 
     def _pieces(self, piece_heads: int, query_parts: int) -> int:
@@ -144,13 +185,13 @@ class AttentionPlan(JobPlan):
         return min([*splits, *((ceil_div(problem.group, count), parts[-1]) for count in runs)], key=duration)
 
     @property
-    def _by_name(self) -> dict[str, Routine]:
+    def _by_name(self) -> dict[str, Routine | None]:
         """What the driver calls besides the tiles, by its name in the parameters."""
         problem = self.problem
         return {
             "stage_q": Stage(problem.q, self.run),
-            "stage_k": Stage(problem.k, self.target.panel),
-            "stage_v": Stage(problem.v, self.target.panel),
+            "stage_k": None if self.direct else Stage(readable(self.target, problem.k), self.width),
+            "stage_v": None if self.direct else Stage(readable(self.target, problem.v), self.width),
             "stage_mask": Stage(problem.mask or problem.q, self.run),
             "softmax": Softmax(self.run),
             "finish": Finish("float32", problem.q, "", self.target.tuning.lmul),
@@ -160,8 +201,8 @@ class AttentionPlan(JobPlan):
     def work(self) -> Work:
         problem, most_keys = self.problem, self.keys.counts[-1]
         return Work(
-            driver=AttentionDriver(self.run, self.target.panel),
-            operands=len(Operands._fields),
+            driver=AttentionDriver(self.run, self.width, cached=bool(problem.capacity)),
+            operands=len(Operands._fields) + (CACHE_OPERANDS if problem.capacity else 0),
             multiply_adds=problem.multiply_adds_a_key * problem.seen(most_keys),
             between_checkpoints=self.rows * self.block_keys * (problem.depth + problem.value_depth),
             threads=self.threads,
@@ -172,12 +213,13 @@ class AttentionPlan(JobPlan):
 
     @property
     def called(self) -> list[Routine]:
-        return [*self._by_name.values(), *self.score_tiles.routines, *self.value_tiles.routines]
+        return [*filter(None, self._by_name.values()), *self.score_tiles.routines, *self.value_tiles.routines]
 
     @property
     def details(self) -> dict[str, str]:
         return {
             "tile": str(self.value_tiles),
+            "keys": "read as they lie" if self.direct else "staged",
             "blocks": f"up to {self.block_keys} keys and {self.block_queries} queries",
             "pieces": f"{self.pieces}, of up to {self.piece_heads} heads",
         }
@@ -187,7 +229,9 @@ class AttentionPlan(JobPlan):
         least_scale, most_scale = USUAL_SCALES
         parameters = Parameters.pack(
             scale=problem.scale,
+            masked_rows=math.nan if problem.nan_if_masked else 0.0,
             causal=problem.causal,
+            capacity=problem.capacity,
             zero_mask=not least_scale < problem.scale < most_scale,
             group=problem.group,
             piece_heads=self.piece_heads,
@@ -212,13 +256,15 @@ class AttentionPlan(JobPlan):
 
 def routines(target: Target) -> set[Routine]:
     """Every routine that attention can need."""
-    types, run = float_types(target), _run(target)
+    types, run = float_types(target), plane_columns(target)
     return {
-        AttentionDriver(run, target.panel),
+        AttentionDriver(run, target.panel, cached=False),
+        *(AttentionDriver(run, width, cached=True) for width in (target.panel, min(PANEL, target.panel))),
+        *(tile for type in types for tile in _cache_tiles(target, type, DIRECT_ROWS).routines),
         Softmax(run),
         *strips.every_tile(target.isa, _tile(target)),
         *strips.every_tile(target.isa, _tile(target), [target.panel, _narrow_keys(target)], plane=run),
         *(Stage(type, run) for type in (*types, "bool")),
-        *(Stage(type, target.panel) for type in types),
+        *(Stage(readable(target, type), target.panel) for type in FLOATS),
         *(Finish("float32", type, "", target.tuning.lmul) for type in types),
     }

@@ -43,6 +43,18 @@ def test_attention(type, order):
         assert_within(result, brgemm.attention(q, k, v, mask, target="numpy"), 2e-3)
 
 
+@pytest.mark.parametrize("depth", [21, 32])
+def test_a_cache_that_is_filled_to_its_last_byte(depth):
+    caches = {target: brgemm.KVCache(1, depth, 64) for target in (TARGET, "numpy")}
+    for tokens in (1, 62, 1):
+        q, k, v = (floats(heads, tokens, depth) for heads in (2, 1, 1))
+        mask = floats(tokens, 64) > -1
+        results = [
+            brgemm.attention(q, k, v, mask, cache=caches[name], target=name, threads=1) for name in caches
+        ]
+        assert_within(*results, 1e-5)
+
+
 @pytest.mark.parametrize("type", [*TYPES, "int8"])
 def test_a_public_kernel(type):
     for n, k in [(32, 32), (35, 21)]:

@@ -10,10 +10,13 @@
 A row is one query of one head, and a query's heads lie together. Staged queries and scores lie in planes: a
 run of columns from every row, and then the next run. So tiles pass through each plane from end to end.
 
+Keys and values may come from a cache instead. A few rows read its panels as they lie, and stage nothing.
+
 Under `causal`, each stage leaves out the rows that see none of its keys. Sizes and strides are read from the
 operands, so one job serves many lengths. A row's bits depend only on the blocks of keys, and not on threads.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,6 +24,7 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Float, Struct, Word
 from brgemm.jit.routine import Routine
+from brgemm.kernels.drivers.kv_cache import FEATURES, HEADS, PANEL, POSITIONS, StoredHead
 from brgemm.kernels.drivers.softmax import RowState, SoftmaxArguments
 from brgemm.kernels.micro.epilogue import FinishArguments, FinishSettings
 from brgemm.kernels.micro.strips import Matrix, Strip, StripTiles
@@ -29,7 +33,7 @@ from brgemm.runtime.operands import ArrayHeader
 from brgemm.runtime.shares import Share
 
 T = TypeVar("T")
-HEADS, POSITIONS, FEATURES = -3, -2, -1  # axes. A mask has the queries and the keys for its last two
+CACHE_OPERANDS = 2  # its storage and its length follow the others. k and v are already written after its end
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -55,7 +59,9 @@ class Parameters(Struct):
     """Zeros follow, as many as a row of the mask has."""
 
     scale: Float
+    masked_rows: Float  # what a query gives if all of its keys are masked
     causal: Word
+    capacity: Word  # of a cache
     zero_mask: Word  # there is no mask, but the softmax needs one for this scale
     group: Word  # heads that share their keys and values
     piece_heads: Word  # the most of those in a piece
@@ -76,7 +82,7 @@ class Parameters(Struct):
     narrow_keys: Word  # the width of their tail; or 0 if they have none
     value_tiles: StripTiles
     stage_q: Word  # addresses
-    stage_k: Word
+    stage_k: Word  # both are 0 if tiles read a cache as it lies
     stage_v: Word
     stage_mask: Word
     softmax: Word
@@ -88,10 +94,11 @@ class Parameters(Struct):
 class AttentionDriver(Routine):
     run: int  # columns in a plane
     width: int  # of a whole tile
+    cached: bool
 
     def emit(self, isa: Isa) -> Function:
         share = Share()
-        _Loops(share, isa, self.run, self.width).emit()
+        (_CachedLoops if self.cached else _Loops)(share, isa, self.run, self.width).emit()
         return share.f
 
 
@@ -123,11 +130,13 @@ class _Loops:
         self.headers = Operands(*share.operands(len(Operands._fields)))
         self.zeros = Matrix(self.job.address + Parameters.SIZE, 0)
         self.depth, self.value_depth = self.headers.q.size(FEATURES), self.headers.out.size(FEATURES)
+        self.keys = self.headers.k.size(POSITIONS)
+        self.past: Int = 0  # under `causal`, query i sees the keys up to this many past key i
 
     def emit(self) -> None:
         f, job, share = self.f, self.job, self.share
-        all_queries, all_keys = self.headers.out.size(POSITIONS), self.headers.k.size(POSITIONS)
-        block_keys = self._even(all_keys, job.block_keys, self.width)
+        all_queries = self.headers.out.size(POSITIONS)
+        block_keys = self._even(f.max(self.keys, 1), job.block_keys, self.width)
         block_queries = self._even(f.ceil_div(all_queries, job.query_parts), job.block_queries, 1)
         with share.pieces() as piece:
             # Later queries come first: under `causal` they see more keys.
@@ -136,17 +145,23 @@ class _Loops:
             at, heads = self._heads_of(piece / job.query_parts)
             with share.blocks(stop - start, block_queries) as (query, queries):
                 rows = _Rows(at, heads, start + query, queries)
-                with share.blocks(self._seen(all_keys, rows.query + queries), block_keys) as (key, keys):
+                seen = self._seen(self.keys, rows.query + queries)
+                with share.blocks(f.max(seen, 1), block_keys) as (key, keys):
                     share.checkpoint()
                     with f.when(key.eq(0)):
-                        self._stage_rows(
-                            job.stage_q, self.headers.q, at.q, rows, self.depth, self._queries(rows)
-                        )
-                        fill(self.lanes, self._sums(rows).start, rows.count * job.ld_sums / FLOAT)
-                    self._score(rows, key, keys)
-                    self._softmax(self._seeing(rows, key), key, keys)
-                    self._weigh_values(rows, key, keys)
+                        self._start(rows)
+                    with f.when(seen > 0):
+                        self._score(rows, key, keys)
+                        self._softmax(self._seeing(rows, key), key, keys)
+                        self._weigh_values(rows, key, keys)
                 self._finish(rows)
+
+    def _start(self, rows: _Rows) -> None:
+        """A row that sees no key keeps these zeros."""
+        job = self.job
+        self._stage_rows(job.stage_q, self.headers.q, rows.at.q, rows, self.depth, self._queries(rows))
+        fill(self.lanes, self._sums(rows).start, rows.count * job.ld_sums / FLOAT)
+        fill(self.lanes, self._state(0).address, rows.count * (RowState.SIZE // FLOAT))
 
     def _even(self, total: Value, most: Value, unit: Int) -> Value:
         """The step that cuts `total` most evenly into the fewest blocks of whole units."""
@@ -154,11 +169,11 @@ class _Loops:
 
     def _seen(self, keys: Value, stop_query: Value) -> Value:
         """How many of the first `keys` are seen by the queries before `stop_query`."""
-        return self.f.where(self.job.causal.ne(0), self.f.min(keys, stop_query), keys)
+        return self.f.where(self.job.causal.ne(0), self.f.min(keys, stop_query + self.past), keys)
 
     def _seeing(self, rows: _Rows, key: Value) -> _Rows:
         """Those of the rows that may see this key."""
-        blind = self.f.where(self.job.causal.ne(0), self.f.max(key - rows.query, 0), 0)
+        blind = self.f.where(self.job.causal.ne(0), self.f.max(key - rows.query - self.past, 0), 0)
         return rows.part(blind, rows.queries - blind)
 
     def _heads_of(self, index: Value) -> tuple[Operands[Value], Value]:
@@ -192,7 +207,7 @@ class _Loops:
 
     def _sums(self, rows: _Rows, column: Int = 0) -> Matrix:
         start = self.share.scratch + self.job.scratch.sums + rows.offset * self.job.ld_sums
-        return Matrix(start + column * FLOAT, self.job.ld_sums)
+        return Matrix(start + column * FLOAT, self.job.ld_sums, plane=self.run_bytes)
 
     def _state(self, row: Int) -> RowState:
         return RowState.at(self.share.scratch + self.job.scratch.states, row)
@@ -215,22 +230,39 @@ class _Loops:
             dst_run=dst.plane,
         )
 
+    def _empty_panel(self, columns: Value, rows: Value) -> Matrix:
+        """In scratch. Columns past the last are zeros, so that their number needs no kernels of its own."""
+        panel = Matrix(self.share.scratch + self.job.scratch.panels, self.width * FLOAT)
+        with self.f.when(columns < self.width):
+            fill(self.lanes, panel.start, rows * self.width)
+        return panel
+
+    def _key_panel(self, rows: _Rows, key: Value, keys: Value) -> Matrix:
+        """So many keys as the columns of a panel."""
+        k = self.headers.k
+        panel = self._empty_panel(keys, self.depth)
+        transposed = Matrix(rows.at.k + key * k.stride(POSITIONS), k.stride(FEATURES))
+        stage_matrix(self.job.stage_k, transposed, k.stride(POSITIONS), panel, rows=self.depth, columns=keys)
+        return panel
+
+    def _value_panels(self, rows: _Rows, key: Value, keys: Value) -> Callable[[Value], Matrix]:
+        """So many keys' values, as a function that gives the panel from a feature on."""
+        v = self.headers.v
+        ldb = self.width * FLOAT
+        values = Matrix(rows.at.v + key * v.stride(POSITIONS), v.stride(POSITIONS))
+        panels = Matrix(self.share.scratch + self.job.scratch.panels, ldb, plane=keys * ldb)
+        stage_matrix(
+            self.job.stage_v, values, v.stride(FEATURES), panels, rows=keys, columns=self.value_depth
+        )
+        return lambda feature: Matrix(panels.start + feature * keys * FLOAT, ldb)
+
     def _score(self, block: _Rows, first_key: Value, block_keys: Value) -> None:
-        """The last panel is padded, so that the number of keys needs no kernels of its own."""
-        f, job, k = self.f, self.job, self.headers.k
-        key_stride, feature_stride = k.stride(POSITIONS), k.stride(FEATURES)
-        panel = Matrix(self.share.scratch + job.scratch.panels, self.width * FLOAT)
+        f, job = self.f, self.job
         with f.loop(block_keys, self.width) as key:
             keys, rows = f.min(self.width, block_keys - key), self._seeing(block, first_key + key)
-            with f.when(keys < self.width):
-                fill(self.lanes, panel.start, self.depth * self.width)
-            transposed = Matrix(rows.at.k + (first_key + key) * key_stride, feature_stride)
-            stage_matrix(job.stage_k, transposed, key_stride, panel, rows=self.depth, columns=keys)
-
-            columns, scores = (
-                f.where(keys > job.narrow_keys, self.width, job.narrow_keys),
-                self._scores(rows, key),
-            )
+            panel = self._key_panel(rows, first_key + key, keys)
+            columns = f.where(keys > job.narrow_keys, self.width, job.narrow_keys)
+            scores = self._scores(rows, key)
             strip = Strip(job.score_tiles.of(columns), rows=rows.count, columns=columns)
             with f.loop(self.depth, job.inner_depth) as step:
                 strip.multiply(
@@ -266,6 +298,7 @@ class _Loops:
                 mask=f.where(masked, staged.start, f.where(job.zero_mask.ne(0), self.zeros.start, 0)),
                 ld_mask=f.where(one_row, 0, staged.row),
                 scale=job.scale,
+                masked_rows=job.masked_rows,
                 first=key.eq(0).cast("zext", "i64"),
                 states=self._state(rows.offset).address,
                 sums=self._sums(rows).start,
@@ -274,18 +307,16 @@ class _Loops:
             )
 
     def _weigh_values(self, block: _Rows, first_key: Value, block_keys: Value) -> None:
-        f, job, v, ldb = self.f, self.job, self.headers.v, self.width * FLOAT
+        f, job = self.f, self.job
         inner_keys = self._even(block_keys, job.inner_keys, self.run)
         with f.loop(block_keys, inner_keys) as key:
             keys, rows = f.min(inner_keys, block_keys - key), self._seeing(block, first_key + key)
-            values = Matrix(rows.at.v + (first_key + key) * v.stride(POSITIONS), v.stride(POSITIONS))
-            panels = Matrix(self.share.scratch + job.scratch.panels, ldb, plane=keys * ldb)
-            stage_matrix(job.stage_v, values, v.stride(FEATURES), panels, rows=keys, columns=self.value_depth)
+            panel_from = self._value_panels(rows, first_key + key, keys)
             with f.loop(self.value_depth, self.width) as column:
                 columns, sums = f.min(self.width, self.value_depth - column), self._sums(rows, column)
                 Strip(job.value_tiles.of(columns), rows=rows.count, columns=columns).multiply(
                     a=self._scores(rows, key),
-                    b=Matrix(panels.start + column * keys * FLOAT, ldb),
+                    b=panel_from(column),
                     init=sums,
                     c=sums,
                     k=keys,
@@ -306,3 +337,44 @@ class _Loops:
                 ld_row_scale=rows.heads * RowState.SIZE,
                 settings=job.settings.address,
             )
+
+
+class _CachedLoops(_Loops):
+    """Past the cache's end a panel of keys may hold anything. The softmax overwrites those scores."""
+
+    def __init__(self, share: Share, isa: Isa, run: int, width: int) -> None:
+        super().__init__(share, isa, run, width)
+        *_, storage, length = share.operands(len(Operands._fields) + CACHE_OPERANDS)
+        self.keys = length.data.load() + self.keys
+        self.past = self.keys - self.headers.out.size(POSITIONS)
+        self.headers = self.headers._replace(k=storage, v=storage)
+        mask_keys = self.headers.mask.size(FEATURES)
+        with self.f.when(mask_keys.ne(1) & mask_keys.ne(self.keys) & mask_keys.ne(self.job.capacity)):
+            share.refuse()
+
+    def _key_panel(self, rows: _Rows, key: Value, keys: Value) -> Matrix:
+        head = StoredHead(self.headers.k, rows.at.k)
+        return self._panel(lambda column: head.keys(key + column), self.depth, keys)
+
+    def _value_panels(self, rows: _Rows, key: Value, keys: Value) -> Callable[[Value], Matrix]:
+        head = StoredHead(self.headers.v, rows.at.v)
+        return lambda feature: self._panel(
+            lambda column: head.values(key, feature + column),
+            keys,
+            self.f.min(self.width, self.value_depth - feature),
+        )
+
+    def _panel(self, stored: Callable[[Int], Matrix], rows: Value, columns: Value) -> Matrix:
+        """A matrix that `stored` gives from any column on: where it lies, or else its staged copy."""
+        f = self.f
+        staging = self.job.stage_k.ne(0)
+        staged = Matrix(self.share.scratch + self.job.scratch.panels, self.width * FLOAT)
+        with f.when(staging):
+            self._empty_panel(columns, rows)
+            with f.loop(columns, PANEL) as column:
+                dst = replace(staged, start=staged.start + column * FLOAT)
+                count = f.min(PANEL, columns - column)
+                stage_matrix(
+                    self.job.stage_k, stored(column), self.headers.k.itemsize, dst, rows=rows, columns=count
+                )
+        return stored(0).unless(staging, staged)

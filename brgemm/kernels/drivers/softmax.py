@@ -25,7 +25,7 @@ LEAST_POWER = -127.0  # of two. Its exponent field is 0, so it gives exactly 0
 class RowState(Struct):
     peak: Float
     total: Float
-    reciprocal: Float  # of the total; or 0 if every key was masked
+    reciprocal: Float  # of the total; or `masked_rows` if every key was masked
 
 
 class SoftmaxArguments(Signature):
@@ -40,6 +40,7 @@ class SoftmaxArguments(Signature):
     mask: Pointer  # null, or rows of float32 to add to the scaled scores
     ld_mask: Word
     scale: Float  # positive, unless there is a mask
+    masked_rows: Float
     first: Word  # this is the rows' first block
     states: Pointer  # a RowState for each row
     sums: Pointer  # (rows, depth): the weighted values so far
@@ -120,7 +121,7 @@ class Softmax(Routine):
             nan_if_infinite = base - base
             total.set(total + nan_if_infinite + row.weigh(exp2, base, to_power, nans))
             state.total.set(total)
-            state.reciprocal.set(f.where(total.eq(0.0), 0.0, f.value(1, "float") / total))
+            state.reciprocal.set(f.where(total.eq(0.0), given.masked_rows, f.value(1, "float") / total))
 
             alike.set(alike - 1)
             with f.when(alike.eq(0)):

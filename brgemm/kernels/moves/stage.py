@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS, widen
+from brgemm.isa.elements import ELEMENTS, widen, widen_half_bits
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Pointer, Signature, Word
 from brgemm.isa.vector import Lanes
@@ -13,6 +13,7 @@ from brgemm.kernels.micro.strips import Matrix
 from brgemm.kernels.moves.packing import Vectors, clipped, covering
 
 FLOAT = 4  # bytes
+HALF_BITS = "float16 bits"  # stands for float16, on a target that has no instructions for it
 BAND_BYTES = 12288  # of the copy, which stay in L1 while they are filled column by column
 
 
@@ -36,7 +37,7 @@ class StageArguments(Signature):
 class Stage(Routine):
     """In the copy, each `run` columns of a row lie side by side.
 
-    `source` is a float type, or "bool" for a mask, which becomes 0 where it is true and else -inf.
+    `source` is a float type, HALF_BITS, or "bool" for a mask, which becomes 0 where it is true and else -inf.
     """
 
     source: str
@@ -58,7 +59,7 @@ class Stage(Routine):
 
     @property
     def _stored(self) -> str:
-        return "uint8" if self.source == "bool" else self.source
+        return {"bool": "uint8", HALF_BITS: "int16"}.get(self.source, self.source)
 
     @property
     def _size(self) -> int:
@@ -67,6 +68,8 @@ class Stage(Routine):
     def _converted(self, x: Value, lanes: Lanes | None = None) -> Value:
         if self.source == "bool":
             return x.f.where(x.eq(0), x.f.value(-math.inf, "float"), 0.0)
+        if self.source == HALF_BITS:
+            return widen_half_bits(x)
         return lanes.widen(x, self.source, "float32") if lanes else widen(x, self.source, "float32")
 
     def _load(self, lanes: Lanes, address: Value) -> Value:
