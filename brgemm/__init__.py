@@ -11,13 +11,21 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from brgemm import moved, once
-from brgemm.errors import BrgemmError, ExecutionError, FallbackWarning, InvalidArgumentError, UnsupportedError
+from brgemm.errors import (
+    BrgemmError,
+    ExecutionError,
+    FallbackWarning,
+    InvalidArgumentError,
+    TraceError,
+    UnsupportedError,
+)
 from brgemm.runtime import cpus as _cpus  # noqa: F401
 
 if TYPE_CHECKING:
     from brgemm.frontends.onnx import OnnxSession as OnnxSession
     from brgemm.frontends.relax import offload_relax as offload_relax
     from brgemm.frontends.torch import offload as offload
+    from brgemm.graph.function import program as program
     from brgemm.kernels.micro.activations import Clamp as Clamp
     from brgemm.kernels.micro.activations import HardSigmoid as HardSigmoid
     from brgemm.kernels.micro.activations import LeakyRelu as LeakyRelu
@@ -55,6 +63,7 @@ _HOMES = {
     "HardSigmoid": "kernels.micro.activations",
     "LeakyRelu": "kernels.micro.activations",
     "Descriptor": "kernels.micro.descriptor",
+    "program": "graph.function",
     "KVCache": "primitives.attention.cache",
     "attention": "primitives.attention.function",
     "explain_attention": "primitives.attention.function",
@@ -81,7 +90,14 @@ _HOMES = {
     "host": "runtime.selection",
     "targets": "runtime.selection",
 }
-__all__ = ["BrgemmError", "ExecutionError", "FallbackWarning", "InvalidArgumentError", "UnsupportedError"]
+__all__ = [
+    "BrgemmError",
+    "ExecutionError",
+    "FallbackWarning",
+    "InvalidArgumentError",
+    "TraceError",
+    "UnsupportedError",
+]
 __all__ += list(_HOMES)
 # These import a framework, so `import *` leaves them out. Each has its front end, and then the packages that
 # it needs, of which the first has the name of the extra.

@@ -3,6 +3,7 @@
 import linecache
 import numbers
 import reprlib
+import sys
 import traceback
 from collections.abc import Collection
 
@@ -23,7 +24,7 @@ class TraceError(InvalidArgumentError):
     @classmethod
     def here(cls, what: str) -> "TraceError":
         """At the innermost line that is neither this library's nor NumPy's."""
-        for frame, line in traceback.walk_stack(None):
+        for frame, line in traceback.walk_stack(sys._getframe()):
             if frame.f_globals.get("__name__", "").partition(".")[0] not in ("brgemm", "numpy"):
                 text = linecache.getline(frame.f_code.co_filename, line).strip()
                 return cls(f"{frame.f_code.co_filename}, line {line}: {what}\n    {text}".rstrip())

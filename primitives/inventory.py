@@ -17,6 +17,7 @@ from brgemm.primitives.rows import quantizer
 from brgemm.primitives.weights import embedding
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server
+from brgemm.runtime.sequence import RunSteps
 
 
 def table_rows(target: Target) -> list[Capability]:
@@ -30,6 +31,7 @@ def runtime(target: Target) -> set[Routine]:
     return {
         *job.ROUTINES,
         *job.THREAD_ROUTINES,
+        RunSteps(),
         *quantizer.routines(target),
         *embedding.routines(target),
         *server,

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -66,15 +66,27 @@ class Work:
         return [*own, *ROUTINES, *(THREAD_ROUTINES if self.threads > 1 else ())]
 
 
-class _Space:
-    """A workspace. Each running call has one to itself, and idle ones wait in `_idle_spaces`."""
+class Space:
+    """A workspace. Each running call has one to itself, and idle ones wait for the next."""
+
+    _idle: ClassVar[list["Space"]] = []
 
     def __init__(self, size: int) -> None:
-        self.size, self.memory = size, arrays.aligned(size, PAGE)
-        self.address = self.memory.ctypes.data
+        self.size = size
+        self.memory = arrays.aligned(size, PAGE)
+        self.address = arrays.address_of(self.memory)
 
+    @classmethod
+    def take(cls, size: int) -> "Space":
+        try:
+            space = cls._idle.pop()
+        except IndexError:
+            return cls(size)
+        return space if space.size >= size else cls(size)
 
-_idle_spaces: list[_Space] = []
+    def give_back(self) -> None:
+        if self.size <= KEPT_BYTES:
+            self._idle.append(self)
 
 
 class Job:
@@ -89,8 +101,8 @@ class Job:
     ) -> None:
         assert work.operands <= MOST_OPERANDS
         self.work = work
-        self._machine = machine
-        self._isa = isa
+        self.machine = machine
+        self.isa = isa
         self._limit = limit
         self.native = machine if isinstance(machine, Native) else None
         # The CPUs that the work was planned for, or 0 if their number makes no difference.
@@ -101,10 +113,10 @@ class Job:
 
         shared_bytes = round_up(work.shared_scratch, STATE_BYTES)
         thread_bytes = STATE_BYTES + round_up(work.scratch, STATE_BYTES)
-        self._space_bytes = STATE_BYTES + shared_bytes + work.threads * thread_bytes
+        self.space_bytes = STATE_BYTES + shared_bytes + work.threads * thread_bytes
         one_slice = work.multiply_adds <= work.threads * isa.backend.first_slice
         # A shortcut can run such a job with no help from Python.
-        self.brief = one_slice and self._space_bytes <= SPARE_BYTES
+        self.brief = one_slice and self.space_bytes <= SPARE_BYTES
         head = JobHeader.pack(
             enter=self._enter,
             driver=addresses[work.driver],
@@ -125,20 +137,20 @@ class Job:
 
     def __call__(self, operands: Arrays) -> bool:
         """Run on any machine. False, with nothing written, if the operands do not suit."""
-        machine = self._machine
+        machine = self.machine
         headers = np.zeros(len(operands) * ArrayHeader.SIZE // WORD, np.int64)
-        space = None if self.native else np.zeros(self._space_bytes, np.uint8)
+        space = None if self.native else np.zeros(self.space_bytes, np.uint8)
         with machine.mapped([*operands, self.record, space, headers]) as addresses:
             *data, record_at, space_at, headers_at = addresses
             machine.write(headers_at, b"".join(map(header, operands, data)))
             if self.native:
                 return self._run_here(headers_at)
-            machine.start_threads(self.work.threads, self._isa)
-            return _run_slices(partial(self._slice, record_at, space_at, headers_at))
+            machine.start_threads(self.work.threads, self.isa)
+            return run_slices(partial(self._slice, record_at, space_at, headers_at))
 
     def _slice(self, record: int, space: int, headers: int, size: int) -> int:
         arguments = EnterArguments.ordered(job=record, space=space, operands=headers, slice=size, trusted=0)
-        return self._machine.call(self._enter, *arguments)
+        return self.machine.call(self._enter, *arguments)
 
     def run_described(self, headers: int) -> bool:
         """For a shortcut, which has put headers at that address. False too if the CPUs are not as planned."""
@@ -146,23 +158,18 @@ class Job:
 
     def _run_here(self, headers: int) -> bool:
         if self.work.threads > 1:
-            self._machine.start_threads(self.work.threads, self._isa)
-        try:
-            space = _idle_spaces.pop()
-        except IndexError:
-            space = _Space(self._space_bytes)
-        if space.size < self._space_bytes:
-            space = _Space(self._space_bytes)
-        done = _run_slices(partial(self._slice, self._record_at, space.address, headers))
-        if space.size <= KEPT_BYTES:
-            _idle_spaces.append(space)
+            self.machine.start_threads(self.work.threads, self.isa)
+        space = Space.take(self.space_bytes)
+        done = run_slices(partial(self._slice, self._record_at, space.address, headers))
+        space.give_back()
         return done
 
     def __str__(self) -> str:
         return f"kernels, {self.work.threads} threads"
 
 
-def _run_slices(run_slice: Callable[[int], int]) -> bool:
+def run_slices(run_slice: Callable[[int], int]) -> bool:
+    """Calls the function with ever larger slices until the work ends. False if it was refused."""
     status = run_slice(0)
     if status == UNFINISHED:
         status = _later_slices(run_slice)

@@ -222,13 +222,8 @@ class _Lookup:
             ArrayHeader.at(self.headers, position).itemsize.set(entry.itemsizes[position])
         fixed = Rule.at(entry.address + Entry.SIZE, entry.rule_count).address
         with f.loop(JobHeader(entry.job).operands - given) as index:
-            source, header = ArrayHeader.at(fixed, index), ArrayHeader.at(self.headers, given + index)
-            header.data.set(source.data)
-            header.itemsize.set(source.itemsize)
-            header.ndim.set(source.ndim)
-            with f.loop(source.ndim.get()) as axis:
-                header.sizes[axis].set(source.sizes[axis])
-                header.strides[axis].set(source.strides[axis])
+            source = ArrayHeader.at(fixed, index)
+            ArrayHeader.at(self.headers, given + index).copy(source, source.data)
 
     def _run(self, entry: Entry, out: Value) -> Value:
         """Whether the job ran. Leaves if Python raised."""

@@ -29,6 +29,15 @@ class ArrayHeader(Struct):
         """Along a negative axis. It is 0 where the size is 1, so that such an axis broadcasts."""
         return self.address.f.where(self.size(axis) > 1, self.strides[-axis - 1], 0)
 
+    def copy(self, source: "ArrayHeader", data: Value) -> None:
+        """Make this like another, but for its address."""
+        self.data.set(data)
+        self.itemsize.set(source.itemsize)
+        self.ndim.set(source.ndim)
+        with self.address.f.loop(source.ndim.get()) as axis:
+            self.sizes[axis].set(source.sizes[axis])
+            self.strides[axis].set(source.strides[axis])
+
     def extent(self) -> tuple[Value, Value, Value]:
         """The first byte that may be touched, the byte after the last, and whether any is misaligned."""
         f, start = self.address.f, self.data.cast("ptrtoint", "i64")

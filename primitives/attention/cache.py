@@ -7,10 +7,11 @@ import numpy as np
 
 from brgemm import arrays
 from brgemm.arrays import Array, ArrayLike, DTypeLike
-from brgemm.errors import InvalidArgumentError, choice, integer
+from brgemm.errors import InvalidArgumentError, TraceError, choice, integer
 from brgemm.isa.capabilities import FLOATS
 from brgemm.kernels.drivers.kv_cache import POSITIONS
 from brgemm.primitives.attention.append import Append, storage_shape, store, stored
+from brgemm.primitives.common import recording
 from brgemm.primitives.common.options import Options
 from brgemm.runtime.shortcuts import ShortcutsBySettings
 
@@ -46,6 +47,8 @@ class KVCache:
             raise InvalidArgumentError(f"{self!r} needs {size:,} bytes, which cannot be allocated") from None
 
     def __len__(self) -> int:
+        if recording.thread.recorder:
+            raise TraceError.here("a cache's length changes from call to call: give the cache itself to rope")
         return self._length
 
     def append(
@@ -63,12 +66,16 @@ class KVCache:
 
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
+        if recording.thread.recorder:
+            raise TraceError.here("a cache would be truncated only while tracing: do it outside the program")
         self._length = integer("length", length, 0, self._length)
 
     # What follows is for operations. A program traces with a subclass, in which the arrays are its values.
 
     def position(self, tokens: int, limit: int, what: str) -> Array:
         """The length as an operand, if so many more `tokens` stay within `limit`, which `what` names."""
+        if recorder := recording.thread.recorder:
+            return recorder.position(self, tokens, limit, what)  # type: ignore[no-any-return]
         length = self._length
         if length + tokens > limit:
             raise InvalidArgumentError(
@@ -93,7 +100,10 @@ class KVCache:
             Append(options, self.depth, self.capacity).run(given, _shortcuts.of(settings))
 
     def advance(self, tokens: int) -> None:
-        self._length += tokens
+        if recorder := recording.thread.recorder:
+            recorder.advance(self, tokens)
+        else:
+            self._length += tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the tokens are kept, in plain arrays, so that the layout is free to change."""

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -77,6 +77,7 @@ class Operation(ABC, Generic[C, P]):
     """
 
     options: Options
+    has_epilogue: ClassVar[bool] = False  # see `sides` and `followed_by`
 
     @abstractmethod
     def check(self, *given: Any) -> C:
@@ -128,7 +129,8 @@ class Operation(ABC, Generic[C, P]):
 
     def kind(self) -> Hashable:
         """Equal for operations whose calls differ in nothing but the arrays that they `hold`."""
-        return self
+        # A subclass with eq=False would compare by its options alone.
+        return self if self.__dataclass_params__.eq else id(self)  # type: ignore[attr-defined]
 
     def hold(self) -> Arrays:
         """The driver's last operands."""

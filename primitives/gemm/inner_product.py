@@ -1,6 +1,6 @@
 """`inner_product` and `explain`: a fully connected layer on weights that are used as they come."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack, overload
 
 from numpy import ndarray
@@ -145,4 +145,6 @@ class RawProduct(Product):
             src_zero_point=self.src_zero_point,
             list_type=arrays.float_type(src, wei, bias) if listed else None,
         )
-        return check_call(src, readable(weights, self.options.impl), self.options, out=out, mul=mul, add=add)
+        call = check_call(src, readable(weights, self.options.impl), self.options, out=out, mul=mul, add=add)
+        might_wrap = weights.bias is not None and weights.bias.dtype.kind == "i"
+        return replace(call, from_values=True) if might_wrap else call

@@ -12,9 +12,10 @@ from brgemm.errors import choice
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.isa.elements import element
 from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common import recording
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm.arrange import arrange, typical_src
-from brgemm.primitives.gemm.operation import LayerProduct, check_options
+from brgemm.primitives.gemm.operation import LayerProduct, RequantizedProduct, check_options
 from brgemm.primitives.gemm.plan import IMPLS, Plan
 from brgemm.primitives.weights import storage
 from brgemm.primitives.weights.embedding import Embedding
@@ -142,14 +143,14 @@ class InnerProduct(PackedLayer[Weights]):
                 return result
             return self._product.run(given, known)
 
-        trusted = scale is None and self._is_safe_zero(src, src_zero_point)
-        given = out, src, mul, add, zero_operand(src_zero_point.item()) if trusted else None  # type: ignore[union-attr]
-        if trusted and (result := self._own_zero_shortcuts.run(given)) is not None:
-            return result
-        weights = self._weights.requantized(scale=scale, src_zero_point=src_zero_point)
-        return replace(self._product, weights=weights).run(
-            given, self._own_zero_shortcuts if trusted else None
-        )
+        if scale is None and self._is_safe_zero(src, src_zero_point) and not recording.thread.recorder:
+            given = out, src, mul, add, zero_operand(src_zero_point.item())  # type: ignore[union-attr]
+            if (result := self._own_zero_shortcuts.run(given)) is not None:
+                return result
+            weights = self._weights.requantized(scale=None, src_zero_point=src_zero_point)
+            return replace(self._product, weights=weights).run(given, self._own_zero_shortcuts)
+        product = RequantizedProduct(self._options, self._weights, self._product.impl)
+        return product.run((out, src, mul, add, src_zero_point, scale))
 
     def _is_safe_zero(self, src: object, zero_point: object) -> bool:
         """Whether a call's own zero point passes the checks whatever its value."""

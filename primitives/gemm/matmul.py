@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
@@ -78,11 +78,14 @@ def matmul(
     return result[()] if out is None and not result.shape else result
 
 
+@dataclass(frozen=True)
 class Matmul(Product):
-    """Its operands are out, a, three of None, and b."""
+    """Its operands are out, a, three of None, and b. A program may add a mul, an add and a bias."""
+
+    name = "matmul"
 
     def check(self, *given: Any) -> ProductCall:
-        out, a, *_, b = given
+        out, a, mul, add, _, b, bias, *_ = *given, None
         list_type = arrays.float_type(a, b)
         left, right = arrays.read("a", a, list_type), arrays.read("b", b, list_type)
         stack, shape = _shapes(left.shape, right.shape)
@@ -96,10 +99,15 @@ class Matmul(Product):
 
         wei = right[None] if right.ndim == 1 else right.swapaxes(-1, -2)
         if wei.ndim == 2:
-            call = check_call(left, readable(Weights.check(wei), options.impl), options)
+            weights = readable(Weights.check(wei, bias), options.impl)
+            call = check_call(left, weights, options, mul=mul, add=add)
         else:
             call = _stacked(left[None] if left.ndim == 1 else left, wei, stack, options)
         return replace(call, shape=shape, out=check_out(out, shape, call.dtype))
+
+    def sides(self, given: tuple[Any, ...]) -> dict[str, int]:
+        """A stack of products has only an activation."""
+        return super().sides(given) if len(getattr(given[AT.wei], "shape", ())) == 2 else {}
 
     def variations(
         self, call: ProductCall, problem: Problem, given: Arrays

@@ -1,16 +1,20 @@
 """Matrix products on the shell."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from brgemm.arrays import Array
-from brgemm.isa.capabilities import Way
+import numpy as np
+
+from brgemm.arrays import FLOAT32, Array
+from brgemm.isa.capabilities import FLOATS, QUANTIZED, Way
 from brgemm.kernels.gemm_record import Operands
+from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.operation import EMPTY, Operation
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm import fallback, plan
+from brgemm.primitives.gemm.arrange import arrange
 from brgemm.primitives.gemm.checks import ProductCall, check_call
 from brgemm.primitives.gemm.plan import IMPLS, Plan
 from brgemm.primitives.gemm.problem import Problem
@@ -23,11 +27,16 @@ from brgemm.strides import Sizes
 
 AT = Operands(*range(len(Operands._fields)))  # each operand's position
 
+SHAREABLE = (*FLOATS, *QUANTIZED.values())  # weights whose values no check reads
+
 check_options = partial(Options.check, impls=IMPLS)
 
 
 class Product(Operation[ProductCall, Problem]):
     """What a layer, `inner_product` and `matmul` share. They differ in where the weights come from."""
+
+    name = "inner_product"
+    has_epilogue = True
 
     def problem(self, call: ProductCall, out_strides: Sizes) -> Problem | None:
         problem = call.problem
@@ -64,6 +73,20 @@ class Product(Operation[ProductCall, Problem]):
                     labels[position, axis] = axis
         return [(problem, Variation(labels, rows))]
 
+    def sides(self, given: tuple[Any, ...]) -> dict[str, int]:
+        free = {"add": AT.add} if given[AT.add] is None else {}
+        if free and given[AT.mul] is None:
+            free["mul"] = AT.mul
+            has_bias = len(given) > AT.bias and given[AT.bias] is not None
+            if not (has_bias or self.options.activation) and getattr(given[AT.src], "dtype", None) == FLOAT32:
+                free["bias"] = AT.bias
+        return free
+
+    def followed_by(self, activation: Activation, given: tuple[Any, ...]) -> Self | None:
+        if self.options.activation or given[AT.mul] is not None or given[AT.add] is not None:
+            return None
+        return replace(self, options=replace(self.options, activation=activation))
+
     def describe(self, *given: Any) -> Plan:
         """The public form of `explain` for products."""
         call = self.check(*given)
@@ -83,11 +106,50 @@ class Product(Operation[ProductCall, Problem]):
 
 @dataclass(frozen=True, eq=False)
 class LayerProduct(Product):
-    """By weights that have been arranged for `impl`. Its operands are out, src, mul, add and src_zero."""
+    """By weights that have been arranged for `impl`.
+
+    Its operands are out, src, mul, add and src_zero; and in a program perhaps None and a bias.
+    """
 
     weights: Weights
     impl: str
 
     def check(self, *given: Any) -> ProductCall:
-        out, src, mul, add, _ = given
-        return check_call(src, self.weights, self.options, out=out, mul=mul, add=add, layer_impl=self.impl)
+        weights = self.weights.with_bias(given[AT.bias]) if len(given) > AT.bias else self.weights
+        return self._check(weights, given)
+
+    def _check(self, weights: Weights, given: tuple[Any, ...]) -> ProductCall:
+        out, src, mul, add, *_ = given
+        return check_call(src, weights, self.options, out=out, mul=mul, add=add, layer_impl=self.impl)
+
+    def sides(self, given: tuple[Any, ...]) -> dict[str, int]:
+        free = super().sides(given)
+        return free if self.weights.bias is None else {name: free[name] for name in free.keys() - {"bias"}}
+
+    def with_options(self, options: Options) -> Self:
+        if options.target == self.options.target:
+            return replace(self, options=options)
+        weights, impl = arrange(self.weights, options, owned=True)
+        return replace(self, options=options, weights=weights, impl=impl)
+
+    def kind(self) -> Hashable:
+        weights = self.weights
+        if weights.type not in SHAREABLE:
+            return id(self)
+        bias_type = None if weights.bias is None else weights.bias.dtype
+        layout = weights.format, weights.data.shape, weights.data.strides
+        return self.options, self.impl, weights.shape, layout, bias_type, weights.scale is None
+
+    def hold(self) -> Arrays:
+        weights = self.weights
+        shared = weights.type in SHAREABLE
+        return (weights.data, weights.bias, weights.scale, weights.zero_point, weights.sums) if shared else ()
+
+
+class RequantizedProduct(LayerProduct):
+    """Its operands are out, src, mul and add; and then the call's own src_zero_point and scale."""
+
+    def check(self, *given: Any) -> ProductCall:
+        *_, zero_point, scale = given
+        call = self._check(self.weights.requantized(scale=scale, src_zero_point=zero_point), given)
+        return replace(call, from_values=any(isinstance(x, np.ndarray) for x in (zero_point, scale)))

@@ -165,7 +165,7 @@ def test_a_growing_cache_is_checked_and_planned_once(kind, cache, monkeypatch):
         if cache == "concatenated":
             operands = [x.copy() for x in operands]
         assert_within(attention(*map(kind, operands), threads=2), reference(*operands), 1e-5)
-        monkeypatch.setattr(function, "check_call", None)
+        monkeypatch.setattr("brgemm.primitives.attention.operation.check_call", None)
 
 
 @needs_kernels
@@ -174,7 +174,7 @@ def test_prompts_of_about_one_length_share_a_shortcut(monkeypatch):
         q, k, v = (x.swapaxes(1, 2) for x in floats(3, 2, length, 3, 8))
         check(q, k, v, floats(2, 1, 1, length), causal=True, threads=2)
         check(q, k, v, floats(length, length) > -2, out=np.empty_like(q), threads=2)
-        monkeypatch.setattr(function, "check_call", None)
+        monkeypatch.setattr("brgemm.primitives.attention.operation.check_call", None)
 
 
 @needs_kernels

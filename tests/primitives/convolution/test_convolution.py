@@ -207,7 +207,7 @@ def test_the_result_lies_as_src_does_and_repeated_calls_skip_the_checks(lay, kin
         assert_exact(result, reference(src, wei, padding=1) + add)
         assert conv(given, out) is out
         assert_exact(out, reference(src, wei, padding=1))
-        monkeypatch.setattr(layer, "check_call", None)
+        monkeypatch.setattr("brgemm.primitives.convolution.operation.check_call", None)
 
 
 @pytest.mark.parametrize("target", EVERYWHERE)

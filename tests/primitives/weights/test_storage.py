@@ -71,15 +71,28 @@ def test_any_implementation_loads_as_any_other(impl, shape, path):
 
 
 @pytest.mark.parametrize("target", EVERYWHERE)
-def test_a_loaded_layer_maps_its_file_and_outlives_it(target, path):
+def test_a_mapped_layer_outlives_its_file(target, path):
     src, wei, bias = operands(3, 70, 64)
     InnerProduct(wei, bias, target=target).save(path)
-    loaded = InnerProduct.load(path, target=target)
+    loaded = InnerProduct.load(path, target=target, mmap=True)
     assert str(path) in Path("/proc/self/maps").read_text()
     loaded.save(path)
     InnerProduct(0 * wei, target=target).save(path)
     path.unlink()
     assert_exact(loaded(src), product(src, wei, bias))
+
+
+@pytest.mark.parametrize("kind", [InnerProduct, brgemm.Convolution])
+def test_a_loaded_layer_ignores_what_happens_to_its_file(kind, path):
+    src, wei = ints(3, 70, 1), ints(64, 70, 1)
+    layer = kind(wei)
+    layer.save(path)
+    loaded = kind.load(path)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert_exact(loaded(src), layer(src))
+    os.truncate(path, 0)
+    assert_exact(loaded(src), layer(src))
 
 
 def test_the_file_is_plain_npy_records(path):
@@ -90,7 +103,7 @@ def test_the_file_is_plain_npy_records(path):
         file.seek(-file.tell() % 64, os.SEEK_CUR)
         assert_exact(np.load(file), wei)
         assert_exact(np.load(file), bias)
-    assert (header["brgemm_layer"], header["records"]) == (1, ["data", "bias"])
+    assert (header["brgemm_layer"], header["records"]) == (2, ["data", "bias"])
 
 
 def first_format():
@@ -115,7 +128,7 @@ def test_any_damage_gets_a_clear_error(path):
     good = path.read_bytes()
     damaged = [good[:size] for size in range(0, len(good), 5)] + [good[:-1], good + b"\0", b"hello" * 99]
     damaged += [good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :] for at in range(len(good))]
-    damaged.append(good.replace(b'"brgemm_layer": 1', b'"brgemm_layer": 3'))
+    damaged.append(good.replace(b'"brgemm_layer": 2', b'"brgemm_layer": 3'))
     for data in damaged:
         path.write_bytes(data)
         with pytest.raises(InvalidArgumentError, match=r"layer\.npy is damaged"):

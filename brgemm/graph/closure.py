@@ -1,0 +1,67 @@
+"""Notices when a name that a function closes over is bound anew."""
+
+import dis
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+LIBRARIES = {*sys.stdlib_module_names, "brgemm", "numpy", "torch"} - {
+    "__main__"
+}  # their names are not watched
+
+
+class Closure:
+    """What the global and enclosing names mean now, in a function and in the others that it names."""
+
+    def __init__(self, function: object) -> None:
+        self._readers: list[Callable[[], object]] = []
+        self._objects: list[object] = []
+        pending, seen = [function], set()
+        while pending:
+            item = pending.pop()
+            if id(item) not in seen:
+                seen.add(id(item))
+                pending += self._follow(item)
+
+    def _follow(self, item: Any) -> list[object]:
+        """Watch a function's names. Gives what else may hold code that it runs."""
+        if isinstance(item, MethodType):
+            return [item.__func__, item.__self__]
+        if isinstance(item, functools.partial):
+            return [item.func, *item.args, *item.keywords.values()]
+        if isinstance(item, list | tuple | dict):
+            return [x for x in (item.values() if isinstance(item, dict) else item) if callable(x)]
+        if not isinstance(item, FunctionType):
+            classes = [x for x in type(item).__mro__ if not _is_library(x.__module__)]
+            methods = [x for owner in classes for x in vars(owner).values() if callable(x)]
+            return [*methods, vars(item).get("__wrapped__")] if hasattr(item, "__dict__") else [*methods]
+        if _is_library(item.__globals__.get("__name__")):
+            return [getattr(item, "__wrapped__", None)]
+        start = len(self._objects)
+        readers = [functools.partial(item.__globals__.get, name) for name in _global_names(item.__code__)]
+        readers += [functools.partial(getattr, cell, "cell_contents") for cell in item.__closure__ or ()]
+        for reader in readers:
+            with suppress(ValueError):  # an enclosing name that is not bound yet
+                self._objects.append(reader())
+                self._readers.append(reader)
+        return self._objects[start:]
+
+    def has_changed(self) -> bool:
+        try:
+            return not all(map(operator.is_, map(operator.call, self._readers), self._objects))
+        except ValueError:  # one has been deleted
+            return True
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in LIBRARIES
+
+
+@functools.lru_cache(1024)
+def _global_names(code: CodeType) -> frozenset[str]:
+    own = [x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    return frozenset(own).union(*(_global_names(x) for x in code.co_consts if isinstance(x, CodeType)))

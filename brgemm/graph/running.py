@@ -1,0 +1,136 @@
+"""A lowered graph, ready to run on a call's arrays and caches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from brgemm import arrays
+from brgemm.arrays import Array, address_of
+from brgemm.errors import InvalidArgumentError
+from brgemm.graph.checking import array_at
+from brgemm.graph.lowering import Step, lower
+from brgemm.graph.tracing import Graph
+from brgemm.graph.views import Place
+from brgemm.primitives.attention.cache import KVCache
+from brgemm.primitives.common.options import Options
+from brgemm.runtime.job import Job
+from brgemm.runtime.sequence import ABSENT, BoundJob, JobSequence, Reference
+from brgemm.strides import Sizes
+
+
+@dataclass(frozen=True)
+class ExplainedStep:
+    """One step of a program.
+
+    Attributes:
+        name: The operation's.
+        result: Its shape and type, in words.
+        fused: What its epilogue has taken over, in order: "bias", an activation, "gate" and "residual".
+        threads: How many would work.
+        reason: Why the step returns to Python. Empty if the native call runs it.
+        apart: Why it was not fused into the product before it. Empty if there is none.
+    """
+
+    name: str
+    result: str
+    fused: tuple[str, ...]
+    threads: int
+    reason: str
+    apart: str
+    labels: tuple[str, ...] = field(repr=False)  # a front end's
+
+    def __str__(self) -> str:
+        runs = (
+            f"in Python: {self.reason}" if self.reason else f"{self.threads} thread{'s' * (self.threads > 1)}"
+        )
+        apart = f"; not fused: {self.apart}" if self.apart else ""
+        return f"{' + '.join([self.name, *self.fused]):38} {self.result:28} {runs}{apart}"
+
+
+@dataclass(frozen=True)
+class ExplainedProgram:
+    """Its `steps`, and the bytes of a call's `arena` and of the steps' `scratch`."""
+
+    steps: tuple[ExplainedStep, ...]
+    arena: int
+    scratch: int
+
+    def __str__(self) -> str:
+        lines = [f"{number:3} {step}" for number, step in enumerate(self.steps)]
+        return "\n".join([*lines, f"memory: {self.arena:,} bytes of arena, {self.scratch:,} of scratch"])
+
+
+class Executable:
+    """For arguments with these strides, and for the CPUs that there are now."""
+
+    def __init__(self, graph: Graph, argument_strides: Sequence[Sizes], options: Options) -> None:
+        self._graph = graph
+        self._steps, self._arena = lower(graph, argument_strides, options)
+        written = len(graph.written)
+        self._sequence = JobSequence(
+            [_bound_job(step) for step in self._steps],
+            arrays=written + len(graph.arguments) + 1,
+            written=written,
+            arena=self._arena,
+        )
+
+    def run(self, arguments: list[Array], caches: list[KVCache]) -> list[Array]:
+        """Gives the results. The caches grow only if all has gone well."""
+        graph = self._graph
+        caches = caches + graph.own_caches
+        if len(caches) > 1 and len(set(map(id, caches))) < len(caches):
+            raise InvalidArgumentError("a program was given one cache twice, or one that it also closes over")
+        lengths = list(map(len, caches))
+        for cache, length, use in zip(caches, lengths, graph.caches, strict=True):
+            if use.tightest and length + use.tightest.tokens > use.tightest.limit:
+                cache.position(*use.tightest)  # raises
+        positions = np.array([lengths[cache] + tokens for cache, tokens in graph.position_of], np.int64)
+
+        results = [np.empty(value.shape, value.dtype) for value in graph.results]
+        storage = [cache.storage for cache in caches]
+        self._sequence.run([*results, *storage, *arguments, positions], self._run_in_python)
+        for cache, use in zip(caches, graph.caches, strict=True):
+            cache.advance(use.tokens)
+        return results
+
+    def _run_in_python(self, index: int, bases: list[int]) -> None:
+        def array(place: Place) -> Array:
+            base = place.buffer.base
+            return array_at(place, bases[base] if isinstance(base, int) else address_of(base))
+
+        step = self._steps[index]
+        step.operation.run(tuple([array(x) if isinstance(x, Place) else x for x in step.given]))
+
+    def explain(self) -> ExplainedProgram:
+        steps = map(_explained, self._steps, self._sequence.native)
+        return ExplainedProgram(tuple(steps), self._arena, self._sequence.scratch)
+
+
+def _reference(place: Place, offset: int = 0) -> Reference:
+    return Reference(place.buffer.base, place.buffer.offset + place.offset + offset)
+
+
+def _bound_job(step: Step) -> BoundJob | None:
+    job, headers = step.bound
+    if not isinstance(job, Job) or headers is None:
+        return None
+    inputs, held = step.checked.call.inputs, step.operation.hold()
+    fixed = [*inputs[: len(inputs) - len(held)], *held]
+    operands = [_reference(step.given[0]), *[ABSENT if x is None else Reference(x) for x in fixed]]
+    for position, offset in step.checked.offsets.items():
+        operands[position] = _reference(step.given[position], offset)
+    return BoundJob(job, headers, operands)
+
+
+def _explained(step: Step, native: bool) -> ExplainedStep:
+    job, operation, result = step.bound.job, step.operation, step.given[0]
+    return ExplainedStep(
+        name=getattr(operation, "name", type(operation).__name__.lower()),
+        result=f"{result.shape}, {arrays.type_name(result.dtype)}",
+        fused=step.node.fused if step.node else (),
+        threads=job.work.threads if isinstance(job, Job) else 1,
+        reason="" if native else "it has another target" if isinstance(job, Job) else str(job),
+        apart=step.node.apart if step.node else "",
+        labels=step.node.labels if step.node else (),
+    )

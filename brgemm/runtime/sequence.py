@@ -1,0 +1,199 @@
+"""Many jobs in one native call: a generated loop enters one after another.
+
+A call's workspace holds a `Cursor`, the address of each base, the jobs' own workspace, and then the arena.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from brgemm.arrays import Array, address_of
+from brgemm.integers import round_up
+from brgemm.isa.backend import Isa
+from brgemm.isa.ir import Function, Value
+from brgemm.isa.records import WORD, Pointer, Signature, Struct, Word, Words
+from brgemm.isa.targets import PAGE
+from brgemm.jit.routine import Routine
+from brgemm.runtime.job import Job, Space, run_slices
+from brgemm.runtime.machine import Machine
+from brgemm.runtime.native import Native
+from brgemm.runtime.operands import MOST_OPERANDS, ArrayHeader
+from brgemm.runtime.shares import DONE, REFUSED, UNFINISHED, EnterArguments, JobHeader
+
+NOWHERE, ARENA, FIRST_ARRAY = range(3)  # the numbers of the bases. The call's arrays come last
+
+
+class Location(Struct):
+    base: Word  # its number
+    offset: Word
+
+
+class StepRecord(Struct):
+    """The `Location` of each operand follows."""
+
+    job: Location  # nowhere, for a step that Python runs
+    headers: Location  # of the operands, all but their addresses
+    cost: Word  # multiply-adds, for each thread and each slice
+
+
+STEP_BYTES = StepRecord.SIZE + MOST_OPERANDS * Location.SIZE
+
+
+class Cursor(Struct):
+    step: Word
+    slice: Word  # 1 once that step has begun
+
+
+class RunStepsArguments(Signature, returns="i64"):
+    steps: Pointer
+    count: Word
+    cursor: Pointer
+    space: Pointer
+    budget: Word  # of `StepRecord.cost`
+
+
+@dataclass(frozen=True)
+class RunSteps(Routine):
+    """Goes on from the cursor until the steps end, the budget is spent, or a step is left to Python."""
+
+    def emit(self, isa: Isa) -> Function:
+        given = RunStepsArguments()
+        f = given.f
+        cursor = Cursor(given.cursor)
+        bases = Words(given.cursor + Cursor.SIZE)
+        headers = f.stack(f"[{MOST_OPERANDS * ArrayHeader.SIZE} x i8]", WORD)
+
+        def found(location: Location) -> Value:
+            return (bases[location.base] + location.offset).cast("inttoptr", "ptr")
+
+        with f.loop(given.count, counter=cursor.step) as index:
+            step = StepRecord(given.steps + index * STEP_BYTES)
+            job = JobHeader(found(step.job))
+            with f.when(job.address.eq(0)):
+                f.leave(REFUSED)
+            samples = found(step.headers)
+            with f.loop(job.operands.get()) as position:
+                data = found(Location.at(step.address + StepRecord.SIZE, position))
+                ArrayHeader.at(headers, position).copy(ArrayHeader.at(samples, position), data)
+            unfinished = f.variable(f.value(1, "i1"))
+            with f.repeat(unfinished):
+                with f.when(given.budget < 1):
+                    f.leave(UNFINISHED)
+                given.budget.set(given.budget - step.cost)
+                status = EnterArguments.call(
+                    job.enter,
+                    job=job.address,
+                    space=given.space,
+                    operands=headers,
+                    slice=cursor.slice,
+                    trusted=1,
+                )
+                unfinished.set(status.eq(UNFINISHED))
+                cursor.slice.set(f.where(unfinished, 1, 0))
+                with f.when(status.ne(DONE) & status.ne(UNFINISHED)):
+                    f.leave(status)
+        f.leave(DONE)
+        return f
+
+
+class Reference(NamedTuple):
+    """Where an operand starts."""
+
+    base: int | Array  # a base's number, or an array that is the same in every call
+    offset: int = 0
+
+
+ABSENT = Reference(NOWHERE)
+
+
+class BoundJob(NamedTuple):
+    """Its operands must be aligned, and no input may share an element with the output."""
+
+    job: Job
+    headers: Array  # packed, with any addresses
+    operands: Sequence[Reference]
+
+
+class JobSequence:
+    """Steps that many calls run, each call on its own `arrays` and arena.
+
+    Only the first `written` of those arrays are written. A step of None is left to Python, as is one whose
+    job refuses its operands or has another machine than the first.
+    """
+
+    def __init__(self, steps: Sequence[BoundJob | None], *, arrays: int, written: int, arena: int) -> None:
+        jobs = self._choose_machine([step.job for step in steps if step])
+        self.threads = max((job.work.threads for job in jobs), default=1)
+        self.scratch = max((job.space_bytes for job in jobs), default=0)
+        self._written = written
+        self._first_fixed = FIRST_ARRAY + arrays
+        self._fixed: dict[int, tuple[int, Array]] = {}  # by id, with the base's number
+        self.native = [step is not None and step.job in jobs for step in steps]
+
+        words = np.zeros((len(steps), STEP_BYTES // WORD), np.int64)
+        for row, step, native in zip(words, steps, self.native, strict=True):
+            if step and native:
+                record = self._record(step)
+                row[: len(record)] = record
+        # This process knows the fixed arrays' addresses already. Another must be given them each time.
+        fixed = [] if isinstance(self._machine, Native) else [array for _, array in self._fixed.values()]
+        self._mapped = [*fixed, words]
+        self._head = struct.Struct(f"{Cursor.SIZE // WORD + self._first_fixed + len(fixed)}q")
+        self._jobs_at = round_up(self._head.size, PAGE)
+        self._arena_at = self._jobs_at + round_up(self.scratch, PAGE)
+        self._space_bytes = self._arena_at + arena
+
+    def _choose_machine(self, jobs: list[Job]) -> set[Job]:
+        """Gives the jobs that it can run."""
+        self._machine: Machine | None = None
+        able = set()
+        for job in dict.fromkeys(jobs):
+            if machine := (self._machine or job.machine).joined(job.machine):
+                self._machine = machine
+                self._isa = job.isa
+                able.add(job)
+        if self._machine:
+            self._run_steps = self._machine.address(RunSteps(), self._isa)
+        return able
+
+    def _record(self, step: BoundJob) -> list[int]:
+        work = step.job.work
+        cost = min(work.multiply_adds // work.threads, self._isa.backend.first_slice)
+        words = [*self._location(step.job.record, 0), *self._location(step.headers, 0), cost]
+        for base, offset in step.operands:
+            words += (base, offset) if isinstance(base, int) else self._location(base, offset)
+        return words
+
+    def _location(self, array: Array, offset: int) -> tuple[int, int]:
+        number, _ = self._fixed.setdefault(id(array), (self._first_fixed + len(self._fixed), array))
+        return (
+            (NOWHERE, address_of(array) + offset) if isinstance(self._machine, Native) else (number, offset)
+        )
+
+    def run(self, arrays: list[Array], in_python: Callable[[int, list[int]], None]) -> None:
+        """`in_python` runs a step, given its index and the address of each base."""
+        space = Space.take(self._space_bytes)
+        index = 0
+        while (index := self._run_from(index, space, arrays)) < len(self.native):
+            in_python(index, [0, space.address + self._arena_at, *map(address_of, arrays)])
+            index += 1
+        space.give_back()
+
+    def _run_from(self, index: int, space: Space, arrays: list[Array]) -> int:
+        """Gives the index of the first step that has not been run."""
+        machine, count = self._machine, len(self.native)
+        if machine is None or index == count or not self.native[index]:
+            return index
+        memory = space.memory[: self._space_bytes]
+        with machine.mapped([memory, *arrays, *self._mapped], 1 + self._written) as (start, *bases, steps):
+            machine.write(start, self._head.pack(index, 0, 0, start + self._arena_at, *bases))
+            if self.threads > 1:
+                machine.start_threads(self.threads, self._isa)
+            budget = self._isa.backend.first_slice
+            # In the order of RunStepsArguments, whose `ordered` would show in a step of decoding.
+            arguments = self._run_steps, steps, count, start, start + self._jobs_at
+            done = run_slices(lambda size: machine.call(*arguments, budget << size))
+        return count if done else int(memory[:WORD].view(np.int64)[0])
