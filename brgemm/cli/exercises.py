@@ -66,9 +66,10 @@ def every() -> list[Exercise]:
         Exercise("direct, packed and dot", _implementations),
         Exercise("activations, mul and add", _epilogues),
         Exercise("zero points", _zero_points),
-        Exercise("norms and softmax, for the front ends", _rows),
+        Exercise("norms, softmax and rope", _rows),
         Exercise("pooling, resizing and padding", _images),
         Exercise("KVCache", _cache),
+        Exercise("program", _program),
         Exercise("matmul", _matmul),
         Exercise("kernel", _kernel),
         Exercise("all threads", _all_threads),
@@ -245,6 +246,14 @@ def _rows(settings: Settings) -> None:
     _compare("copy", copy(np.tile(x, (4, 1)).T, **settings), np.tile(wide, (4, 1)).T)
     turned = (wide.view(complex) * (cos + 1j * sin)).view(float)
     _compare("rope", brgemm.rope(x, cos, sin, interleaved=True, **settings), turned)
+
+
+def _program(settings: Settings) -> None:
+    mb, ic, _ = FEW_ROWS
+    src, wei = _draw("float32", mb, ic), _draw("float32", ic, ic)
+    layer = brgemm.InnerProduct(wei, **settings)
+    run = brgemm.program(lambda x: (x + layer(brgemm.activate(layer(x), "relu"))).T - 1)
+    _compare("program", run(src), (src + _product(np.maximum(_product(src, wei), 0), wei)).T - 1)
 
 
 def _matmul(settings: Settings) -> None:

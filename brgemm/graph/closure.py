@@ -9,9 +9,8 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-LIBRARIES = {*sys.stdlib_module_names, "brgemm", "numpy", "torch"} - {
-    "__main__"
-}  # their names are not watched
+# Their names are not watched.
+LIBRARIES = {*sys.stdlib_module_names, "brgemm", "numpy", "torch"} - {"__main__"}
 
 
 class Closure:
