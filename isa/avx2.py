@@ -128,11 +128,18 @@ class Avx2Lanes(Lanes):
                 (address + done).store((spill + done).load(f"<{count * size} x i8>"))
                 done.set(done + count * size)
 
-    def load_strided(self, address: Value, stride: Value, element: str) -> Value:
+    def _gathered(self, addresses: Iterable[Value], element: str) -> Value:
         x = self.zero(element)
-        for lane, at in enumerate(self._addresses(address, stride)):
+        for lane, at in enumerate(addresses):
             x = self.f.emit(x.type, f"insertelement {x}, {at.load(ELEMENTS[element].ir)}, i64 {lane}")
         return x
+
+    def load_strided(self, address: Value, stride: Value, element: str) -> Value:
+        return self._gathered(self._addresses(address, stride), element)
+
+    def load_indexed(self, table: Value, indices: Value) -> Value:
+        places = (self.f.emit("i8", f"extractelement {indices}, i64 {lane}") for lane in range(self.width))
+        return self._gathered((table + place.cast("zext", "i64") for place in places), "uint8")
 
     def store_strided(self, address: Value, stride: Value, x: Value) -> None:
         for lane, at in reversed(list(enumerate(self._addresses(address, stride)))):

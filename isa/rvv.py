@@ -155,6 +155,9 @@ class RvvLanes(Lanes):
         type = self.type(element)
         return self._op("vlse", type, f"{type} poison", address, stride, self.vl)
 
+    def load_indexed(self, table: Value, indices: Value) -> Value:
+        return self._op("vluxei", indices.type, f"{indices.type} poison", table, indices, self.vl)
+
     def store_strided(self, address: Value, stride: Value, x: Value) -> None:
         self.store_columns(address, stride, [x])
 

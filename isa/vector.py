@@ -103,6 +103,10 @@ class Lanes(ABC):
         """Lane i is at `address + i * stride`. It takes several times as long as `load`."""
 
     @abstractmethod
+    def load_indexed(self, table: Value, indices: Value) -> Value:
+        """For each uint8 of `indices`, the byte at that place among the table's 256."""
+
+    @abstractmethod
     def store_strided(self, address: Value, stride: Value, x: Value) -> None: ...
 
     @abstractmethod

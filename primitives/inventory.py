@@ -13,7 +13,6 @@ from brgemm.primitives.convolution import plan as convolution
 from brgemm.primitives.gemm import inventory as gemm
 from brgemm.primitives.images import operation as images
 from brgemm.primitives.rows import inventory as rows
-from brgemm.primitives.rows import quantizer
 from brgemm.primitives.weights import embedding
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server
@@ -32,7 +31,6 @@ def runtime(target: Target) -> set[Routine]:
         *job.ROUTINES,
         *job.THREAD_ROUTINES,
         RunSteps(),
-        *quantizer.routines(target),
         *embedding.routines(target),
         *server,
     }

@@ -19,7 +19,15 @@ from brgemm.isa.capabilities import BYTES, COMPUTES, FLOATS, QUANTIZED, TABLE, C
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.gemm.plan import GENERATED
-from brgemm.primitives.rows.functions import combine, copy
+from brgemm.primitives.rows.functions import (
+    combine,
+    combine_levels,
+    copy,
+    dequantize,
+    quantize_dynamic,
+    translate,
+)
+from brgemm.primitives.rows.levels import Levels
 from brgemm.primitives.weights import gguf
 from brgemm.primitives.weights.quantized_weights import QuantizedWeights
 from brgemm.runtime import cpus, selection
@@ -67,6 +75,7 @@ def every() -> list[Exercise]:
         Exercise("activations, mul and add", _epilogues),
         Exercise("zero points", _zero_points),
         Exercise("norms, softmax and rope", _rows),
+        Exercise("element-wise work in 8 bits", _levels),
         Exercise("pooling, resizing and padding", _images),
         Exercise("KVCache", _cache),
         Exercise("program", _program),
@@ -254,6 +263,15 @@ def _program(settings: Settings) -> None:
     layer = brgemm.InnerProduct(wei, **settings)
     run = brgemm.program(lambda x: (x + layer(brgemm.activate(layer(x), "relu"))).T - 1)
     _compare("program", run(src), (src + _product(np.maximum(_product(src, wei), 0), wei)).T - 1)
+
+
+def _levels(settings: Settings) -> None:
+    x, table = _draw("uint8", 3, 700), _draw("int8", 256)
+    _compare("translate", translate(x, table.tobytes(), "int8", **settings), table[x])
+    halves, wholes = Levels("uint8", 0.5, 100), Levels("uint8", 1.0, 100)
+    _compare("add", combine_levels("add", x, x, (halves, halves, wholes), **settings), x)
+    values = x.astype(np.float32) - 100
+    _compare("quantize", dequantize(*quantize_dynamic(values, **settings), **settings), values)
 
 
 def _matmul(settings: Settings) -> None:

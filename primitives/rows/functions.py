@@ -1,5 +1,6 @@
-"""`layer_norm`, `rms_norm`, `softmax`, `activate` and `rope`; and `combine` and `copy`, for front ends."""
+"""`layer_norm`, `rms_norm`, `softmax`, `activate` and `rope`; and the rest of this folder, as functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,17 @@ from brgemm import arrays
 from brgemm.arrays import ArrayLike, DTypeLike
 from brgemm.errors import flag, integer
 from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common.operation import Operation
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.rows.arithmetic import Activate, Arithmetic
 from brgemm.primitives.rows.copy import Copy
+from brgemm.primitives.rows.levels import FitRange, Levels, LevelsArithmetic, Scale, Translate
 from brgemm.primitives.rows.norms import Norm, Softmax
 from brgemm.primitives.rows.rotary import Positioned, Rope, check_start
 from brgemm.runtime.shortcuts import ShortcutsBySettings
 
 MOST_POSITIONS = 2**62
+ONE, ZERO = np.ones((), np.float32), np.zeros((), np.uint8)
 _shortcuts = ShortcutsBySettings()
 
 
@@ -162,17 +166,51 @@ def _length(array: Any, axis: int, otherwise: int) -> int:
     return int(shape[axis]) if len(shape) > 1 else otherwise
 
 
-def combine(name: str, left: Any, right: Any, *, out: Any = None, **choices: Any) -> Any:
-    """ "add", "subtract", "multiply" or "divide". `choices` are threads, target and impl."""
-    settings = name, *choices.items()
-    if (result := _shortcuts.run(settings, (out, left, right))) is not None:
+# For the front ends. `choices` are threads, target and impl.
+
+
+def _run(
+    kind: Callable[..., Operation[Any, Any]], given: tuple[Any, ...], *fields: Any, **choices: Any
+) -> Any:
+    settings = kind, fields, *choices.items()
+    if (result := _shortcuts.run(settings, given)) is not None:
         return result
-    return Arithmetic(Options.check(**choices), name).run((out, left, right), _shortcuts.of(settings))
+    return kind(Options.check(**choices), *fields).run(given, _shortcuts.of(settings))
+
+
+def combine(name: str, left: Any, right: Any, *, out: Any = None, **choices: Any) -> Any:
+    """One of "add", "subtract", "multiply" and "divide"."""
+    return _run(Arithmetic, (out, left, right), name, **choices)
 
 
 def copy(src: Any, dtype: DTypeLike | None = None, *, out: Any = None, **choices: Any) -> Any:
-    """As `Copy` does. `choices` are threads, target and impl."""
-    settings = "copy", dtype, type(dtype), *choices.items()
-    if (result := _shortcuts.run(settings, (out, src))) is not None:
-        return result
-    return Copy(Options.check(out_dtype=dtype, **choices)).run((out, src), _shortcuts.of(settings))
+    """A new result is in C order; or if there is a `dtype`, lies as src."""
+    return _run(Copy, (out, src), out_dtype=dtype, **choices)
+
+
+def quantize(x: Any, scale: Any, zero_point: Any, **choices: Any) -> Any:
+    """ONNX's QuantizeLinear of float32. The result has the zero point's type."""
+    return _run(Scale, (None, x, scale, zero_point), True, **choices)
+
+
+def dequantize(levels: Any, scale: Any, zero_point: Any, **choices: Any) -> Any:
+    """ONNX's DequantizeLinear, to float32."""
+    return _run(Scale, (None, levels, scale, zero_point), False, **choices)
+
+
+def quantize_dynamic(x: Any, **choices: Any) -> tuple[Any, Any, Any]:
+    """ONNX's DynamicQuantizeLinear: uint8 levels, their scale and their zero point."""
+    fitted = _run(FitRange, (None, x.reshape(-1)), **choices)
+    scale = fitted[0, ...]
+    zero_point = quantize(fitted[1, ...], ONE, ZERO, **choices)
+    return quantize(x, scale, zero_point, **choices), scale, zero_point
+
+
+def translate(levels: Any, table: bytes, type: str, **choices: Any) -> Any:
+    """`table[levels]`, with the levels read as uint8 and the table as `type`."""
+    return _run(Translate, (None, levels), table, type, **choices)
+
+
+def combine_levels(name: str, left: Any, right: Any, levels: tuple[Levels, ...], **choices: Any) -> Any:
+    """One of "add", "subtract" and "multiply". `levels` describes left, right and the result."""
+    return _run(LevelsArithmetic, (None, left, right), name, *levels, **choices)

@@ -9,7 +9,6 @@ They come in these forms:
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,8 +23,7 @@ from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
 from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.primitives.rows.quantizer import Quantizer
-from brgemm.runtime import selection
+from brgemm.primitives.rows.functions import quantize, quantize_dynamic
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 LONGEST_SUM = 2**31 // 255**2  # whatever zero point a run brings
@@ -74,13 +72,8 @@ def _weights(graph: Graph, name: str, scale: str, zero_point: str, *, transposed
     return weights.per_channel(found, scales, zero_points)
 
 
-def _quantizer(context: Context) -> Quantizer:
-    if Quantizer not in context.kernels:
-        context.kernels[Quantizer] = Quantizer(
-            selection.resolve(context.settings.target), context.settings.threads
-        )
-    quantizer: Quantizer = context.kernels[Quantizer]
-    return quantizer
+def _bound(function: Callable[..., Any], context: Context, **given: Any) -> Callable[..., Any]:
+    return partial(function, target=context.settings.target, threads=context.settings.threads, **given)
 
 
 def quantize_linear(context: Context, node: Node) -> list[Task]:
@@ -94,10 +87,8 @@ def quantize_linear(context: Context, node: Node) -> list[Task]:
     ):
         return []
     scale, zero_point = np.array(result.scale), np.array(result.zero_point, result.dtype)
-    with suppress(UnsupportedError):
-        run = partial(_quantizer(context).static, scale=scale, zero_point=zero_point)
-        return [Task([node], (x,), node.writes, run, cheap=True)]
-    return []
+    run = _bound(quantize, context, scale=scale, zero_point=zero_point)
+    return [Task([node], (x,), node.writes, run, cheap=True)]
 
 
 def _dynamic_layer(
@@ -118,7 +109,7 @@ def _quantizing_tasks(chain: Chain, src: str) -> list[Task]:
     if not node or node.op != "DynamicQuantizeLinear" or len(node.writes) != 3:
         return []
     chain.fusions.insert(0, "quantize")
-    return [Task([node], node.inputs, node.writes, _quantizer(chain.context).dynamic)]
+    return [Task([node], node.inputs, node.writes, _bound(quantize_dynamic, chain.context))]
 
 
 def matmul_integer(context: Context, node: Node) -> list[Task]:
@@ -156,10 +147,10 @@ def dynamic_quantize_matmul(context: Context, node: Node) -> list[Task]:
     src, name, wei_scale, wei_zero_point, bias = map(node.input, range(5))
     found = _weights(context.graph, name, wei_scale, wei_zero_point)
     multiply = _dynamic_layer(context, found, src="", zero_point="", scale=1.0)
-    quantize, scales = _quantizer(context).dynamic, found.scales
+    to_levels, scales = _bound(quantize_dynamic, context), found.scales
 
     def run(src: Array, bias: Array | None) -> Array:
-        levels, scale, zero_point = quantize(src)
+        levels, scale, zero_point = to_levels(src)
         return multiply(levels, scale * scales, bias, zero_point)
 
     return [Chain(context, node).task(str(found), found.ic, (src, bias), run)]
