@@ -16,7 +16,7 @@ from brgemm.primitives.rows import inventory as rows
 from brgemm.primitives.weights import embedding
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server
-from brgemm.runtime.sequence import RunSteps
+from brgemm.runtime.steps import RunSteps
 
 
 def table_rows(target: Target) -> list[Capability]:

@@ -29,3 +29,10 @@ def test_the_readme_example_runs(capsys):
     exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1], names)
     assert names["y"].shape == (len(names["src"]), len(names["wei"]))
     assert "packed" in capsys.readouterr().out
+
+
+def test_the_example_of_a_program_runs(capsys):
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/programs.md").read_text(), re.DOTALL)[1], names)
+    assert names["y"] == pytest.approx(1 + 256 * 64 * 64, rel=1e-5)
+    assert "+ gate" in capsys.readouterr().out
