@@ -1,5 +1,6 @@
 """A lowered graph, ready to run on a call's arrays and caches."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from brgemm.graph.checking import array_at
 from brgemm.graph.lowering import Step, lower
 from brgemm.graph.tracing import Graph
 from brgemm.graph.views import Place
-from brgemm.primitives.attention.cache import KVCache
+from brgemm.primitives.attention.cache import KVCache, length_of, set_lengths
 from brgemm.primitives.common.options import Options
 from brgemm.runtime.job import Job
 from brgemm.runtime.sequence import ABSENT, BoundJob, JobSequence, Reference
@@ -67,6 +68,7 @@ class Executable:
     def __init__(self, graph: Graph, argument_strides: Sequence[Sizes], options: Options) -> None:
         self._graph = graph
         self._steps, self._arena = lower(graph, argument_strides, options)
+        self._appended = [use.tokens for use in graph.caches]
         written = len(graph.written)
         self._sequence = JobSequence(
             [_bound_job(step) for step in self._steps],
@@ -81,7 +83,7 @@ class Executable:
         caches = caches + graph.own_caches
         if len(caches) > 1 and len(set(map(id, caches))) < len(caches):
             raise InvalidArgumentError("a program was given one cache twice, or one that it also closes over")
-        lengths = list(map(len, caches))
+        lengths = list(map(length_of, caches))
         for cache, length, use in zip(caches, lengths, graph.caches, strict=True):
             if use.tightest and length + use.tightest.tokens > use.tightest.limit:
                 cache.position(*use.tightest)  # raises
@@ -90,8 +92,7 @@ class Executable:
         results = [np.empty(value.shape, value.dtype) for value in graph.results]
         storage = [cache.storage for cache in caches]
         self._sequence.run([*results, *storage, *arguments, positions], self._run_in_python)
-        for cache, use in zip(caches, graph.caches, strict=True):
-            cache.advance(use.tokens)
+        set_lengths(caches, map(operator.add, lengths, self._appended))
         return results
 
     def _run_in_python(self, index: int, bases: list[int]) -> None:

@@ -83,7 +83,9 @@ class Trace(Recorder):
     def cache_argument(self, cache: KVCache) -> KVCache:
         """A stand-in, which the function can tell from the same cache closed over."""
         stand_in = object.__new__(type(cache))
-        vars(stand_in).update(vars(cache), storage=self._new_storage(cache))
+        storage = self._new_storage(cache)
+        # With a value for its length too, any use after the trace is refused.
+        vars(stand_in).update(vars(cache), storage=storage, _length=storage)
         self._cache_numbers[id(stand_in)] = stand_in, len(self.graph.caches) - 1
         return stand_in
 

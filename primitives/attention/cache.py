@@ -1,6 +1,10 @@
 """`KVCache`."""
 
 import math
+from collections import deque
+from collections.abc import Iterable
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -33,6 +37,8 @@ class KVCache:
     """
 
     def __init__(self, kv_heads: int, depth: int, capacity: int, dtype: DTypeLike = "float16") -> None:
+        if recording.thread.recorder:
+            raise TraceError.here("a cache would be made only while tracing: give it to the program")
         self.kv_heads = integer("kv_heads", kv_heads, 1, MOST_SIZE)
         self.depth = integer("depth", depth, 1, MOST_SIZE)
         self.capacity = integer("capacity", capacity, 1, MOST_SIZE)
@@ -70,7 +76,7 @@ class KVCache:
             raise TraceError.here("a cache would be truncated only while tracing: do it outside the program")
         self._length = integer("length", length, 0, self._length)
 
-    # What follows is for operations. A program traces with a subclass, in which the arrays are its values.
+    # What follows is for operations. A program traces with a copy, whose storage is one of its values.
 
     def position(self, tokens: int, limit: int, what: str) -> Array:
         """The length as an operand, if so many more `tokens` stay within `limit`, which `what` names."""
@@ -117,3 +123,11 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"KVCache({self.kv_heads}, {self.depth}, {self.capacity}, dtype={self.dtype!r})"
+
+
+length_of = attrgetter("_length")
+
+
+def set_lengths(caches: Iterable[KVCache], lengths: Iterable[int]) -> None:
+    """All of them or none: no line of Python runs in between, so Ctrl-C cannot come there."""
+    deque(map(setattr, caches, repeat("_length"), lengths), maxlen=0)
