@@ -90,7 +90,9 @@ class _Lowering:
             assert value.parent is not None
             assert value.view is not None
             parent = self._place(value.parent)
-            place = value.view.apply(parent) or value.view.apply(self._copy(parent, parent.dtype))
+            place = value.view.apply(parent)
+            if place is None:
+                place = value.view.apply(self._copy(parent, parent.dtype, _order_for(parent, value.shape)))
             assert place is not None
             self._places[value] = place
         return place
@@ -165,6 +167,13 @@ class _Lowering:
             whole = views.broadcast(place.shape, checked.call.shape).apply(place)
             return self._copy(whole, dtype, checked.call.order)
         return self._copy(place, dtype)
+
+
+def _order_for(place: Place, shape: Sizes) -> Sizes | None:
+    """Of a copy that is to be given this shape. A shuffle of images' channels leaves them last."""
+    sizes, steps = place.shape, place.strides
+    is_shuffle = len(sizes) == 5 and shape == (sizes[0], sizes[1] * sizes[2], *sizes[3:])
+    return (0, 3, 4, 1, 2) if is_shuffle and 0 < min(steps[1:3]) < steps[4] else None
 
 
 def _signature(place: Place) -> Hashable:

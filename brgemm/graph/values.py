@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,10 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from brgemm import arrays
+from brgemm import arrays, strides
 from brgemm.errors import TraceError
 from brgemm.graph import views
-from brgemm.graph.views import View
+from brgemm.graph.views import Buffer, Place, View
 from brgemm.isa.capabilities import FLOATS
 from brgemm.primitives.common import recording
 from brgemm.primitives.common.options import Options
@@ -241,12 +242,35 @@ def _concatenate(given: Sequence[Any], axis: int | None = 0) -> Value:
     shape = list(parts[0].shape)
     shape[axis] = sum(x.shape[axis] for x in parts)
     whole, start = Value(owner, tuple(shape), dtype), 0
-    for part in parts:
+    for part in _rejoined(parts, axis):
         stop = start + part.shape[axis]
         same = part if part.dtype == dtype else part.astype(dtype)
         owner.write(same, whole[(*[slice(None)] * axis, slice(start, stop))])
         start = stop
     return whole
+
+
+def _rejoined(parts: list[Value], axis: int) -> Iterator[Value]:
+    """Neighbours that a value was split into become that value again, so that it can be written in place."""
+    for _, neighbours in itertools.groupby(parts, key=lambda part: id(part.root)):
+        pieces = list(neighbours)
+        yield from [pieces[0].root] if _make_up_root(pieces, axis) else pieces
+
+
+def _make_up_root(pieces: list[Value], axis: int) -> bool:
+    root, length = pieces[0].root, 0
+    steps = strides.dense(root.shape, root.dtype.itemsize)
+
+    def place_of(value: Value) -> Place | None:
+        if value.parent is None or value.view is None:
+            return Place(Buffer(0), 0, root.shape, steps, root.dtype)
+        return (parent := place_of(value.parent)) and value.view.apply(parent)
+
+    for place in map(place_of, pieces):
+        if not place or place.strides != steps or place.offset != length * steps[axis]:
+            return False
+        length += place.shape[axis]
+    return root.shape == (*pieces[0].shape[:axis], length, *pieces[0].shape[axis + 1 :])
 
 
 def _expand_dims(a: Value, axis: Any) -> Value:

@@ -147,6 +147,28 @@ def test_views_and_concatenations_copy_nothing():
         assert_same_bits(program(function)(x), function(x))
 
 
+def test_the_pieces_of_a_split_are_not_copied_to_be_joined_again():
+    first, second, x = InnerProduct(ints(12, 5)), InnerProduct(ints(3, 4)), ints(4, 5)
+
+    def join(x, order):
+        pieces = np.split(first(x), 3, axis=1)
+        return np.concatenate([*(pieces[index] for index in order), second(pieces[2])], axis=1)
+
+    for order, copies in ((0, 1, 2), 0), ((1, 0, 2), 3), ((0, 1), 2), ((0, 0, 2), 3), ((0, 1, 2, 2), 4):
+        assert steps(join, x, order).count("copy") == copies
+        assert_exact(program(join)(x, order), join(x, order))
+    for crosswise in (
+        lambda y: [y.T[:2], y.T[2:]],
+        lambda y: [y[:2, ::-1], y[2:]],
+        lambda y: [y[:2], y[:1:-1]],
+    ):
+        square = ints(4, 4)
+        assert_exact(
+            program(lambda y, cut: np.concatenate(cut(y)))(square, crosswise),
+            np.concatenate(crosswise(square)),
+        )
+
+
 def test_the_arena_is_reused_from_layer_to_layer():
     block, x = Block(), floats(16, 24)
 
