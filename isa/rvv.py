@@ -245,6 +245,12 @@ class RvvLanes(Lanes):
         type = retyped(x.type, "i32")
         return self._op("vfcvt.x.f.v", type, f"{type} poison", x, NEAREST_EVEN, self.vl)
 
+    def round_within(self, x: Value, low: Value, high: Value) -> Value:
+        for name, bound in (("vfmax", low), ("vfmin", high)):
+            x = self._op(name, x.type, f"{x.type} poison", x, bound, self.vl)
+        type = retyped(x.type, "i16")
+        return self._op("vfncvt.x.f.w", type, f"{type} poison", x, NEAREST_EVEN, self.vl)
+
 
 class Rvv(Backend):
     arch = "riscv64"

@@ -133,6 +133,11 @@ class Lanes(ABC):
     def round(self, x: Value) -> Value:
         """To int32, half to even, whatever rounding mode the caller has set."""
 
+    def round_within(self, x: Value, low: Value, high: Value) -> Value:
+        """Like `round`, to int16 or wider, after limiting x to whole numbers that fit. NaN goes to `low`."""
+        x = self.f.where(x > low, x, low)
+        return self.round(self.f.where(x < high, x, high))
+
     # For a back end that sets `dots_pairs` or `dots_quads`.
     def reinterpreted(self, x: Value, element: str) -> Value:
         """The bits of a whole register as a vector of that IR type."""

@@ -9,7 +9,7 @@ from brgemm.jit.routine import Routine
 from brgemm.primitives.attention import append
 from brgemm.primitives.attention import plan as attention
 from brgemm.primitives.batch import plan as batch
-from brgemm.primitives.convolution import plan as convolution
+from brgemm.primitives.convolution import inventory as convolution
 from brgemm.primitives.gemm import inventory as gemm
 from brgemm.primitives.images import operation as images
 from brgemm.primitives.rows import inventory as rows

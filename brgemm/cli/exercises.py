@@ -71,6 +71,7 @@ def every() -> list[Exercise]:
         found += [Exercise(f"{name}, {type}", partial(operation, type), (type, type)) for type in FLOATS]
     return [
         *found,
+        Exercise("Convolution, uint8 x int8", partial(_convolution, "uint8"), ("uint8", "int8")),
         Exercise("direct, packed and dot", _implementations),
         Exercise("activations, mul and add", _epilogues),
         Exercise("zero points", _zero_points),
@@ -291,19 +292,21 @@ def _kernel(settings: Settings) -> None:
 
 
 def _convolution(type: str, settings: Settings) -> int:
-    """Padded, with channels first and last, in one group and in two with a stride."""
+    """Padded, with channels first and last, in one group, in two with a stride, and depthwise."""
     src = _draw(type, 1, 18, 13, 21)
     threads = []
     channels_last = np.ascontiguousarray(src.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
     windows = sliding_window_view(np.pad(_wide(src[0]), [(0, 0), (1, 1), (1, 1)]), (3, 3), axis=(1, 2))
-    for groups, stride, layout in ((1, 1, src), (2, 2, channels_last)):
-        wei = _draw(type, 38, src.shape[1] // groups, 3, 3)
+    wei_type, out = ("int8", "int32") if type in BYTES else (type, type)
+    cases = (38, 1, 1, src), (38, 2, 2, channels_last), (18, 18, 1, channels_last), (36, 18, 2, src)
+    for oc, groups, stride, layout in cases:
+        wei = _draw(wei_type, oc, src.shape[1] // groups, 3, 3)
         parts = zip(
             np.split(_wide(wei), groups), np.split(windows[:, ::stride, ::stride], groups), strict=True
         )
         expected = np.concatenate([np.tensordot(w, x, ([1, 2, 3], [0, 3, 4])) for w, x in parts])
         layer = brgemm.Convolution(wei, stride=stride, padding=1, groups=groups, **settings)
-        _compare("Convolution", layer(layout), arrays.rounded(expected[None], type, zero_point=0))
+        _compare("Convolution", layer(layout), arrays.rounded(expected[None], out, zero_point=0))
         threads.append(layer.explain(layout).threads)
     return max(threads)
 

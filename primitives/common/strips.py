@@ -1,6 +1,6 @@
 """What the operations that run strips of tiles share: convolution, attention and public kernels."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from brgemm.integers import ceil_div, round_up
@@ -39,8 +39,8 @@ class TileChoice:
     """The micro-kernels of a job, by height."""
 
     width: int
-    whole: dict[int, Tile]
-    tail: dict[int, Tile]
+    whole: Mapping[int, Routine]
+    tail: Mapping[int, Routine]
 
     @classmethod
     def of(
@@ -74,7 +74,7 @@ class TileChoice:
         return [*self.whole.values(), *self.tail.values()]
 
     def pack(self, load: Loader) -> bytes:
-        def tiles(kernels: dict[int, Tile]) -> bytes:
+        def tiles(kernels: Mapping[int, Routine]) -> bytes:
             by_height = [load(kernels.get(height)) for height in range(MAX_ROWS + 1)]
             return Tiles.pack(by_height=by_height, tallest=max(kernels, default=0))
 
@@ -82,8 +82,9 @@ class TileChoice:
 
     def __str__(self) -> str:
         kernels = self.whole or self.tail
-        shape = kernels[max(kernels)].shape
-        return f"up to {shape.rows} x {self.width}, LMUL {shape.lmul}"
+        tallest = kernels[max(kernels)]
+        lmul = f", LMUL {tallest.shape.lmul}" if isinstance(tallest, Tile) else ""
+        return f"up to {max(kernels)} x {self.width}{lmul}"
 
 
 def every_tile(

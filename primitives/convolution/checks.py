@@ -9,10 +9,17 @@ import numpy as np
 from brgemm import arrays, strides
 from brgemm.arrays import Array
 from brgemm.errors import invalid
+from brgemm.isa.capabilities import BYTES, TABLE
+from brgemm.isa.elements import ELEMENTS, accumulator
 from brgemm.kernels.drivers.convolution import Strides
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.epilogue import Finish, FinishSettings
 from brgemm.primitives.common.checks import check_broadcasts, check_out, read_floats
 from brgemm.primitives.common.operation import Call
+from brgemm.primitives.common.options import Options
 from brgemm.primitives.convolution.filters import POINTWISE, Filters, Slide
+from brgemm.primitives.convolution.packing import Packing
+from brgemm.primitives.weights.sums import check_integers
 from brgemm.strides import Sizes
 
 
@@ -56,15 +63,59 @@ class Problem:
     src: str  # types
     out: str
     add_size: int  # bytes an element, or 0
+    add_first: bool  # before the activation
+    packing: Packing
 
     @property
     def taps(self) -> int:
         return self.height.slide.kernel * self.width.slide.kernel
 
     @property
+    def outputs(self) -> int:
+        return (
+            self.images.outputs * self.height.outputs * self.width.outputs * self.groups * self.out_channels
+        )
+
+    @property
     def multiply_adds(self) -> int:
-        pixels = self.images.outputs * self.height.outputs * self.width.outputs
-        return pixels * self.groups * self.out_channels * self.in_channels * self.taps
+        return self.outputs * self.in_channels * self.taps
+
+    @property
+    def columns(self) -> int:
+        """The channels that lanes run along."""
+        return self.groups if self.packing.across_groups else self.out_channels
+
+    @property
+    def repeats(self) -> int:
+        """The sets of such columns, in all images."""
+        return self.images.inputs * (1 if self.packing.across_groups else self.groups)
+
+    @property
+    def operand_size(self) -> int:
+        """Of a weight, and of a staged element."""
+        return ELEMENTS[self.packing.type].size
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of src, out and the weights."""
+        pixels = self.images.inputs * self.height.inputs * self.width.inputs
+        for_channel = pixels * ELEMENTS[self.src].size + self.out_channels * self.taps * self.operand_size
+        return self.groups * self.in_channels * for_channel + self.outputs * ELEMENTS[self.out].size
+
+    @property
+    def src_last(self) -> bool:
+        """Whether a pixel's channels lie side by side in src."""
+        return self.channel_steps.src == ELEMENTS[self.src].size
+
+    @property
+    def out_last(self) -> bool:
+        return self.channel_steps.out == ELEMENTS[self.out].size
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether each output is the product of one pixel of src, as it lies."""
+        slides = self.height.slide, self.width.slide
+        return self.src_last and self.taps == 1 and not any(x.before or x.after for x in slides)
 
     @property
     def channels_last(self) -> bool | None:
@@ -75,7 +126,7 @@ class Problem:
         )
         if along_pixels and self.width.outputs > 1:
             return False
-        if along_channels or self.out_channels == 1:
+        if along_channels or self.columns == 1:
             return True
         return False if self.width.outputs == 1 else None
 
@@ -86,6 +137,13 @@ class Problem:
             name: Strides.pack(image=image, channel=channel, line=line, pixel=pixel)
             for name, image, channel, line, pixel in zip(Steps._fields, *axes, strict=True)
         }
+
+    def finish(self, options: Options) -> Finish:
+        name = activations.split(options.activation)[0]
+        return Finish(accumulator(self.src), self.out, name, options.target.tuning.lmul)
+
+    def settings(self, options: Options) -> bytes:
+        return FinishSettings.of(options.activation, options.out_zero_point, add_first=self.add_first)
 
     def __str__(self) -> str:
         sizes = " x ".join(str(axis.inputs) for axis in (self.images, self.height, self.width))
@@ -98,10 +156,17 @@ class ConvolutionCall(Call):
     filters: Filters
     src: Array
     add: Array | None  # not yet broadcast
+    add_first: bool
 
     @property
     def channel_axis(self) -> int:
         return -1 - len(self.filters.slides)
+
+    @property
+    def channels_last(self) -> Sizes:
+        """That order of the result's axes."""
+        *before, channels = range(len(self.shape) + self.channel_axis + 1)
+        return *before, *range(channels + 1, len(self.shape)), channels
 
     def __str__(self) -> str:
         return f"{self.src.shape} to {super().__str__()}"
@@ -124,10 +189,12 @@ class ConvolutionCall(Call):
             channel_steps=steps[self.channel_axis],
             groups=filters.groups,
             in_channels=filters.in_channels // filters.groups,
-            out_channels=filters.out_channels // filters.groups,
+            out_channels=filters.oc // filters.groups,
             src=arrays.type_name(src.dtype),
             out=arrays.type_name(self.dtype),
             add_size=0 if add is None else add.itemsize,
+            add_first=self.add_first,
+            packing=filters.packing,
         )
         return None if problem.channels_last is None else problem
 
@@ -149,8 +216,10 @@ def _simplified(*axes: Axis) -> list[Axis]:
     return [UNIT, UNIT, UNIT, *kept][-3:]
 
 
-def check_call(filters: Filters, src: Any, *, out: Any, add: Any) -> ConvolutionCall:
-    src = read_floats("src", src, filters.data.dtype)
+def check_call(
+    filters: Filters, options: Options, src: Any, *, out: Any, add: Any, add_first: bool
+) -> ConvolutionCall:
+    src = _read_src(src, filters)
     axis = -1 - len(filters.slides)
     if src.ndim not in (-axis, 1 - axis) or src.shape[axis] != filters.in_channels:
         sizes = f"{filters.in_channels}, {'height, ' * (len(filters.slides) - 1)}width"
@@ -164,20 +233,25 @@ def check_call(filters: Filters, src: Any, *, out: Any, add: Any) -> Convolution
         raise invalid(
             "the shape of src", src.shape, f"must have pixels, and when padded must hold a kernel of {kernel}"
         )
-    shape = (*src.shape[:axis], filters.out_channels, *outputs)
-    dtype = filters.data.dtype if filters.type == "float64" else src.dtype
+    shape = (*src.shape[:axis], filters.oc, *outputs)
+    src_type = arrays.type_name(src.dtype)
+    result = _result_type(src_type, filters, options.out_dtype)
+    check_integers(src_type, filters, options, result, {"activation": options.activation, "add": add})
+    dtype = arrays.dtype_of(result)
     add = None if add is None else _read_add(add, shape, dtype)
     call = ConvolutionCall(
-        inputs=(src, add, filters.data, filters.bias_or_zeros),
+        inputs=(src, add, *filters.operands),
         out=check_out(out, shape, dtype),
         shape=shape,
         dtype=dtype,
         multiply_adds=math.prod(shape) * math.prod(filters.shape[1:]),
-        order=_channels_last(src.ndim, axis) if _has_channels_last(src, axis) else None,
         filters=filters,
         src=src,
         add=add,
+        add_first=add_first and add is not None,
     )
+    if _has_channels_last(src if call.out is None else call.out, axis):
+        call = replace(call, order=call.channels_last)
     if add is not None and call.multiply_adds and not call.problem(call.result_strides):
         add = _along_fastest_axis(add, call)
         call = replace(call, inputs=(src, add, *call.inputs[2:]), add=add)
@@ -189,8 +263,25 @@ def _has_channels_last(src: Array, axis: int) -> bool:
     return src.shape[axis] > 1 and bool(spatial) and 0 < abs(src.strides[axis]) < min(spatial)
 
 
-def _channels_last(ndim: int, axis: int) -> Sizes:
-    return (*range(ndim + axis), *range(ndim + axis + 1, ndim), ndim + axis)
+def _read_src(value: Any, filters: Filters) -> Array:
+    if filters.type not in BYTES:
+        return read_floats("src", value, filters.data.dtype)
+    src = arrays.read("src", value)
+    if (type := arrays.type_name(src.dtype)) not in BYTES:
+        raise invalid("the type of src", type, f"must be int8 or uint8, as wei is {filters.type}")
+    return src
+
+
+def _result_type(src: str, filters: Filters, out_dtype: str | None) -> str:
+    if src in BYTES:
+        exact, *scaled = TABLE[src, filters.type].outputs
+        types, hint = ([exact], " without scale=") if filters.scale is None else (scaled, "")
+    else:
+        types, hint = ["float64"] if "float64" in (src, filters.type) else [src, "float32"], ""
+    if out_dtype and out_dtype not in types:
+        rule = f"must be {' or '.join(dict.fromkeys(types))} for these operands{hint}"
+        raise invalid("out_dtype", out_dtype, rule)
+    return out_dtype or types[0]
 
 
 def _along_fastest_axis(add: Array, call: Call) -> Array:

@@ -1,9 +1,9 @@
-"""What a convolution owns: its weights, packed in strips, and how they move over an image."""
+"""What a convolution owns: its packed weights, and how they move over an image."""
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +11,20 @@ import numpy as np
 from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError, choice, integer, invalid
-from brgemm.isa.capabilities import FLOATS
+from brgemm.isa.capabilities import BYTES, FLOATS
+from brgemm.isa.elements import element
+from brgemm.isa.targets import Target
 from brgemm.kernels.micro import activations
-from brgemm.kernels.micro.activations import Activation
 from brgemm.kernels.micro.descriptor import MAX_SIZE
 from brgemm.primitives.common.checks import read_floats
+from brgemm.primitives.common.options import Options
+from brgemm.primitives.convolution.packing import Packing, kept_type
+from brgemm.primitives.weights import storage
+from brgemm.primitives.weights.stored import Weights, zero_operand
+from brgemm.strides import Sizes
 
-FORMAT = 1
+PACKED_FORMAT, PLAIN_FORMAT = 1, 2  # of files
+TYPES = (*FLOATS, "float64", *BYTES)
 
 
 @dataclass(frozen=True)
@@ -42,146 +49,159 @@ class Slide:
 POINTWISE = Slide()  # each output reads the input at its own position
 
 
-@dataclass(frozen=True, eq=False)
-class Filters:
-    """`data` is flat: for each group, for each strip of output channels, (taps, input channels, columns)."""
+@dataclass(frozen=True, kw_only=True)
+class Filters(Weights):
+    """Weights whose `data` is flat, and lies as `packing` says."""
 
-    shape: tuple[int, ...]  # as the caller gave them
-    type: str  # the same. They are kept as float32, unless it is float64
     groups: int
     slides: tuple[Slide, ...]  # one for each spatial axis
-    strip: int  # columns in a whole one
-    data: Array
-    bias: Array | None
+    packing: Packing
 
     @classmethod
-    def check(
+    def of(
         cls,
-        wei: Any,
-        bias: Any,
+        plain: Weights,
+        target: Target,
         *,
         stride: object,
         padding: object,
         dilation: object,
         groups: object,
-        strip: int,
     ) -> Self:
-        weights = arrays.copyable("wei", read_floats("wei", wei))
-        if weights.ndim not in (3, 4) or not weights.size:
-            rule = "must be (OC, IC / groups, width) or (OC, IC / groups, height, width), with no size 0"
-            raise invalid("the shape of wei", weights.shape, rule)
-        count = _check_groups(groups, len(weights))
-        slides = _check_slides(weights.shape[2:], stride, padding, dilation)
-        type = arrays.type_name(weights.dtype)
-        data = _pack(arrays.cast(weights, _kept_as(type)), count, strip)
-        return cls(weights.shape, type, count, slides, strip, data, None).with_bias(bias)
+        """Checks the options, and packs a copy of weights that `check_weights` gave."""
+        count = _check_groups(groups, plain.oc)
+        slides = _check_slides(plain.shape[2:], stride, padding, dilation)
+        return cls._packed(plain, count, slides, Packing.of(target, plain.shape, count, plain.type))
+
+    @classmethod
+    def _packed(cls, plain: Weights, groups: int, slides: tuple[Slide, ...], packing: Packing) -> Self:
+        values = arrays.cast(plain.data, np.dtype(packing.type))
+        if plain.zero_point is not None:
+            values = values - plain.zero_point[:, None]
+        data = packing.pack(values.reshape(plain.shape), groups)
+        return cls(**{**vars(plain), "data": data}, groups=groups, slides=slides, packing=packing)
 
     @property
     def in_channels(self) -> int:
         return self.shape[1] * self.groups
 
     @property
-    def out_channels(self) -> int:
-        return self.shape[0]
-
-    @property
-    def bias_or_zeros(self) -> Array:
-        return np.zeros(self.out_channels, np.float32) if self.bias is None else self.bias
-
-    @property
-    def nbytes(self) -> int:
-        return sum(x.nbytes for x in (self.data, self.bias) if x is not None)
-
-    def dequantize(self) -> Array:
-        return arrays.cast(self.unpacked(), arrays.FLOAT32)
-
-    def with_bias(self, bias: Any) -> Self:
-        if bias is None:
-            return replace(self, bias=None)
-        values = read_floats("bias", bias, self.data.dtype)
-        if values.shape != (self.out_channels,):
-            raise invalid("the shape of bias", values.shape, f"must be ({self.out_channels},)")
-        return replace(self, bias=np.array(arrays.cast(values, self.data.dtype)))
-
-    def in_strips_of(self, strip: int) -> Self:
-        if strip == self.strip:
-            return self
-        return replace(self, strip=strip, data=_pack(self.unpacked(), self.groups, strip))
+    def operands(self) -> tuple[Array | None, ...]:
+        """The driver's, from the weights on."""
+        sums = np.int32 if element(self.type).is_byte else self.data.dtype
+        bias = np.zeros(self.oc, sums) if self.bias is None else self.bias
+        return (
+            self.data,
+            self.packing.by_column(bias, self.groups),
+            self.scale,
+            zero_operand(self.src_zero_point),
+        )
 
     def unpacked(self) -> Array:
-        """A new array, in the shape that the caller gave."""
-        weights = np.empty(self.shape, self.data.dtype)
-        for packed, plain in _strips(self.data, weights, self.groups, self.strip):
-            plain[...] = packed
-        return weights
+        """As they are kept, in the shape that the caller gave."""
+        return self.packing.unpack(self.data, self.shape, self.groups)
 
-    def to_records(self, activation: Activation) -> list[Array]:
-        header = {
-            "brgemm_convolution": FORMAT,
-            **{name: getattr(self, name) for name in ("shape", "type", "groups", "strip")},
-            "slides": [astuple(slide) for slide in self.slides],
-            "activation": activations.split(activation),
-        }
-        bias = [] if self.bias is None else [self.bias]
-        return [np.frombuffer(json.dumps(header).encode(), np.uint8), self.data, *bias]
+    def plain(self) -> Weights:
+        """As the caller gave them."""
+        values = self.unpacked().reshape(self.oc, -1)
+        if self.zero_point is not None:
+            values += self.zero_point[:, None]
+        same = {field.name: getattr(self, field.name) for field in fields(Weights)}
+        return replace(Weights(**same), data=arrays.cast(values, arrays.dtype_of(self.type)))
+
+    def matrix(self, channels: slice = slice(None)) -> Array:
+        return self.plain().data[channels]
+
+    def dequantize(self) -> Array:
+        return self.plain().dequantize()
+
+    def with_bias(self, value: object, list_type: np.dtype[Any] | None = None) -> Self:
+        return replace(self, bias=_check_bias(self, value))
+
+    def for_target(self, target: Target) -> Self:
+        packing = Packing.of(target, self.shape, self.groups, self.type)
+        return (
+            self if packing == self.packing else self._packed(self.plain(), self.groups, self.slides, packing)
+        )
+
+    def to_records(self, options: Options) -> list[Array]:
+        """Dense floats are stored packed, so that they can be mapped. Others follow as an inner product."""
+        header = {"groups": self.groups, "slides": [astuple(slide) for slide in self.slides]}
+        if element(self.type).is_byte or self.packing.across_groups or options.out_dtype:
+            header |= {"brgemm_convolution": PLAIN_FORMAT}
+            records = storage.to_records(self.plain(), options)
+        else:
+            header |= {"brgemm_convolution": PACKED_FORMAT, "shape": self.shape, "type": self.type}
+            header |= {"strip": self.packing.strip, "activation": activations.split(options.activation)}
+            records = [self.data] if self.bias is None else [self.data, self.bias]
+        return [np.frombuffer(json.dumps(header).encode(), np.uint8), *records]
 
     @classmethod
     def from_records(cls, records: Iterable[Array]) -> tuple[Self, dict[str, Any]]:
         """Kernels trust the sizes, so all are checked again."""
-        text, data, *bias = records
+        text, *rest = records
         header = json.loads(text.tobytes())
         if "brgemm_convolution" not in header:
             raise ValueError("it does not hold a convolution")
-        if (format := header["brgemm_convolution"]) != FORMAT:
+        if (format := header["brgemm_convolution"]) not in (PACKED_FORMAT, PLAIN_FORMAT):
             raise UnsupportedError(
-                f"the convolution has format version {format}; this release reads {FORMAT}"
+                f"the convolution has format version {format}; this release reads up to {PLAIN_FORMAT}"
             )
-        shape = tuple(integer("a size", size, 1, MAX_SIZE) for size in header["shape"])
-        type = choice("type", header["type"], (*FLOATS, "float64"))
-        if len(shape) not in (3, 4) or data.shape != (math.prod(shape),) or data.dtype != _kept_as(type):
-            raise ValueError("its weights do not match its header")
-        _, stride, dilation, before, after = zip(*header["slides"], strict=True)
-        slides = _check_slides(shape[2:], stride, list(zip(before, after, strict=True)), dilation)
-        groups, strip = (
-            _check_groups(header["groups"], shape[0]),
-            integer("strip", header["strip"], 0, MAX_SIZE),
+        stored, settings = (
+            storage.from_records(rest) if format == PLAIN_FORMAT else _from_packed(header, rest)
         )
-        filters = cls(shape, type, groups, slides, strip, np.require(data, requirements=["C", "A"]), None)
-        settings = {"activation": activations.join(*header["activation"])}
-        return filters.with_bias(bias[0] if bias else None), settings
+        _check_shape(stored.shape, stored.type)
+        _, stride, dilation, before, after = zip(*header["slides"], strict=True)
+        slides = _check_slides(stored.shape[2:], stride, list(zip(before, after, strict=True)), dilation)
+        groups = _check_groups(header["groups"], stored.oc)
+        packing = Packing(integer("strip", header.get("strip", 0), 0, MAX_SIZE), kept_type(stored.type))
+        if format == PLAIN_FORMAT:
+            filters = cls._packed(replace(stored, data=stored.matrix()), groups, slides, packing)
+        else:
+            filters = cls(**vars(stored), groups=groups, slides=slides, packing=packing)
+        return filters.with_bias(stored.bias), settings
 
 
-def _kept_as(type: str) -> np.dtype[Any]:
-    return np.dtype(np.float64 if type == "float64" else np.float32)
+def _from_packed(header: dict[str, Any], records: list[Array]) -> tuple[Weights, dict[str, Any]]:
+    data, *bias = records
+    shape = tuple(integer("a size", size, 1, MAX_SIZE) for size in header["shape"])
+    type = choice("type", header["type"], (*FLOATS, "float64"))
+    if data.shape != (math.prod(shape),) or data.dtype != kept_type(type):
+        raise ValueError("its weights do not match its header")
+    weights = Weights(np.require(data, requirements=["C", "A"]), shape, type, type, bias[0] if bias else None)
+    return weights, {"activation": activations.join(*header["activation"])}
 
 
-def _strips(data: Array, weights: Array, groups: int, strip: int) -> Iterator[tuple[Array, Array]]:
-    """Matching views of the packed and the plain weights: of the whole strips, and of the narrower last ones.
-
-    A `strip` of 0 has no limit. Each view is (groups, strips, columns, input channels, *kernel).
-    """
-    channels, filter = len(weights) // groups, weights.shape[1:]
-    width, packed, plain = (
-        strip or channels,
-        data.reshape(groups, -1),
-        weights.reshape(groups, channels, *filter),
-    )
-    whole = channels - channels % width
-    for first, stop, columns in ((0, whole, width), (whole, channels, channels - whole)):
-        if stop > first:
-            part = packed[:, first * math.prod(filter) : stop * math.prod(filter)]
-            part = part.reshape(groups, -1, *filter[1:], filter[0], columns)
-            yield (
-                np.moveaxis(part, (-1, -2), (2, 3)),
-                plain[:, first:stop].reshape(groups, -1, columns, *filter),
-            )
+def check_weights(wei: Any, bias: Any, **integers: Any) -> Weights:
+    """`integers` are as for `Weights.check`."""
+    data = arrays.read_whole("wei", wei, arrays.FLOAT32)
+    _check_shape(data.shape, arrays.type_name(data.dtype))
+    weights = Weights.check(data, **integers)
+    return replace(weights, bias=_check_bias(weights, bias))
 
 
-def _pack(weights: Array, groups: int, strip: int) -> Array:
-    data = arrays.aligned(weights.nbytes).view(weights.dtype)
-    for packed, plain in _strips(data, weights, groups, strip):
-        packed[...] = plain
-    return data
+def _check_shape(shape: Sizes, type: str) -> None:
+    if type not in TYPES:
+        raise invalid("the type of wei", type, f"must be one of {', '.join(TYPES)}")
+    if len(shape) not in (3, 4) or 0 in shape:
+        rule = "must be (OC, IC / groups, width) or (OC, IC / groups, height, width), with no size 0"
+        raise invalid("the shape of wei", shape, rule)
+
+
+def _check_bias(weights: Weights, value: object) -> Array | None:
+    """A copy, in the type of the sums."""
+    if value is None:
+        return None
+    if element(weights.type).is_byte:
+        bias, sums = arrays.read_whole("bias", value), np.dtype(np.int32)
+        if bias.dtype.kind not in "iu":
+            raise invalid("the type of bias", arrays.type_name(bias.dtype), "must be an integer, as wei's is")
+    else:
+        sums = np.dtype(kept_type(weights.type))
+        bias = read_floats("bias", value, sums)
+    checked = Weights.with_bias(weights, bias).bias
+    assert checked is not None
+    return np.array(arrays.cast(checked, sums))
 
 
 def _check_groups(groups: object, out_channels: int) -> int:

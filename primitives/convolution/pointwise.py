@@ -4,16 +4,13 @@ from functools import partial
 
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.convolution import Operands
 from brgemm.kernels.drivers.pointwise import Parameters, PointwiseDriver
-from brgemm.kernels.micro import activations
-from brgemm.kernels.micro.activations import Activation
-from brgemm.kernels.micro.epilogue import Finish, FinishSettings
 from brgemm.kernels.micro.strips import heights
 from brgemm.kernels.moves.stage import FLOAT, Stage
 from brgemm.primitives.common import strips
+from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import JobPlan, Loader, threads_worth, vector_cycles
 from brgemm.primitives.common.strips import TileChoice
 from brgemm.primitives.convolution.checks import Problem
@@ -29,8 +26,10 @@ DEEP_TILES = 11  # the same, to repay fetching it if it does not
 class PointwisePlan(JobPlan):
     """How generated code would run a problem. `suits` says whether it can, and should."""
 
-    def __init__(self, problem: Problem, target: Target, activation: Activation, available: int) -> None:
-        self.problem, self.target, self.activation = problem, target, activation
+    def __init__(self, problem: Problem, options: Options, available: int) -> None:
+        self.problem = problem
+        self.options = options
+        self.target = target = options.target
         width, ic, pixels = target.panel, problem.in_channels, problem.width.outputs
         self.paid_threads = threads_worth(vector_cycles(problem.multiply_adds, target), target)
         threads = min(available, self.paid_threads)
@@ -83,11 +82,10 @@ class PointwisePlan(JobPlan):
     @property
     def _by_name(self) -> dict[str, Routine]:
         """What the driver calls besides the tiles, by its name in the parameters."""
-        name, tuning = activations.split(self.activation)[0], self.target.tuning
         return {
-            "stage_weights": Stage("float32", tuning.unroll),
+            "stage_weights": Stage("float32", self.target.tuning.unroll),
             "stage_src": Stage(self.problem.src, self.target.panel),
-            "finish": Finish("float32", self.problem.out, name, tuning.lmul),
+            "finish": self.problem.finish(self.options),
         }
 
     @property
@@ -118,7 +116,7 @@ class PointwisePlan(JobPlan):
     def parameters(self, load: Loader) -> bytes:
         problem = self.problem
         addresses = {name: load(routine) for name, routine in self._by_name.items()}
-        if self.in_place and not (self.activation or problem.add_size):
+        if self.in_place and not (self.options.activation or problem.add_size):
             addresses["finish"] = 0
         return Parameters.pack(
             **problem.packed_strides(),
@@ -136,6 +134,6 @@ class PointwisePlan(JobPlan):
             ld_sums=self.ld_sums,
             tiles=self.tiles.pack(load),
             add_size=problem.add_size,
-            settings=FinishSettings.of(self.activation),
+            settings=problem.settings(self.options),
             **addresses,
         )

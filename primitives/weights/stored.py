@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -67,7 +67,7 @@ class Weights:
                 "compute", compute, f"needs quantize= or integer QuantizedWeights, and wei is {found}"
             )
 
-    def requantized(self, *, scale: object, zero_point: object = None, src_zero_point: object) -> "Weights":
+    def requantized(self, *, scale: object, zero_point: object = None, src_zero_point: object) -> Self:
         """With other integer parameters. None keeps the present one."""
         given = {"scale": scale, "wei_zero_point": zero_point, "src_zero_point": src_zero_point}
         changes: dict[str, Any] = {}

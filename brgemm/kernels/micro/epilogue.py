@@ -1,12 +1,12 @@
 """What happens to sums on their way to the output."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, narrow, widen
-from brgemm.isa.ir import Function, Operand, Value
+from brgemm.isa.ir import Function, Operand, Value, element_of
 from brgemm.isa.records import Float, Pointer, Signature, Struct, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
@@ -64,8 +64,8 @@ def convert(lanes: Lanes, y: Value, to: str, zero_point: Operand) -> Value:
     f = lanes.f
     zero = f.value(zero_point, "float")
     low, high = (limit - zero for limit in limits)
-    y = f.where(y > low, f.where(y < high, y, high), low)  # NaN goes to the low end
-    return (lanes.round(y) + zero.cast("fptosi", "i32")).cast("trunc", ELEMENTS[to].ir)
+    steps = lanes.round_within(y, low, high)
+    return (steps + zero.cast("fptosi", element_of(steps.type))).cast("trunc", ELEMENTS[to].ir)
 
 
 class FinishSettings(Struct):
@@ -74,11 +74,12 @@ class FinishSettings(Struct):
     first: Float  # the activation's two parameters
     second: Float
     zero_point: Float  # of an 8-bit output
+    add_first: Word  # `add` comes before the activation, as in ResNet. There must be one
 
     @classmethod
-    def of(cls, activation: Activation, zero_point: int = 0) -> bytes:
+    def of(cls, activation: Activation, zero_point: int = 0, *, add_first: bool = False) -> bytes:
         _, first, second = split(activation)
-        return cls.pack(first=first, second=second, zero_point=zero_point)
+        return cls.pack(first=first, second=second, zero_point=zero_point, add_first=add_first)
 
 
 class FinishArguments(Signature):
@@ -112,7 +113,10 @@ class FinishArguments(Signature):
 
 @dataclass(frozen=True)
 class Finish(Routine):
-    """`post_ops`, on a few tiles that are still in the cache. It writes each row from end to end."""
+    """`post_ops`, on a few tiles that are still in the cache. It writes each row from end to end.
+
+    An int32 output is a copy of the sums.
+    """
 
     sums: str
     out: str
@@ -123,30 +127,39 @@ class Finish(Routine):
         given = FinishArguments()
         f = given.f
         if self.activation in PIECEWISE_LINEAR:
-            # So little arithmetic would be outweighed by asking, for each vector, about four absent operands.
-            with f.when(given.scale.eq(0) & given.bias.eq(0) & given.mul.eq(0) & given.add.eq(0)):
-                self._loop(given, isa, only="row_scale")
+            # So little arithmetic would be outweighed by asking, for each vector, about absent operands.
+            bare = given.bias.eq(0) & given.mul.eq(0) & given.add.eq(0)
+            with f.when(bare & given.scale.eq(0)):
+                self._loop(given, isa, lambda operands: {"row_scale": operands["row_scale"]})
                 f.leave()
-        self._loop(given, isa)
+            if self.sums == "int32":
+                with f.when(bare & given.row_scale.eq(0)):
+                    self._loop(given, isa, lambda operands: {"scale": operands["scale"].load()})
+                    f.leave()
+        self._loop(given, isa, dict)
         return f
 
-    def _loop(self, given: FinishArguments, isa: Isa, *, only: str | None = None) -> None:
+    def _loop(
+        self, given: FinishArguments, isa: Isa, choose: Callable[[dict[str, Perhaps]], Mapping[str, X]]
+    ) -> None:
+        """`choose` picks the operands that this loop applies."""
         f, settings = given.f, FinishSettings(given.settings)
         activation = self.activation, settings.first.get(), settings.second.get()
         zero_point = settings.zero_point.get()
+        add_first = settings.add_first.ne(0)
         with f.loop(given.rows) as row:
             for column, lanes in isa.vector(f, self.lmul).sweep(given.n):
-                sums = lanes.load(
+                y = lanes.load(
                     given.sums + row * given.ld_sums + ELEMENTS[self.sums].size * column, self.sums
                 )
-                operands = self._operands(given, lanes, row, column)
-                operands = {only: operands[only]} if only else operands
-                y = post_ops(widen(sums, self.sums, "float32"), activation, **operands)
-                address = given.out + row * given.ld_out + ELEMENTS[self.out].size * column
-                lanes.store(address, convert(lanes, y, self.out, zero_point))
+                if self.out != "int32":
+                    operands = choose(self._operands(given, lanes, row, column, add_first))
+                    y = post_ops(widen(y, self.sums, "float32"), activation, **operands)
+                    y = convert(lanes, y, self.out, zero_point)
+                lanes.store(given.out + row * given.ld_out + ELEMENTS[self.out].size * column, y)
 
     def _operands(
-        self, given: FinishArguments, lanes: Lanes, row: Value, column: Value
+        self, given: FinishArguments, lanes: Lanes, row: Value, column: Value, add_first: Value
     ) -> dict[str, Perhaps]:
         def by_column(start: Value) -> Perhaps:
             return Perhaps(start.ne(0), lambda: lanes.load(start + 4 * column, "float32"))
@@ -154,14 +167,16 @@ class Finish(Routine):
         def by_cell(start: Value, stride: Value, size: Value) -> Perhaps:
             return Perhaps(start.ne(0), lambda: self._floats(lanes, start + row * stride, column, size))
 
+        add = by_cell(given.add, given.ld_add, given.add_size)
         return {
             "row_scale": Perhaps(
                 given.row_scale.ne(0), lambda: (given.row_scale + row * given.ld_row_scale).load("float")
             ),
             "scale": by_column(given.scale),
+            "old": Perhaps(add_first, add.load),
             "bias": by_column(given.bias),
             "mul": by_cell(given.mul, given.ld_mul, given.mul_size),
-            "add": by_cell(given.add, given.ld_add, given.add_size),
+            "add": Perhaps(add.present ^ add_first, add.load),
         }
 
     def _floats(self, lanes: Lanes, row: Value, column: Value, size: Value) -> Value:

@@ -1,11 +1,11 @@
-"""Staging: a copy of part of an operand, of any layout and type, as float32 in the order that tiles read."""
+"""Staging: a copy of part of an operand, of any layout and type, in the type and order that tiles read."""
 
 import math
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS, widen, widen_half_bits
-from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.elements import ELEMENTS, element, widen, widen_half_bits
+from brgemm.isa.ir import Function, Int, Operand, Value
 from brgemm.isa.records import Pointer, Signature, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
@@ -15,6 +15,7 @@ from brgemm.kernels.moves.packing import Vectors, clipped, covering
 FLOAT = 4  # bytes
 HALF_BITS = "float16 bits"  # stands for float16, on a target that has no instructions for it
 BAND_BYTES = 12288  # of the copy, which stay in L1 while they are filled column by column
+FEW = 3  # columns, which are quicker to copy one by one than as a vector with a stride
 
 
 class StageArguments(Signature):
@@ -31,13 +32,24 @@ class StageArguments(Signature):
     dst_line: Word
     dst_row: Word
     dst_run: Word  # from one run of a row's columns to the next
+    zero: Word  # of a source of bytes
+
+    @classmethod
+    def call(cls, callee: Value, **arguments: Operand) -> Value:
+        """A call for floats need not name `zero`."""
+        return super().call(callee, **{"zero": 0, **arguments})
+
+
+def staged_type(source: str) -> str:
+    return "int16" if element(source).is_byte else "float32"
 
 
 @dataclass(frozen=True)
 class Stage(Routine):
     """In the copy, each `run` columns of a row lie side by side.
 
-    `source` is a float type, HALF_BITS, or "bool" for a mask, which becomes 0 where it is true and else -inf.
+    Floats become float32, and bytes int16 less their zero point. `source` may also be HALF_BITS, or "bool"
+    for a mask, which becomes 0 where it is true and else -inf.
     """
 
     source: str
@@ -48,6 +60,11 @@ class Stage(Routine):
         f, done = given.f, given.f.variable(0)
         with f.when(given.src_column.eq(self._size) & (given.columns > 1)):
             self._copy(given, covering(f, isa, self.run))
+            f.leave()
+        with f.when(
+            given.src_row.ne(self._size) & (given.src_column < given.src_row) & (given.columns > FEW)
+        ):
+            self._pick(given, isa.vector(f, isa.least_lmul(self.run)))
             f.leave()
         with f.when(given.src_row.eq(self._size)):
             lanes = isa.vector(f, isa.lmuls[-1])
@@ -65,15 +82,23 @@ class Stage(Routine):
     def _size(self) -> int:
         return ELEMENTS[self._stored].size
 
-    def _converted(self, x: Value, lanes: Lanes | None = None) -> Value:
+    @property
+    def _staged_size(self) -> int:
+        return ELEMENTS[staged_type(self.source)].size
+
+    def _converted(self, given: StageArguments, x: Value, lanes: Lanes | None = None) -> Value:
+        if element(self.source).is_byte:
+            return widen(x, self.source, "int16") - widen(
+                x.like(given.zero.cast("trunc", "i8")), self.source, "int16"
+            )
         if self.source == "bool":
             return x.f.where(x.eq(0), x.f.value(-math.inf, "float"), 0.0)
         if self.source == HALF_BITS:
             return widen_half_bits(x)
         return lanes.widen(x, self.source, "float32") if lanes else widen(x, self.source, "float32")
 
-    def _load(self, lanes: Lanes, address: Value) -> Value:
-        return self._converted(lanes.load(address, self._stored), lanes)
+    def _load(self, given: StageArguments, lanes: Lanes, address: Value) -> Value:
+        return self._converted(given, lanes.load(address, self._stored), lanes)
 
     def _copy(self, given: StageArguments, whole_run: Vectors) -> None:
         """For a source whose columns lie side by side."""
@@ -89,7 +114,10 @@ class Stage(Routine):
 
                 def copy_run(vectors: Vectors) -> None:
                     for first, lanes in vectors:
-                        lanes.store(dst + first * FLOAT, self._load(lanes, src + first * self._size))
+                        lanes.store(
+                            dst + first * self._staged_size,
+                            self._load(given, lanes, src + first * self._size),
+                        )
 
                 with f.loop(whole_columns, self.run):
                     copy_run(whole_run)
@@ -115,26 +143,40 @@ class Stage(Routine):
             run_dst = band_dst + first_column / self.run * given.dst_run
             with f.loop(f.min(self.run, columns - first_column), whole.COLUMNS) as column:
                 src = f.variable(band_src + (first_column + column) * given.src_column)
-                dst = f.variable(run_dst + column * FLOAT)
+                dst = f.variable(run_dst + column * self._staged_size)
                 with f.loop(lines):
                     for row, lanes in whole.sweep(rows):
                         starts = [src + row * self._size]
                         while len(starts) < whole.COLUMNS:
                             starts.append(starts[-1] + given.src_column)
-                        vectors = [self._load(lanes, start) for start in starts]
+                        vectors = [self._load(given, lanes, start) for start in starts]
                         lanes.store_columns(dst + row * given.dst_row, given.dst_row, vectors)
                     src.set(src + given.src_line)
                     dst.set(dst + given.dst_line)
+
+    def _pick(self, given: StageArguments, whole: Lanes) -> None:
+        """For a source whose columns have gaps between them, as one channel of each group has."""
+        f = given.f
+        with f.loop(given.lines) as line, f.loop(given.rows) as row:
+            src = f.variable(given.src + line * given.src_line + row * given.src_row)
+            dst = f.variable(given.dst + line * given.dst_line + row * given.dst_row)
+            with f.loop(given.columns, self.run) as first:
+                for column, lanes in whole.sweep(f.min(self.run, given.columns - first)):
+                    x = lanes.load_strided(
+                        src + (first + column) * given.src_column, given.src_column, self._stored
+                    )
+                    lanes.store(dst + column * self._staged_size, self._converted(given, x, lanes))
+                dst.set(dst + given.dst_run)
 
     def _gather(self, given: StageArguments, first_column: Value) -> None:
         """Element by element, for any strides."""
         f = given.f
         with f.loop(given.columns, counter=f.variable(first_column)) as column, f.loop(given.lines) as line:
-            within = column / self.run * given.dst_run + column % self.run * FLOAT
+            within = column / self.run * given.dst_run + column % self.run * self._staged_size
             src = f.variable(given.src + line * given.src_line + column * given.src_column)
             dst = f.variable(given.dst + line * given.dst_line + within)
             with f.loop(given.rows):
-                dst.store(self._converted(src.load(ELEMENTS[self._stored].ir)))
+                dst.store(self._converted(given, src.load(ELEMENTS[self._stored].ir)))
                 src.set(src + given.src_row)
                 dst.set(dst + given.dst_row)
 
@@ -157,7 +199,7 @@ def stage_matrix(stage: Value, src: Matrix, src_column: Int, dst: Matrix, *, row
     )
 
 
-def fill(whole: Lanes, address: Value, count: Value) -> None:
-    """Emit the stores of `count` float32 zeros."""
+def fill(whole: Lanes, address: Value, count: Value, type: str = "float32") -> None:
+    """Emit the stores of `count` zeros."""
     for index, lanes in whole.sweep(count):
-        lanes.store(address + index * FLOAT, whole.zero("float32"))
+        lanes.store(address + index * ELEMENTS[type].size, whole.zero(type))

@@ -29,9 +29,7 @@ from brgemm import Convolution, InvalidArgumentError, UnsupportedError
 from brgemm.isa.targets import TARGETS
 from brgemm.primitives.common import strips
 from brgemm.primitives.common.options import Options
-from brgemm.primitives.convolution import plan
-from brgemm.primitives.convolution.filters import Filters
-from brgemm.primitives.convolution.operation import Convolve
+from brgemm.primitives.convolution import inventory
 from brgemm.primitives.weights import archive
 
 
@@ -68,13 +66,25 @@ LAYOUTS = [
 ]
 
 
-def random_case(generator, panel, dtype=np.float32):
-    """src, wei, bias, and the options that PyTorch takes too. Every sum is exact in float32."""
+def random_case(generator, panel, dtype=np.float32, *, few=False):
+    """src, wei, bias, and the options that PyTorch takes too. Every sum is exact in float32.
+
+    With `few` there are many groups, of a few channels.
+    """
     axes, groups = generator.integers(1, 3), int(generator.choice([1, 1, 2, 5]))
     ic, oc = generator.choice([1, 1, 3, 16, 19, 70]), generator.choice([1, 1, 7, panel, 2 * panel + 9])
+    if few:
+        groups = int(generator.choice([4, 7, 16, 32, 35, 70]))
+        ic, oc = generator.choice([1, 1, 1, 2, 3], 2)
     kernel, stride, dilation, before, after = (
         generator.choice(values, axes).tolist()
-        for values in ([1, 1, 2, 3, 3, 5], [1, 1, 1, 2, 3], [1, 1, 1, 2, 9], [0, 0, 1, 4], [0, 0, 1, 2])
+        for values in (
+            [1, 1, 2, 3, 3, 7 if few else 5],
+            [1, 1, 1, 2, 3],
+            [1, 1, 1, 2, 9],
+            [0, 0, 1, 4],
+            [0, 0, 1, 2],
+        )
     )
     least = np.maximum((np.array(kernel) - 1) * dilation + 1 - before - after, 1)
     sizes = least + generator.choice([0, 1, 6, 15, 37 * (3 - axes) ** 2], axes)
@@ -92,10 +102,11 @@ def random_case(generator, panel, dtype=np.float32):
 
 
 @pytest.mark.parametrize("target", [*EVERYWHERE, "rvv1024", "sifive-p670"])
-def test_random_cases_are_exact(target, variant):
+@pytest.mark.parametrize("few", [False, True], ids=["dense", "depthwise"])
+def test_random_cases_are_exact(target, few, variant):
     generator, tiny = np.random.default_rng(1), variant(target, tiny=True)
-    for case in range(120 if target in HOSTS else 12):
-        src, wei, bias, options = random_case(generator, TARGETS[target].panel or 16)
+    for case in range((50 if few else 120) if target in HOSTS else 6 if few else 12):
+        src, wei, bias, options = random_case(generator, TARGETS[target].panel or 16, few=few)
         conv = Convolution(wei, bias, **options, target=tiny if case % 2 else target, threads=1 + case % 3)
         expected = reference(src, wei, bias, **options)
         lay, other = generator.choice(LAYOUTS, 2)
@@ -105,6 +116,39 @@ def test_random_cases_are_exact(target, variant):
         assert_exact(
             conv(src, other(np.zeros_like(add)), generator.choice([other, lay])(add)), expected + add, note
         )
+
+
+@pytest.mark.parametrize("target", BOTH)
+def test_depthwise_bits_depend_on_neither_threads_nor_layout(target, variant):
+    src, wei, target = floats(1, 70, 23, 25), floats(70, 1, 5, 5), variant(target, tiny=True)
+    options = {"padding": 2, "groups": 70}
+    expected = Convolution(wei, **options, target=target, threads=1)(src)
+    assert_within(expected, reference(src, wei, **options), 2e-5)
+    conv = Convolution(wei, **options, target=target, threads=3)
+    assert conv.explain(src).threads == 3
+    assert "across the groups" in str(conv.explain(src))
+    assert_same_bits(conv(channels_last(src)), expected)
+
+
+@pytest.mark.parametrize("target", EVERYWHERE)
+def test_a_program_fuses_residuals_and_writes_into_a_concatenation(target):
+    dense, other, depthwise = ints(20, 20, 3, 3), ints(20, 20, 3, 3), ints(20, 1, 3, 3)
+    first, second = (Convolution(wei, padding=1, target=target) for wei in (dense, other))
+    third = Convolution(depthwise, padding=1, groups=20, target=target)
+
+    def block(x):
+        y = brgemm.activate(first(x), "relu")
+        joined = [brgemm.activate(second(y) + y, "relu"), brgemm.activate(third(y), "relu") + y]
+        return brgemm.max_pool(np.concatenate(joined, axis=1), 1)
+
+    x, run = ints(1, 20, 5, 6), brgemm.program(block)
+    y = np.maximum(reference(x, dense, padding=1), 0)
+    residual_first = np.maximum(reference(y, other, padding=1) + y, 0)
+    residual_last = np.maximum(reference(y, depthwise, padding=1, groups=20), 0) + y
+    assert_exact(run(x), np.concatenate([residual_first, residual_last], axis=1))
+    steps = run.explain(x).steps
+    assert [step.fused for step in steps] == [("relu",), ("residual", "relu"), ("relu", "residual"), ()]
+    assert steps[0].name == "convolution"
 
 
 @pytest.mark.parametrize("target", BOTH)
@@ -226,7 +270,7 @@ def test_out_may_be_an_input_and_operands_may_be_misaligned(target):
     [
         ({"wei": ints(4, 3)}, "the shape of wei"),
         ({"wei": ints(4, 0, 3, 3)}, "the shape of wei"),
-        ({"wei": ints(4, 3, 3, 3, dtype=np.int8)}, "the type of wei"),
+        ({"wei": ints(4, 3, 3, 3, dtype=np.int32)}, "the type of wei"),
         ({"bias": ints(3)}, "the shape of bias"),
         ({"groups": 3}, "must divide the 4 output channels"),
         ({"stride": 0}, "stride"),
@@ -274,9 +318,10 @@ def test_float64_goes_to_numpy_and_says_so():
         Convolution(wei, target="rvv256", impl="jit")(src)
 
 
-def test_a_layer_is_saved_pickled_and_varied(tmp_path):
-    src, wei, bias = ints(1, 6, 8, 8), ints(70, 3, 3, 2), ints(70)
-    options = {"stride": (2, 1), "padding": [(1, 0), (2, 3)], "dilation": (1, 2), "groups": 2}
+@pytest.mark.parametrize("groups", [2, 35])
+def test_a_layer_is_saved_pickled_and_varied(groups, tmp_path):
+    src, wei, bias = ints(1, 3 * groups, 8, 8), ints(70, 3, 3, 2), ints(70)
+    options = {"stride": (2, 1), "padding": [(1, 0), (2, 3)], "dilation": (1, 2), "groups": groups}
     sums, kept = reference(src, wei, **options), wei.copy()
     conv = Convolution(wei, bias, **options, activation=brgemm.Clamp(-5, 9), target="rvv256")
     wei[...] = 0
@@ -285,7 +330,7 @@ def test_a_layer_is_saved_pickled_and_varied(tmp_path):
     for twin in (conv, *loaded, pickle.loads(pickle.dumps(conv)), copy.deepcopy(loaded[0])):
         assert_exact(twin(src), np.clip(sums + bias[:, None, None], -5, 9))
         assert_exact(twin.dequantize(), kept)
-        assert twin.nbytes == wei.nbytes + bias.nbytes
+        assert groups > 2 or twin.nbytes == wei.nbytes + bias.nbytes
     assert_exact(loaded[0].variant(bias=None, threads=1, activation="relu")(src), np.maximum(sums, 0))
 
 
@@ -324,12 +369,13 @@ def test_scratch_stays_within_l2(wei, image, options):
 
 @pytest.mark.parametrize("name", [name for name in brgemm.targets() if name != "numpy"])
 def test_a_bundle_has_every_routine(name):
-    target, generator = TARGETS[name], np.random.default_rng(3)
-    listed = plan.routines(target)
-    for _ in range(10):
-        src, wei, bias, options = random_case(generator, target.panel)
-        filters = Filters.check(wei, bias, **options, strip=target.panel)
-        operation = Convolve(Options(target, named=name, activation="gelu"), filters)
+    target, generator = Options.check(target=name).target, np.random.default_rng(3)
+    listed = inventory.routines(target)
+    for case in range(12):
+        dtype, few = (np.float32, np.int8)[case % 2], case % 3 == 0
+        src, wei, bias, options = random_case(generator, target.panel, dtype, few=few)
+        scale = 1 if dtype == np.int8 else None
+        operation = Convolution(wei, bias, **options, scale=scale, activation="gelu", target=name)._operation
         call = operation.check(None, src, None)
         assert {*operation.plan(call.problem(call.result_strides), 1).called} <= listed
 

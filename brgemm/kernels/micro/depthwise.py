@@ -1,0 +1,96 @@
+"""The micro-kernel of depthwise convolutions: each lane is a channel, and meets only its own weights.
+
+Taps whose pixels are as far apart as those of neighbouring outputs make a *slide*: the pixel that one tap
+reads for one output, the next tap reads for the output before. So a slide loads each pixel once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from brgemm.isa.backend import Isa
+from brgemm.isa.elements import accumulator
+from brgemm.isa.ir import Function, Value, Variable
+from brgemm.isa.records import WORD
+from brgemm.isa.vector import Lanes
+from brgemm.jit.routine import Routine
+from brgemm.kernels.micro.tile import Hop, TileArguments
+
+SLIDE_TAPS = (3, 2, 1)  # in the order in which slides are summed
+MOST_ROWS = 10  # which leaves 6 of 16 register groups for a slide's weights, two pixels and the bias
+
+
+def _lmul(isa: Isa) -> int:
+    return min(2, isa.lmuls[-1])
+
+
+def columns(isa: Isa) -> int:
+    """The channels of a tile."""
+    return _lmul(isa) * isa.lanes
+
+
+def slide_table(slides: Sequence[tuple[int, int, int]]) -> bytes:
+    """For a tile's `hops`. Each slide is its number of taps, and its first one's offsets in a and in b."""
+    words: list[int] = []
+    for taps in SLIDE_TAPS:
+        starts = [start for count, *start in slides if count == taps]
+        words += [len(starts), *(offset for start in starts for offset in start)]
+    return np.array(words, np.int64).tobytes()
+
+
+@dataclass(frozen=True)
+class DepthwiseTile(Routine):
+    """It takes `TileArguments`. `ldb` is from tap to tap in a slide, `init` is one row, and no lane idles."""
+
+    rows: int
+    operand: str
+
+    def emit(self, isa: Isa) -> Function:
+        given = TileArguments()
+        f, type = given.f, accumulator(self.operand)
+        f.keep_order = isa.backend.hand_scheduled
+        lanes = isa.vector(f, _lmul(isa))
+        with given.each_tile():
+            bias = lanes.load(given.init, type)
+            sums = [f.variable(bias) for _ in range(self.rows)]
+            entry = f.variable(given.hops)
+            for taps in SLIDE_TAPS:
+                count = entry.load()
+                entry.set(entry + WORD)
+                with f.loop(count):
+                    pixels = _apart(given.a + Hop(entry).a, given.lda, self.rows + taps - 1)
+                    weights = _apart(given.b + Hop(entry).b, given.ldb, taps)
+                    entry.set(entry + Hop.SIZE)
+                    self._slide(isa, lanes, sums, pixels, weights)
+            for total, address in zip(sums, _apart(given.c.get(), given.ldc, self.rows), strict=True):
+                lanes.store(address, total.get())
+        return f
+
+    def _slide(
+        self, isa: Isa, lanes: Lanes, sums: list[Variable], pixels: list[Value], weights: list[Value]
+    ) -> None:
+        """Each vector is loaded one pixel before its first use, for the sake of in-order cores."""
+        loaded: list[Value] = []
+        pixel = None
+        for position in range(-1, len(pixels)):
+            following = position + 1
+            loaded += [lanes.load(address, self.operand) for address in weights[following : following + 1]]
+            ahead = lanes.load(pixels[following], self.operand) if following < len(pixels) else None
+            for tap, weight in enumerate(loaded):
+                if pixel is not None and 0 <= (row := position - tap) < self.rows:
+                    total = lanes.fma(sums[row].get(), pixel, weight, self.operand)
+                    sums[row].set(
+                        total if total.is_float or not isa.backend.dots_pairs else lanes.pinned(total)
+                    )
+            pixel = ahead
+            if not lanes.f.keep_order:
+                lanes.f.barrier()  # or LLVM would hoist later pixels' loads until the sums spill
+
+
+def _apart(first: Value, stride: Value, count: int) -> list[Value]:
+    """Addresses, all computed at once: between two short vector instructions, each would stall the core."""
+    addresses = [first]
+    while len(addresses) < count:
+        addresses.append(addresses[-1] + stride)
+    return addresses
