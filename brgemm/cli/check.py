@@ -23,7 +23,7 @@ from brgemm.files import system_text
 from brgemm.isa.detect import IDENTITIES, Identity, Probe, identity_in, processors
 from brgemm.isa.hazards import hazards
 from brgemm.runtime import selection, topology
-from brgemm.runtime.cpus import MAX_THREADS
+from brgemm.runtime.limits import MAX_THREADS
 from brgemm.runtime.probe import ask_linux, emulated
 
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")

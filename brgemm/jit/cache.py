@@ -28,7 +28,7 @@ GENERATOR_SOURCES = (
     "kernels/**/*.py",
     "integers.py",
     *(f"jit/{name}.py" for name in ("compiler", "linker", "routine")),
-    *(f"runtime/{name}.py" for name in ("guest", "lookup", "machine", "operands")),
+    *(f"runtime/{name}.py" for name in ("guest", "limits", "lookup", "machine", "operands")),
     *(f"runtime/{name}.py" for name in ("pool", "shares", "steps")),
 )
 _usable: set[tuple[Routine, Isa]] = set()

@@ -11,8 +11,7 @@ import threadpoolctl
 from brgemm import once
 from brgemm.errors import integer
 from brgemm.files import system_text
-
-MAX_THREADS = 256
+from brgemm.runtime.limits import MAX_THREADS
 
 
 @functools.cache

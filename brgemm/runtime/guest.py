@@ -8,7 +8,7 @@ from brgemm.isa.ir import Function
 from brgemm.isa.records import Signature, Word
 from brgemm.isa.targets import PAGE
 from brgemm.jit.routine import Routine
-from brgemm.runtime.cpus import MAX_THREADS
+from brgemm.runtime.limits import MAX_THREADS
 from brgemm.runtime.machine import ARGUMENTS
 
 READ, WRITE, EXIT_GROUP, MUNMAP, CLONE, MMAP = 63, 64, 94, 215, 220, 222

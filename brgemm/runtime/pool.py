@@ -11,7 +11,7 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
-from brgemm.runtime.cpus import MAX_THREADS
+from brgemm.runtime.limits import MAX_THREADS
 
 FUTEX_WAIT, FUTEX_WAKE = 137, 138  # the _BITSET forms, private to the process
 FUTEX_BITS = 32

@@ -14,7 +14,7 @@ from brgemm.kernels.micro.descriptor import SIGNATURES, Descriptor
 from brgemm.primitives.batch.operation import BatchProduct
 from brgemm.primitives.common.options import Options
 from brgemm.runtime import selection
-from brgemm.runtime.cpus import MAX_THREADS
+from brgemm.runtime.limits import MAX_THREADS
 from brgemm.runtime.native import ffi
 from brgemm.runtime.shortcuts import ShortcutsBySettings
 

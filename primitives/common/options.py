@@ -9,7 +9,7 @@ from brgemm.isa.targets import Target
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation
 from brgemm.runtime import selection
-from brgemm.runtime.cpus import MAX_THREADS
+from brgemm.runtime.limits import MAX_THREADS
 
 PLAIN_IMPLS = ("numpy", "jit")
 
