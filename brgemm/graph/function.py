@@ -112,10 +112,11 @@ class Program:
         traced = traces.get(key)
         if not traced or any(tensor.data_ptr() != address for tensor, address in traced.graph.tensors):
             traced = remember(traces, key, self._trace(given, arguments, keywords), MOST_TRACES)
-        layout = cpus.available(self._threads), *[array.strides for array in given.arrays]
+        strides = [array.strides for array in given.arrays]
+        layout = cpus.available(self._threads), *strides
         executable = traced.executables.get(layout)
         if not executable:
-            executable = Executable(traced.graph, layout[1:], traced.options)
+            executable = Executable(traced.graph, strides, traced.options)
             remember(traced.executables, layout, executable, MOST_LAYOUTS)
         return traced, executable
 
@@ -150,7 +151,7 @@ class Program:
         named = {node.operation.options.named for node in graph.nodes} - {None}
         if not options.named and len(named) == 1:
             options = Options.check(threads=self._threads, target=named.pop())
-        adapted = {}
+        adapted: dict[int, tuple[AnyOperation, AnyOperation]] = {}
         for node in graph.nodes:
             operation, own = node.operation, node.operation.options
             moves = options.named and own.named != options.named and (self._target or not own.named)

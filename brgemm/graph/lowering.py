@@ -77,7 +77,7 @@ class _Lowering:
 
     def add(self, node: Node) -> None:
         out, *inputs = node.given
-        given = [None, *[self._place(x) if isinstance(x, Value) else x for x in inputs]]
+        given: list[Any] = [None, *[self._place(x) if isinstance(x, Value) else x for x in inputs]]
         if out is not None:
             given[0] = self._destination(out, given[1]) if _is_move(node) else self._place(out)
             if _is_move(node) and _coincide(given[0], given[1]):

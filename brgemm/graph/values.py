@@ -172,7 +172,7 @@ class Value:
         return self._arithmetic("multiply", -1)
 
     def __matmul__(self, other: Any) -> Any:
-        return matmul(self.current(), other)  # type: ignore[call-overload]
+        return matmul(self.current(), other)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if method == "__call__" and not keywords:
@@ -273,6 +273,10 @@ def _make_up_root(pieces: list[Value], axis: int) -> bool:
     return root.shape == (*pieces[0].shape[:axis], length, *pieces[0].shape[axis + 1 :])
 
 
+def _stack(arrays: Sequence[Any], axis: int = 0) -> Value:
+    return _concatenate([np.expand_dims(x, axis) for x in arrays], axis)
+
+
 def _expand_dims(a: Value, axis: Any) -> Value:
     return a.reshape(np.expand_dims(_without_elements(a), axis).shape)
 
@@ -283,7 +287,7 @@ def _broadcast_to(array: Value, shape: Any) -> Value:
 
 FUNCTIONS: dict[object, Callable[..., Value]] = {
     np.concatenate: _concatenate,
-    np.stack: lambda arrays, axis=0: _concatenate([np.expand_dims(x, axis) for x in arrays], axis),
+    np.stack: _stack,
     np.expand_dims: _expand_dims,
     np.broadcast_to: _broadcast_to,
 }

@@ -101,7 +101,8 @@ def indexed(shape: Sizes, index: tuple[Any, ...]) -> Strided:
     if unnamed < 0 or ellipses > 1:
         raise TraceError.here(f"a value of shape {shape} has too few axes for this index")
     at = index.index(...) if ellipses else len(index)
-    axes, start = [], []
+    axes: list[Any] = []
+    start: list[int] = []
     for item in (*index[:at], *[slice(None)] * unnamed, *index[at + 1 :]):
         axis = len(start)
         if item is None:

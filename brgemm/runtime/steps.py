@@ -12,7 +12,7 @@ from brgemm.runtime.shares import DONE, REFUSED, UNFINISHED, EnterArguments, Job
 
 class Location(Struct):
     base: Word  # its number
-    offset: Word
+    distance: Word  # in bytes
 
 
 class StepRecord(Struct):
@@ -51,7 +51,7 @@ class RunSteps(Routine):
         headers = f.stack(f"[{MOST_OPERANDS * ArrayHeader.SIZE} x i8]", WORD)
 
         def found(location: Location) -> Value:
-            return (bases[location.base] + location.offset).cast("inttoptr", "ptr")
+            return (bases[location.base] + location.distance).cast("inttoptr", "ptr")
 
         with f.loop(given.count, counter=cursor.step) as index:
             step = StepRecord(given.steps + index * STEP_BYTES)
