@@ -28,7 +28,7 @@ class Arguments:
         self.key = *map(self._read, positional), self._read(keywords) if keywords else None
 
     def _read(self, item: Any) -> Hashable:
-        kind: Hashable = type(item)
+        kind: Any = type(item)
         if kind is np.ndarray and item.dtype in PLAIN_TYPES and item.flags.aligned:
             self.arrays.append(item)
             return item.shape, item.dtype
