@@ -9,6 +9,7 @@ import numpy as np
 from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
+from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import QUANTIZED, TABLE, Way, way_for
 from brgemm.isa.elements import ELEMENTS, element
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
@@ -118,8 +119,9 @@ def _packed(weights: Weights, options: Options, way: Way) -> Weights:
     dtype, shape = arrays.dtype_of(FORMATS[layout.format].stored), layout.shape(weights.oc, weights.ic)
     panels = arrays.aligned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     if layout.format in BLOCK_FORMATS:
-        for index, panel in enumerate(panels):
-            layout.fill(panel, weights.rows(slice(index * layout.width, (index + 1) * layout.width)))
+        for chunk in codec.chunks(weights.oc, weights.ic, layout.width):
+            its_panels = panels[chunk.start // layout.width : ceil_div(chunk.stop, layout.width)]
+            layout.fill(its_panels, weights.rows(chunk))
         return replace(weights, data=panels, format=layout.format)
 
     machine, packer = selection.machine(target, way), panel_packer(target, layout.format)

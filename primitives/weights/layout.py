@@ -97,20 +97,26 @@ class Panels:
                 part[...] = panel.reshape(-1)[: len(panel) * pitch].reshape(-1, pitch).T[columns]
         return rows
 
-    def fill(self, panel: Array, rows: Array) -> None:
-        """Put rows of a block format into the first columns of one panel."""
-        for in_rows, in_panel in _field_views(BLOCK_FORMATS[self.format], rows, panel):
-            in_panel[: len(rows)] = in_rows
+    def fill(self, panels: Array, rows: Array) -> None:
+        """Put rows of a block format into as many panels as they need, and zeros into the columns left."""
+        whole = np.zeros((len(panels), self.width, rows.shape[1]), rows.dtype)
+        whole.reshape(-1, rows.shape[1])[: len(rows)] = rows
+        for in_rows, in_panels in _field_views(BLOCK_FORMATS[self.format], whole, panels):
+            in_panels[...] = in_rows
 
 
 def _field_views(format: BlockFormat, rows: Array, panel: Array) -> Iterator[tuple[Array, Array]]:
-    """Each field in some rows and in a panel, both as (columns, blocks, parts, units that lie together)."""
-    blocks, width = len(panel) // format.rows, panel.shape[1]
+    """Each field in some rows and in a panel, both as (columns, blocks, parts, units that lie together).
+
+    Both may have a first axis of panels.
+    """
+    *stack, stored_rows, width = panel.shape
+    blocks = stored_rows // format.rows
     for name, field in format.fields.items():
         unit = f"u{format.unit(name)}"
-        in_rows = field_bytes(rows.reshape(len(rows), blocks, format.rows), format, field).view(unit)
-        in_panel = field_bytes(panel.reshape(blocks, -1), format, field, width).view(unit)
-        yield in_rows, np.moveaxis(in_panel.reshape(*in_rows.shape[1:], width), -1, 0)
+        in_rows = field_bytes(rows.reshape(*rows.shape[:-1], blocks, format.rows), format, field).view(unit)
+        in_panel = field_bytes(panel.reshape(*stack, blocks, -1), format, field, width).view(unit)
+        yield in_rows, np.moveaxis(in_panel.reshape(*stack, *in_rows.shape[-3:], width), -1, -4)
 
 
 class BytePlace(NamedTuple):
