@@ -60,6 +60,7 @@ def parse_type(name: str, value: Any) -> str:
         "bf16": "bfloat16",
         "s8": "int8",
         "u8": "uint8",
+        "s16": "int16",
         "s32": "int32",
     }
     if text in spelt or text in _NAMES.values():

@@ -178,6 +178,8 @@ class Avx2Lanes(Lanes):
             return self.f.call(
                 total.type, "@llvm.experimental.constrained.fma", total.like(a), b, total, *modes
             )
+        if operand == "int32":
+            return total + b.like(a).cast("sext", "i64") * b.cast("sext", "i64")
         # With the high half of each lane of b zero, a product of pairs is a widening multiply.
         a = a.cast("zext", "i32") if a.type.startswith("<") else self.f.value(a, f"<{2 * self.width} x i16>")
         return self.dot_pairs(total, a, b.cast("zext", "i32"))

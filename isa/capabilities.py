@@ -6,7 +6,7 @@ Checks, dispatch, the precompiled bundle, the tests and the table in the manual 
 from dataclasses import dataclass, replace
 
 from brgemm.errors import UnsupportedError
-from brgemm.isa.elements import accumulator, element
+from brgemm.isa.elements import element, sums_of
 from brgemm.isa.targets import Target
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -64,7 +64,7 @@ class Capability:
 
     @property
     def accumulator(self) -> str:
-        return accumulator(self.src)
+        return sums_of(self.src)
 
     def on(self, target: Target) -> "Capability":
         way = next((way for way in self.ways if not way.missing(target)), None)
@@ -115,6 +115,10 @@ _ROWS = [
         for wei in BYTES
     ),
     *(
+        Capability("int16", wei, ("int64", "float32"), (Way("widening multiply-add", "int32", wei),))
+        for wei in ("int8", "int16")
+    ),
+    *(
         Capability(
             src,
             weights,
@@ -130,7 +134,7 @@ TABLE = {(row.src, row.weights): row for row in _ROWS}
 
 
 def has_integer_sums(weights: str) -> bool:
-    """Whether kernels multiply such weights as integers, so that they take a scale and an int32 bias."""
+    """Whether kernels multiply such weights as integers, so that they take a scale and an integer bias."""
     return any(row.weights == weights and element(row.src).is_integer for row in TABLE.values())
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from brgemm.isa.ir import BYTES, Value, element_of
 
-INT32_MAX = 2**31 - 1
 QUIET_NAN = 0x7FC0  # in bfloat16
 INFINITY = 0x7F800000  # in float32
 
@@ -47,7 +46,8 @@ ELEMENTS = {
     "int8": Element("i8", 1, "int8_t", (-128, 127)),
     "uint8": Element("i8", 1, "uint8_t", (0, 255)),
     "int16": Element("i16", 2, "int16_t", (-(2**15), 2**15 - 1)),
-    "int32": Element("i32", 4, "int32_t", (-(2**31), INT32_MAX)),
+    "int32": Element("i32", 4, "int32_t", (-(2**31), 2**31 - 1)),
+    "int64": Element("i64", 8, "int64_t", (-(2**63), 2**63 - 1)),
 }
 _FOREIGN = Element("", 0, "")
 
@@ -64,17 +64,25 @@ def limits(name: str) -> tuple[int, int]:
     return found
 
 
-def accumulator(name: str) -> str:
-    return "int32" if ELEMENTS[name].is_integer else "float32"
+def accumulator(operand: str) -> str:
+    """The type in which products of that one are summed. For integers, twice its width or more."""
+    if not ELEMENTS[operand].is_integer:
+        return "float32"
+    return "int64" if operand == "int32" else "int32"
+
+
+def sums_of(src: str) -> str:
+    """The accumulator for that type of src. int16 is multiplied as int32: two products can pass that."""
+    return accumulator("int32" if src == "int16" else src)
 
 
 def longest_exact_sum(*factors: tuple[str, list[int]], start: int = 0) -> int:
-    """How many products always fit int32, when added to a number of the size `start`.
+    """How many products always fit their sums' type, when added to a number of the size `start`.
 
-    Each factor is a type and the zero points that it may have.
+    Each factor, of which src is the first, is a type and the zero points that it may have.
     """
     largest = (max(abs(end - zero) for end in limits(type) for zero in zeros) for type, zeros in factors)
-    return max(0, INT32_MAX - start) // math.prod(largest)
+    return max(0, limits(sums_of(factors[0][0]))[1] - start) // math.prod(largest)
 
 
 def widen(x: Value, source: str, to: str) -> Value:

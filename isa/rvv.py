@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 
 from brgemm.isa.backend import Backend, Relocation
 from brgemm.isa.elements import ELEMENTS, widen_small_float
-from brgemm.isa.ir import Function, Int, Value, element_of, retyped
+from brgemm.isa.ir import BYTES, Function, Int, Value, element_of, retyped
 from brgemm.isa.vector import ByteDot, Lanes
 
 NEAREST_EVEN, DYNAMIC = 0, 7  # rounding modes
@@ -16,7 +16,13 @@ UNDISTURBED, AGNOSTIC = 2, 3  # tail policies
 VLMAX = -1
 REGISTER, PAIR = "<vscale x 8 x i8>", "<vscale x 16 x i8>"  # of registers
 PCREL_HI20, PCREL_LO12_I = 23, 24  # relocations
-MULTIPLY_ADD = {"float32": "vfmacc", "float16": "vfwmacc", "bfloat16": "vfwmaccbf16", "int16": "vwmacc"}
+MULTIPLY_ADD = {
+    "float32": "vfmacc",
+    "float16": "vfwmacc",
+    "bfloat16": "vfwmaccbf16",
+    "int16": "vwmacc",
+    "int32": "vwmacc",
+}
 
 
 def _whole(name: str, returns: str, *arguments: "Int | str") -> Value:
@@ -221,11 +227,11 @@ class RvvLanes(Lanes):
         return self._op(MULTIPLY_ADD[operand], total.type, total, a, b, *rounding, self.vl, policy)
 
     def sum(self, x: Value) -> Value:
-        element = "float32" if x.is_float else "int32"
-        zero = replace(self, lmul=1).zero(element)
+        element = element_of(x.type)
+        zero = self.f.value(0, f"<vscale x {8 // BYTES[element]} x {element}>")  # one register
         name, rounding = ("vfredusum", [DYNAMIC]) if x.is_float else ("vredsum", [])
         total = self._op(name, zero.type, f"{zero.type} poison", x, zero, *rounding, self.vl)
-        return self.f.emit(ELEMENTS[element].ir, f"extractelement {total}, i64 0")
+        return self.f.emit(element, f"extractelement {total}, i64 0")
 
     def largest(self, x: Value) -> Value:
         least = self.f.value(-(2**31), replace(self, lmul=1).type("int32"))

@@ -115,7 +115,10 @@ class Lanes(ABC):
 
     @abstractmethod
     def fma(self, total: Value, a: Value, b: Value, operand: str, *, keep_tail: bool = False) -> Value:
-        """`total + a * b` in 32 bits. `a` may be a scalar. With `keep_tail`, inactive lanes keep `total`."""
+        """`total + a * b`, in the operand's accumulator. `a` may be a scalar.
+
+        With `keep_tail`, inactive lanes keep `total`.
+        """
 
     @abstractmethod
     def sum(self, x: Value) -> Value:

@@ -19,7 +19,7 @@ from brgemm.isa.capabilities import BYTES, FLOATS
 from brgemm.isa.elements import element
 from brgemm.primitives.gemm.plan import Plan
 
-TYPES = (*FLOATS, "float64", *BYTES)
+TYPES = (*FLOATS, "float64", *BYTES, "int16")
 BYTES_AN_ELEMENT = 32  # an operand, its packed copy, and the float64 copies that check the result
 
 
@@ -58,7 +58,7 @@ def from_arrays(args: Namespace, src: Array, wei: Array, bias: Array | None) -> 
     settings = {name: getattr(args, name) for name in ("target", "threads", "impl", "out_dtype")}
     settings["activation"] = parse_activation(args.activation)
     out = arrays.parse_type("--out-dtype", args.out_dtype) if args.out_dtype else "int32"
-    if element(wei.dtype.name).is_integer and out != "int32":
+    if element(wei.dtype.name).is_integer and out not in ("int32", "int64"):
         # Such a result needs a scale. This one spreads random sums over the range of a byte.
         settings["scale"] = 1 / (128 * max(1, wei[:1].size) ** 0.5)
     wei = np.asfortranarray(wei) if args.transposed else wei
@@ -72,8 +72,9 @@ def from_shape(args: Namespace, shape: Shape) -> Case:
     generator = np.random.default_rng(0)
 
     def draw(type: str, *size: int) -> Array:
-        if element(type).is_byte:
-            return generator.integers(256, size=size, dtype=np.uint8).view(type)
+        if element(type).is_integer:
+            width = element(type).size
+            return generator.integers(256**width, size=size, dtype=f"u{width}").view(type)
         return arrays.cast(generator.standard_normal(size, np.float32), arrays.dtype_of(type))
 
     src = _type("--dtype", args.dtype, "float32")

@@ -16,6 +16,7 @@ from brgemm.cli.reference import ACTIVATION_ERROR, ROUNDING
 from brgemm.cli.reference import wide as _wide
 from brgemm.errors import ExecutionError
 from brgemm.isa.capabilities import BYTES, COMPUTES, FLOATS, QUANTIZED, TABLE, Capability
+from brgemm.isa.elements import element
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.gemm.plan import GENERATED
@@ -56,7 +57,7 @@ class Exercise(NamedTuple):
 
 
 def every() -> list[Exercise]:
-    plain = {types: row for types, row in TABLE.items() if row.weights in (*FLOATS, *BYTES)}
+    plain = {types: row for types, row in TABLE.items() if row.weights not in QUANTIZED.values()}
     found = [Exercise(" x ".join(types), partial(_types, row), types) for types, row in plain.items()]
     for src, (kind, weights) in product(FLOATS, QUANTIZED.items()):
         found.append(Exercise(f'{src} x quantize="{kind}"', partial(_quantize, src, kind), (src, weights)))
@@ -125,7 +126,7 @@ def _types(row: Capability, settings: Settings) -> int:
         mb, ic, oc = shape
         src, wei = _draw(row.src, mb, ic), _draw(row.weights, oc, ic)
         bias = _draw("float32", oc).astype(row.accumulator)
-        scale = BYTE_SCALE if row.src in BYTES and out != "int32" else None
+        scale = BYTE_SCALE if element(row.src).is_integer and out != row.accumulator else None
         expected = arrays.rounded((_product(src, wei) + bias) * (scale or 1), out, zero_point=0)
         given: dict[str, Any] = {"scale": scale, "out_dtype": out, **settings}
         threads.append(_run_layer(brgemm.InnerProduct(wei, bias, **given), src, expected))

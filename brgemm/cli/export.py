@@ -13,7 +13,7 @@ from brgemm.cli import options
 from brgemm.cli.info import describe
 from brgemm.cli.output import make_folder, require_writable
 from brgemm.errors import invalid
-from brgemm.isa.capabilities import BYTES
+from brgemm.isa.elements import element
 from brgemm.isa.targets import Target
 from brgemm.jit import compiler
 from brgemm.kernels.micro.descriptor import SIGNATURES, Descriptor
@@ -124,8 +124,8 @@ def _header(name: str, kernel: Kernel, target: Target) -> str:
         "Strides, offsets and leading dimensions are in elements. c must not overlap an input.",
         "bias holds n values." if d.bias else "bias is not read.",
         "16-bit floats are passed as their bits." * any("uint16_t" in type for type, _ in kernel.parameters),
-        f"int32 can overflow once count * k is above {d.longest_sum()}, or sooner with a large bias or c."
-        if d.dtype in BYTES
+        f"Sums can overflow once count * k is above {d.longest_sum()}, or sooner with a large bias or c."
+        if element(d.dtype).is_integer
         else "",
         "The function checks no argument, needs no library, and may be called from any thread.",
         *(RVV_NOTES if target.isa.arch == "riscv64" else ()),

@@ -19,7 +19,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--target": {"help": f"{', '.join(selection.targets())} (default: this machine)"},
     "--threads": {"type": int, "metavar": "N", "help": "at most this many (default: every CPU)"},
     "--impl": {"help": f"force {', '.join(GENERATED)} or numpy, or jit for any but numpy"},
-    "--dtype": {"metavar": "TYPE", "help": "of src, or a: f32 (the default), f16, bf16, s8 or u8"},
+    "--dtype": {"metavar": "TYPE", "help": "of src, or a: f32 (the default), f16, bf16, s8, u8 or s16"},
     "--wei-dtype": {"metavar": "TYPE", "help": "of the weights (default: as src)"},
     "--out-dtype": {"metavar": "TYPE", "help": "of the result"},
     "--quantize": {"metavar": "KIND", "help": f"{' or '.join(QUANTIZED)} weights, in a layer"},

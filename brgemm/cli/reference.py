@@ -70,7 +70,7 @@ def _expected(case: Case, problem: Problem) -> tuple[Array, Array]:
     y = (src @ wei.T + bias) * scale
     relative, absolute = ROUNDING["float32"]
     if element(problem.src).is_integer and element(problem.weights).is_integer and not problem.obstacle:
-        bound = (problem.out != "int32") * 3 * relative * abs(y)  # the sums are exact; scaling them is not
+        bound = (problem.out not in ("int32", "int64")) * 3 * relative * abs(y)  # only scaling is inexact
     else:
         bound = 2 * (problem.ic + 1) * (relative * (abs(src) @ abs(wei).T + abs(bias)) + absolute) * scale
 

@@ -57,10 +57,10 @@ def _plan(args: Namespace) -> Plan:
     checked = check_options(target="numpy", threads=args.threads, impl=args.impl)
     checked = replace(checked, target=selection.resolve(args.target), named=selection.requested(args.target))
     impl = _layer_impl(problem, checked) if sample.layer else None
-    if impl == "packed":
-        panels = arrange.layer_panels(
-            checked.target, problem.weights, problem.format, problem.compute, zero_points=False
-        )
+    panels = impl == "packed" and arrange.layer_panels(
+        checked.target, problem.weights, problem.format, problem.compute, zero_points=False
+    )
+    if panels and arrange.suits_src(panels.format, problem.src):
         problem = replace(problem, layouts=(panels,))
     elif problem.weights in ELEMENTS:
         transposed = {"direct": True, "dot": False}.get(impl or checked.impl or "", args.transposed)

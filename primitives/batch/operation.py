@@ -10,7 +10,7 @@ from brgemm import arrays
 from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import InvalidArgumentError, invalid
 from brgemm.isa.capabilities import Way, way_for
-from brgemm.isa.elements import ELEMENTS, INT32_MAX, accumulator, element
+from brgemm.isa.elements import ELEMENTS, element, limits, sums_of
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.descriptor import Descriptor
 from brgemm.kernels.micro.epilogue import post_ops
@@ -61,7 +61,7 @@ class BatchProduct(Operation[BatchCall, Problem]):
                 "bias", bias, f"must be given exactly when the descriptor has one, and bias={d.bias}"
             )
         if bias is not None:
-            bias = _typed("bias", bias, accumulator(d.dtype))
+            bias = _typed("bias", bias, sums_of(d.dtype))
             if bias.shape != (d.n,):
                 raise invalid("the shape of bias", bias.shape, f"must be ({d.n},)")
             bias = arrays.with_rows(bias)
@@ -110,21 +110,21 @@ class BatchProduct(Operation[BatchCall, Problem]):
     ) -> Iterable[tuple[Problem, Variation]]:
         """A shortcut reads no values, so it could not tell whether a bias or c makes integers overflow."""
         d = self.descriptor
-        adds_integers = element(d.dtype).is_integer and (d.bias or (d.beta and d.out_dtype == "int32"))
+        adds_integers = element(d.dtype).is_integer and (d.bias or (d.beta and d.is_exact))
         return [] if adds_integers else [(problem, EXACT)]
 
     def on_numpy(self, call: BatchCall, result: Array) -> None:
         d, bias = self.descriptor, call.inputs[2]
-        integers = accumulator(d.dtype) == "int32"
-        working = np.dtype(np.float64) if integers else FLOAT32  # exact for any int32 sum, and has a BLAS
+        integers, sums = element(d.dtype).is_integer, sums_of(d.dtype)
+        working = np.dtype("float64" if sums == "int32" else sums)  # exact for any int32 sum, and has a BLAS
         y: Array = np.zeros(result.shape, working)
         for i in range(call.a.count):
             left, right = (arrays.cast(batch.matrix(i), working) for batch in (call.a, call.b))
             y += (left - d.a_zero_point) @ (right - d.b_zero_point)
         if integers and bias is not None:
             y, bias = y + bias, None
-        if d.out_dtype == "int32":
-            result[...] = (y + d.beta * result).astype(np.int64)
+        if d.is_exact:
+            result[...] = (y + result if d.beta else y).astype(np.int64)
             return
         old = arrays.cast(result, FLOAT32) * d.beta if d.beta else None
         activation = activations.split(d.activation)
@@ -133,12 +133,13 @@ class BatchProduct(Operation[BatchCall, Problem]):
 
 
 def _check_overflow(d: Descriptor, count: int, bias: Array | None, c: Array) -> None:
-    """Integer sums start from the bias, and from an int32 c that is kept."""
+    """Integer sums start from the bias, and from an exact c that is kept."""
     if element(d.dtype).is_integer:
-        start = arrays.integer_peak(bias) + arrays.integer_peak(c if d.beta and c.itemsize > 1 else None)
+        start = arrays.integer_peak(bias) + arrays.integer_peak(c if d.beta and d.is_exact else None)
         most = d.longest_sum(start)
-        if count * d.k > most or start > INT32_MAX:
-            rule = f"int32 can overflow beyond {most}" + f", as bias and c add up to {start}" * bool(start)
+        sums = sums_of(d.dtype)
+        if count * d.k > most or start > limits(sums)[1]:
+            rule = f"{sums} can overflow beyond {most}" + f", as bias and c add up to {start}" * bool(start)
             raise invalid("count * k", count * d.k, rule)
 
 
@@ -195,10 +196,10 @@ class _Batch:
 
 
 def _typed(name: str, value: Any, type: str) -> Array:
-    limits = ELEMENTS[type].limits
-    array = arrays.read(name, value, None if limits else arrays.dtype_of(type))
-    if limits and isinstance(value, list | tuple) and array.dtype.kind == "i":
-        if ((array < limits[0]) | (array > limits[1])).any():
+    ends = ELEMENTS[type].limits
+    array = arrays.read(name, value, None if ends else arrays.dtype_of(type))
+    if ends and isinstance(value, list | tuple) and array.dtype.kind == "i":
+        if ((array < ends[0]) | (array > ends[1])).any():
             raise invalid(name, value, f"must hold integers that fit {type}")
         array = array.astype(type)
     if arrays.type_name(array.dtype) != type:

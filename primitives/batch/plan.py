@@ -7,7 +7,7 @@ import numpy as np
 
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import TABLE, Way
-from brgemm.isa.elements import ELEMENTS, accumulator
+from brgemm.isa.elements import ELEMENTS, sums_of
 from brgemm.isa.records import WORD
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
@@ -15,7 +15,6 @@ from brgemm.kernels.drivers.batch import BatchDriver, Factor, Operands, Paramete
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.descriptor import Descriptor
 from brgemm.kernels.micro.epilogue import Finish, FinishSettings
-from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.kernels.micro.strips import heights
 from brgemm.kernels.micro.tile import Hop
 from brgemm.kernels.moves.packing import ZERO_POINT, PackSrc, PackWeights
@@ -29,8 +28,8 @@ BLOCK_TILES = 16  # down a block of rows: enough to repay bringing part of b int
 
 def _called(d: Descriptor, target: Target, operand: str) -> dict[str, Routine | None]:
     """What the driver calls besides the tiles."""
-    sums, lmul = accumulator(d.dtype), target.tuning.lmul
-    finishes = not d.sums_are_result and d.out_dtype != "int32"
+    sums, lmul = sums_of(d.dtype), target.tuning.lmul
+    finishes = not d.sums_are_result and not d.is_exact
     with_old = finishes and d.beta
     name = activations.split(d.activation)[0]
     return {
@@ -68,11 +67,12 @@ class BatchPlan(JobPlan):
         self.operand_size = ELEMENTS[way.operand].size
         self.steps = round_up(ceil_div(d.k, ceil_div(d.k, room)), target.tuning.unroll)
         self.products = 1 if self.by_name["pack_a"] or self.by_name["pack_b"] else max(1, room // d.k)
+        sum_size = ELEMENTS[sums_of(d.dtype)].size
         self.offsets, self.scratch = strips.lay_out(
             a=rows * self.steps * self.operand_size,
             b=self.steps * width * self.operand_size,
-            sums=rows * width * SUM_BYTES,
-            old=rows * width * SUM_BYTES,
+            sums=rows * width * sum_size,
+            old=rows * width * sum_size,
             hops=self.products * Hop.SIZE,
         )
 
@@ -83,7 +83,7 @@ class BatchPlan(JobPlan):
     @property
     def work(self) -> Work:
         return Work(
-            driver=BatchDriver(accumulator(self.descriptor.dtype)),
+            driver=BatchDriver(sums_of(self.descriptor.dtype)),
             operands=len(Operands._fields),
             multiply_adds=self.multiply_adds,
             between_checkpoints=self.rows * self.target.panel * self.steps * self.products,
@@ -145,7 +145,7 @@ def routines(target: Target) -> set[Routine]:
             BatchDriver(row.accumulator),
             *strips.every_tile(target.isa, strips.whole_tile(target, way.operand)),
         }
-        for out in set(row.outputs) - {"int32"}:
+        for out in set(row.outputs) - {"int32", "int64"}:
             for name in activations.FUNCTIONS:
                 for beta in (0, 2) if ELEMENTS[out].is_float else (0,):
                     options: dict[str, Any] = {"dtype": row.src, "b_dtype": row.weights, "out_dtype": out}

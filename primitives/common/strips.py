@@ -31,7 +31,9 @@ def _tail_tile(isa: Isa, whole: TileShape, columns: int) -> TileShape:
     tail = edge(whole, isa, columns)
     if not isa.backend.free_tails:
         return tail
-    return replace(tail, rows=max(tail.rows, min(MAX_ROWS, isa.tile_rows(tail.vectors, tail.lmul))))
+    return replace(
+        tail, rows=max(tail.rows, min(MAX_ROWS, tail.product.most_rows(isa, tail.vectors, tail.lmul)))
+    )
 
 
 @dataclass(frozen=True)

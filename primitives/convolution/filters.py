@@ -199,7 +199,7 @@ def _check_bias(weights: Weights, value: object) -> Array | None:
     else:
         sums = np.dtype(kept_type(weights.type))
         bias = read_floats("bias", value, sums)
-    checked = Weights.with_bias(weights, bias).bias
+    checked = Weights.with_bias(weights, bias).summed_in(sums.name).bias
     assert checked is not None
     return np.array(arrays.cast(checked, sums))
 

@@ -102,6 +102,11 @@ def layer_panels(target: Target, type: str, format: str, compute: str | None, *,
     return panels_for(target, type if zero_points else packing_way(target, type).packed)
 
 
+def suits_src(format: str, src: str) -> bool:
+    """Bytes are packed in words for instructions that take only bytes of src."""
+    return src != "int16" or format not in FORMATS or not element(FORMATS[format].in_words).is_byte
+
+
 def _with_sums(weights: Weights) -> Weights:
     if not element(FORMATS[weights.format].in_words).is_byte:
         return replace(weights, sums=None)

@@ -46,6 +46,9 @@ def check_call(
     mb, ic, oc = math.prod(shape[:-1]), weights.ic, weights.oc
     matrix = _as_rows("src", matrix, mb, ic)
 
+    if row := TABLE.get((type_name(matrix.dtype), weights.type)):
+        weights = weights.summed_in(row.accumulator)
+
     side_type = matrix.dtype if matrix.itemsize > 4 and matrix.dtype.kind == "f" else FLOAT32
     sides = {
         name: _broadcast(name, value, shape, side_type)
@@ -180,10 +183,10 @@ def _result_type(
 
 
 def _promoted(src: str, weights: Weights, side_types: list[np.dtype[Any]]) -> str:
-    """NumPy's result type, except that bytes are summed in int32, as they are by the kernels."""
+    """NumPy's result type, except that integers are summed as they are by the kernels."""
     factors = [src, weights.type]
     if (src, weights.type) in TABLE and element(src).is_integer:
-        types = ["int32"]
+        types = [TABLE[src, weights.type].accumulator]
     else:
         types = ["float32" if name in ("bfloat16", *QUANTIZED.values()) else name for name in factors]
     others = [x.dtype for x in (weights.bias, weights.scale) if x is not None]

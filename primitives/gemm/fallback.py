@@ -8,7 +8,7 @@ import numpy as np
 from brgemm.arrays import Array, cast, rounded
 from brgemm.integers import round_up
 from brgemm.isa.capabilities import TABLE, has_integer_sums
-from brgemm.isa.elements import element
+from brgemm.isa.elements import element, sums_of
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.vector import SRC_PEAK
 from brgemm.kernels.micro import activations
@@ -20,6 +20,7 @@ from brgemm.primitives.weights import codec
 from brgemm.primitives.weights.stored import Weights
 
 WIDEST_PIECE = 256  # channels
+LONGEST_IN_FLOAT64 = 2**23  # products of int16 whose sum it holds exactly. Unlike int64, it has a BLAS
 
 
 def rounded_src(src: Array, steps: int) -> Array:
@@ -37,7 +38,7 @@ def rounded_src(src: Array, steps: int) -> Array:
 def _sums(problem: Problem, src: Array, weights: Weights, working: np.dtype[Any]) -> Array:
     """src times the weights. Any that need unpacking or converting go a few channels at a time."""
     exact = element(problem.src).is_integer and (problem.src, problem.weights) in TABLE
-    factors = np.dtype(np.float64) if exact else working  # float64 holds integer sums, and has a BLAS
+    factors = np.dtype("float64" if problem.ic <= LONGEST_IN_FLOAT64 else "int64") if exact else working
     src = cast(src, factors)
     if weights.src_zero_point:
         src = src - weights.src_zero_point
@@ -45,7 +46,7 @@ def _sums(problem: Problem, src: Array, weights: Weights, working: np.dtype[Any]
         src = rounded_src(src, BLOCK_FORMATS[weights.format].part)
 
     as_they_lie = weights.data.ndim == 2 and weights.format == factors.name and weights.zero_point is None
-    sums = np.empty((problem.mb, problem.oc), np.int32 if exact else working)
+    sums = np.empty((problem.mb, problem.oc), sums_of(problem.src) if exact else working)
     # A piece as large as src is still bounded, and keeps BLAS busy.
     pieces = codec.chunks(problem.oc, problem.ic, multiple=max(1, min(problem.mb, WIDEST_PIECE)))
     for chunk in [slice(None)] if as_they_lie else pieces:

@@ -76,7 +76,7 @@ def inner_product(
             `Clamp`, a `LeakyRelu` or a `HardSigmoid`.
         mul, add: Broadcast to the result.
         out_dtype: The result's type, where the capability table gives a choice.
-        scale: For 8-bit operands: turns their int32 sums into floats. One value, or one for each OC.
+        scale: For integer operands: turns their sums into floats. One value, or one for each OC.
         src_zero_point: Subtracted from 8-bit src.
         wei_zero_point: Subtracted from 8-bit weights. One value, or one for each OC.
         out_zero_point: Added to an 8-bit result.
@@ -87,7 +87,7 @@ def inner_product(
     given = out, src, mul, add, None, wei, bias  # the driver's Operands, as far as the bias
     settings = getattr(wei, "shape", None), threads, type(threads), target, impl, activation, out_dtype
     plain = scale is src_zero_point is wei_zero_point is out_zero_point is None
-    if plain and bias is not None and getattr(wei, "itemsize", 1) == 1:
+    if plain and bias is not None and (getattr(wei, "itemsize", 1) == 1 or getattr(bias, "itemsize", 0) == 8):
         plain = _is_small_bias(wei, bias)
     if plain and (result := _shortcuts.run(settings, given)) is not None:
         return result
@@ -105,7 +105,7 @@ def inner_product(
 
 
 def _is_small_bias(wei: object, bias: object) -> bool:
-    """A shortcut reads no values, so it may not take a bias that could carry 8-bit sums past int32."""
+    """A shortcut reads no values, so it may not take a bias that could make integer sums overflow."""
     if type(wei) is not ndarray or type(bias) is not ndarray:
         return False
     return wei.shape[:1] == (bias.size,) and never_overflows(wei[:1].size, bias)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import product
 
 from brgemm.isa.capabilities import COMPUTES, QUANTIZED, Capability, way_for
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, element
 from brgemm.isa.formats import BLOCK_FORMATS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.gemm import Driver
 from brgemm.kernels.micro import activations
 from brgemm.kernels.moves.quantize_weights import QuantizeWeights
-from brgemm.primitives.gemm.arrange import layer_panels, panel_packer
+from brgemm.primitives.gemm.arrange import layer_panels, panel_packer, suits_src
 from brgemm.primitives.gemm.plan import finish_for, kernels_for
 from brgemm.primitives.gemm.problem import Problem, row_class
 from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, tilings
@@ -26,7 +26,7 @@ ZERO_POINTS = [frozenset(names.split()) for names in ("", "src_zero", "wei_zero"
 
 def routines(target: Target, row: Capability) -> set[Routine]:
     """What one row of the capability table needs."""
-    found: set[Routine | None] = {Driver(), *_packers(target, row)}
+    found: set[Routine | None] = {Driver(ELEMENTS[row.accumulator].size), *_packers(target, row)}
     operand = way_for(target, row.src, row.weights).operand
     seen: set[tuple[Tiling, bool]] = set()
     for problem, impl in _problems(target, row):
@@ -58,7 +58,8 @@ def _packers(target: Target, row: Capability) -> list[Routine]:
 
 
 def _zero_points(row: Capability) -> list[frozenset[str]]:
-    return ZERO_POINTS if ELEMENTS[row.src].is_integer else ZERO_POINTS[:1]
+    types = {"src_zero": row.src, "wei_zero": row.weights}
+    return [names for names in ZERO_POINTS if all(element(types[name]).is_byte for name in names)]
 
 
 def _panels(target: Target, row: Capability, operands: frozenset[str]) -> Panels:
@@ -83,7 +84,8 @@ def _problems(target: Target, row: Capability) -> Iterator[tuple[Problem, str]]:
     for operands, (mb, ic, oc) in product(_zero_points(row), _shapes(target)):
         panels = (_panels(target, row, operands),)
         problem = Problem(mb, ic, oc, src=row.src, weights=row.weights, layouts=panels, operands=operands)
-        yield problem, "packed"
+        if suits_src(panels[0].format, row.src):
+            yield problem, "packed"
         by_ic = replace(problem, layouts=dense(row.weights, oc, ic, transposed=False)[-1:])
         by_oc = replace(problem, layouts=dense(row.weights, oc, ic, transposed=True))
         yield from ((by_ic, "packed"), (by_oc, "packed"))
@@ -110,6 +112,6 @@ def _block_problems(target: Target, row: Capability) -> Iterator[Problem]:
 
 def _epilogues(row: Capability) -> Iterator[Problem]:
     for out, name in product(row.outputs, activations.FUNCTIONS):
-        if out != "int32":  # which is exact, and has none
+        if out not in ("int32", "int64"):  # which are exact, and have none
             activation = activations.join(name, 1, 1)
             yield Problem(1, 1, 1, src=row.src, out=out, activation=activation, operands=frozenset(["mul"]))

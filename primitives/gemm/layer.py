@@ -149,7 +149,7 @@ class InnerProduct(PackedLayer[Weights]):
                 return result
             weights = self._weights.requantized(scale=None, src_zero_point=src_zero_point)
             return replace(self._product, weights=weights).run(given, self._own_zero_shortcuts)
-        product = RequantizedProduct(self._options, self._weights, self._product.impl)
+        product = RequantizedProduct(self._options, self._weights, self._product.impl, self._product.unpacked)
         return product.run((out, src, mul, add, src_zero_point, scale))
 
     def _is_safe_zero(self, src: object, zero_point: object) -> bool:

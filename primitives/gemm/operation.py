@@ -1,7 +1,7 @@
 """Matrix products on the shell."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.operation import EMPTY, Operation
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm import fallback, plan
-from brgemm.primitives.gemm.arrange import arrange
+from brgemm.primitives.gemm.arrange import arrange, suits_src
 from brgemm.primitives.gemm.checks import ProductCall, check_call
 from brgemm.primitives.gemm.plan import IMPLS, Plan
 from brgemm.primitives.gemm.problem import Problem
@@ -113,6 +113,7 @@ class LayerProduct(Product):
 
     weights: Weights
     impl: str
+    unpacked: dict[str, Array] = field(default_factory=dict)  # by the type of src that first needed them so
 
     def check(self, *given: Any) -> ProductCall:
         weights = self.weights.with_bias(given[AT.bias]) if len(given) > AT.bias else self.weights
@@ -120,7 +121,13 @@ class LayerProduct(Product):
 
     def _check(self, weights: Weights, given: tuple[Any, ...]) -> ProductCall:
         out, src, mul, add, *_ = given
-        return check_call(src, weights, self.options, out=out, mul=mul, add=add, layer_impl=self.impl)
+        call = check_call(src, weights, self.options, out=out, mul=mul, add=add, layer_impl=self.impl)
+        type = call.problem.src
+        if suits_src(weights.format, type):
+            return call
+        if type not in self.unpacked:
+            self.unpacked[type] = weights.matrix()
+        return self._check(replace(weights, data=self.unpacked[type], format=weights.type, sums=None), given)
 
     def sides(self, given: tuple[Any, ...]) -> dict[str, int]:
         free = super().sides(given)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from brgemm.errors import UnsupportedError
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import QUANTIZED, Way, way_for
-from brgemm.isa.elements import accumulator
+from brgemm.isa.elements import sums_of
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro import activations
@@ -147,7 +147,7 @@ def kernels_for(tiling: Tiling, rows: range, oc: int, *, tail: bool) -> dict[int
 
 def finish_for(problem: Problem, target: Target) -> Finish | None:
     """The epilogue, unless the sums are the result."""
-    sums, activation = accumulator(problem.src), activations.split(problem.activation)[0]
+    sums, activation = sums_of(problem.src), activations.split(problem.activation)[0]
     if problem.out == sums and not activation and problem.operands.isdisjoint(["mul", "add", "scale"]):
         return None
     return Finish(sums, problem.out, activation, target.tuning.lmul)

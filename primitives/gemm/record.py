@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import Way
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, sums_of
 from brgemm.isa.formats import FORMATS, BlockFormat
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
@@ -67,7 +67,7 @@ class ProductPlan(JobPlan):
         problem, tiling = self.problem, self.tiling
         rounded_elements = problem.mb * problem.depth if tiling.round_src else 0
         return Work(
-            driver=Driver(),
+            driver=Driver(self._sum_size),
             operands=len(Operands._fields),
             multiply_adds=problem.multiply_adds,
             between_checkpoints=self._block_rows() * self._strip_columns() * self.blocks.outer_steps,
@@ -134,7 +134,7 @@ class ProductPlan(JobPlan):
             prefetch_distance=PREFETCH_BYTES if lone_group else tiling.width * column_bytes,
             prefetch_rate=int(2**RATE_BITS * tiling.width * format.size / blocks.rows) if tiling.pace else 0,
             sums=scratch.sums,
-            block_sums_bytes=rows * SUM_BYTES if blocks.outer_steps < problem.depth else 0,
+            block_sums_bytes=rows * self._sum_size if blocks.outer_steps < problem.depth else 0,
             zeros=Parameters.SIZE + len(pieces),
             out_stride=problem.out_stride,
             out_size=ELEMENTS[problem.out].size,
@@ -148,7 +148,11 @@ class ProductPlan(JobPlan):
             add_size=problem.add.itemsize,
             settings=FinishSettings.of(problem.activation, problem.out_zero_point),
         )
-        return parameters + pieces + bytes(round_up(strip_columns, 2) * SUM_BYTES)
+        return parameters + pieces + bytes(round_up(strip_columns, 2) * self._sum_size)
+
+    @property
+    def _sum_size(self) -> int:
+        return ELEMENTS[sums_of(self.problem.src)].size
 
     def _strip_kernels(self, load: Loader, *, tail: bool) -> bytes:
         kernels = self.tail_kernels if tail else self.kernels
@@ -181,9 +185,9 @@ class ProductPlan(JobPlan):
             kept, steps = (columns, depth) if blocks.keep_staged else (tiling.width, blocks.inner_steps)
             staged = kept * round_up(steps, tiling.pack_weights.together) * operand_size
         if blocks.outer_steps < depth:
-            sums = rows * columns * SUM_BYTES
+            sums = rows * columns * self._sum_size
         elif blocks.inner_steps < depth or self.finish:
-            sums = (tiling.tile.rows if blocks.across else rows) * self._strip_columns() * SUM_BYTES
+            sums = (tiling.tile.rows if blocks.across else rows) * self._strip_columns() * self._sum_size
         return Scratch(
             *accumulate(round_up(size, SCRATCH_ALIGNMENT) for size in (packed_src, gathered, staged, sums))
         )

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from brgemm.errors import UnsupportedError
 from brgemm.integers import ceil_div
-from brgemm.isa.elements import ELEMENTS, element
+from brgemm.isa.elements import ELEMENTS, accumulator, element
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
@@ -108,8 +107,7 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
 
 def _byte_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Tiling]:
     """Bytes are multiplied as they are, so src's zero point is taken off the bias instead."""
-    if not ELEMENTS[problem.src].is_byte:
-        raise UnsupportedError(f"weights in the format {layout.format} cannot meet {problem.src} src")
+    assert ELEMENTS[problem.src].is_byte
     operand = byte_partner(problem.weights)
     shift = shift_between(problem.src, operand)
     shift_bias = ShiftBias(shift) if shift or "src_zero" in problem.operands else None
@@ -117,7 +115,7 @@ def _byte_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Ti
 
 
 def _in_words(target: Target, operand: str) -> bool:
-    return target.isa.backend.dots_pairs and ELEMENTS[operand].is_integer
+    return target.isa.backend.dots_pairs and accumulator(operand) == "int32"
 
 
 def _step_product(target: Target, layout: Layout, operand: str, stage: PackWeights | None) -> StepProduct:
@@ -134,6 +132,8 @@ def _dots(problem: Problem, target: Target, layout: Layout, operand: str) -> Ite
     groups = target.isa.registers // lmul
     if not problem.src == layout.format == operand:
         groups -= WIDENING_GROUPS
+    if accumulator(operand) == "int64":
+        groups //= 2
     if problem.oc > 1:
         tallest = 4
     elif target.isa.in_order:
@@ -153,8 +153,8 @@ def _tiles(
 ) -> Iterator[Tiling]:
     isa, tuning, mb = target.isa, target.tuning, problem.mb
     product = _step_product(target, layout, operand, stage)
-    panel, spare = panel_vectors(target, layout.format), product.temporaries(isa)
-    tallest = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, isa.tile_rows(panel, tuning.lmul, spare))
+    panel = panel_vectors(target, layout.format)
+    tallest = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, product.most_rows(isa, panel, tuning.lmul))
     if tallest < 1 or (not stage and product.format.steps > product.depth and mb > tallest):
         return  # decoding in registers pays only if it is done once
     vectors = panel if stage else _widened(problem, target, layout, product)
@@ -165,7 +165,7 @@ def _tiles(
     pace = int(tuning.prefetch and vectors == panel)
     if tail and problem.oc < width and isa.backend.free_tails:
         # With no whole tile, the rows can be grouped for the tail, whose sums take less room.
-        tail = replace(tail, rows=min(MAX_ROWS, mb, isa.tile_rows(tail.vectors, tail.lmul, spare)))
+        tail = replace(tail, rows=min(MAX_ROWS, mb, product.most_rows(isa, tail.vectors, tail.lmul)))
         tile = replace(tile, rows=tail.rows)
     yield from _with_src(
         problem, target, Tiling(layout, operand, tile, tail, width, pack_weights=stage, pace=pace)
@@ -222,7 +222,7 @@ def _widened(problem: Problem, target: Target, layout: Layout, product: StepProd
         load_bound = native and isa.in_order
         if narrow_end or load_bound:
             return vectors
-    if mb > 2:
+    if mb > 2 or product.sum_groups > 1:
         return vectors
     # A weight that is used once can go from memory straight into its multiply-add.
     spare = 0 if mb == 1 and native and isa.backend.memory_operands else product.temporaries(isa)

@@ -77,9 +77,12 @@ class Weights:
             values = arrays.read_whole(name, value)
             if not has_integer_sums(self.type):
                 if name == "scale" or values.any():
-                    raise invalid(name, value, f"is only for int8 and uint8 operands, and wei is {self.type}")
-            elif name == "wei_zero_point" and not element(self.type).is_byte and values.any():
-                raise invalid(name, value, f"is only for int8 and uint8, not {self.type}")
+                    raise invalid(
+                        name, value, f"is only for int8, uint8 and int16 operands, and wei is {self.type}"
+                    )
+            elif name != "scale" and not element(self.type).is_byte:
+                if values.any():
+                    raise invalid(name, value, f"is only for int8 and uint8, and wei is {self.type}")
             elif name == "src_zero_point":
                 changes[name] = options.zero_point(name, values)
             elif name == "scale":
@@ -107,11 +110,17 @@ class Weights:
         bias = arrays.read_whole("bias", value, list_type)
         if bias.shape != (self.oc,):
             raise invalid("the shape of bias", bias.shape, f"must be ({self.oc},), one value for each OC")
-        if has_integer_sums(self.type) and bias.dtype.kind in "iu":
-            bias = _integers("bias", bias, "int32").astype(np.int32, copy=False)
+        if element(self.type).is_byte and bias.dtype.kind in "iu":  # only int16 src can use more than int32
+            bias = _integers("bias", bias, "int32" if _fits(bias, "int32") else "int64")
         elif element(arrays.type_name(bias.dtype)).is_float:
             bias = arrays.cast(bias, np.dtype(np.float32))
         return replace(self, bias=np.ascontiguousarray(bias))
+
+    def summed_in(self, sums: str) -> "Weights":
+        """With an integer bias in the type of integer sums."""
+        if self.bias is None or self.bias.dtype.kind not in "iu" or not element(sums).is_integer:
+            return self
+        return replace(self, bias=_integers("bias", self.bias, sums))
 
     @property
     def oc(self) -> int:
@@ -166,10 +175,12 @@ def zero_operand(zero_point: int) -> Array | None:
     return np.array([zero_point], np.int16) if zero_point else None
 
 
-def _integers(name: str, values: Array, type: str) -> Array:
+def _fits(values: Array, type: str) -> bool:
     low, high = limits(type)
-    if values.dtype.kind not in "iu" or (
-        values.size and not low <= int(values.min()) <= int(values.max()) <= high
-    ):
+    return low <= int(values.min(initial=0)) and int(values.max(initial=0)) <= high
+
+
+def _integers(name: str, values: Array, type: str) -> Array:
+    if values.dtype != type and (values.dtype.kind not in "iu" or not _fits(values, type)):
         raise invalid(name, values.tolist(), f"must hold integers that fit {type}")
-    return values
+    return values.astype(type, copy=False)

@@ -8,7 +8,7 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError, integer, invalid
 from brgemm.isa.capabilities import TABLE
-from brgemm.isa.elements import element, limits, longest_exact_sum
+from brgemm.isa.elements import element, limits, longest_exact_sum, sums_of
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.weights import codec
 from brgemm.primitives.weights.stored import Weights
@@ -22,7 +22,7 @@ def check_integers(
     for name, value in epilogue.items():
         if value is not None and (exact or (kind == "c" and name == "activation")):
             raise InvalidArgumentError(
-                f"{name}= needs a float result, not {result}; 8-bit operands get one with scale="
+                f"{name}= needs a float result, not {result}; integer operands get one with scale="
             )
     for name, value, type in (
         ("out_zero_point", options.out_zero_point, result),
@@ -38,27 +38,29 @@ def check_integers(
         factors = (src, [weights.src_zero_point]), (weights.type, extremes)
         if weights.ic > (most := longest_exact_sum(*factors)):
             raise invalid(
-                "IC", weights.ic, f"int32 can overflow beyond {most} with these types and zero points"
+                "IC",
+                weights.ic,
+                f"{sums_of(src)} can overflow beyond {most} with these types and zero points",
             )
         if weights.ic > longest_exact_sum(*factors, start=arrays.integer_peak(weights.bias)):
             _check_bias(src, weights)
 
 
 def _check_bias(src: str, weights: Weights) -> None:
-    """Refuse an int32 bias that some src would carry past int32, with the weights that its channel has."""
+    """Refuse a bias that some src would make overflow, with the weights that its channel has."""
     assert weights.bias is not None
     lowest, highest = (end - weights.src_zero_point for end in limits(src))
+    least, most = limits(sums_of(src))
     for chunk in codec.chunks(weights.oc, weights.ic):
         wei = weights.matrix(chunk).astype(np.int64)
         if weights.zero_point is not None:
             wei -= weights.zero_point[chunk, None]
         above, below = wei.clip(0, None).sum(axis=1), wei.clip(None, 0).sum(axis=1)
-        for reach in (highest * above + lowest * below, lowest * above + highest * below):
-            sums = weights.bias[chunk] + reach
-            if (wraps := sums != sums.astype(np.int32)).any():
-                channel = chunk.start + int(wraps.argmax())
-                rule = "int32 can overflow when that channel's products are added to it"
-                raise invalid(f"bias[{channel}]", int(weights.bias[channel]), rule)
+        rise, fall = highest * above + lowest * below, lowest * above + highest * below
+        if (wraps := (weights.bias[chunk] > most - rise) | (weights.bias[chunk] < least - fall)).any():
+            channel = chunk.start + int(wraps.argmax())
+            rule = f"{sums_of(src)} can overflow when that channel's products are added to it"
+            raise invalid(f"bias[{channel}]", int(weights.bias[channel]), rule)
 
 
 def never_overflows(ic: int, bias: Array | None) -> bool:

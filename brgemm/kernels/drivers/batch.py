@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from brgemm.isa.backend import Isa
+from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Float, Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.epilogue import FinishArguments, FinishSettings
-from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.kernels.micro.strips import Matrix, Strip, StripTiles
 from brgemm.kernels.micro.tile import Hop
 from brgemm.kernels.moves.packing import PackSrcArguments, PackWeightsArguments
@@ -96,9 +96,10 @@ class _Piece:
 class _Loops:
     def __init__(self, share: Share, isa: Isa, type: str) -> None:
         self.f, self.share, self.job, self.type = share.f, share, Parameters(share.parameters), type
+        self.sum_size = ELEMENTS[type].size
         self.lanes = isa.vector(self.f, isa.lmuls[-1])
         self.headers = Operands(*share.operands(len(Operands._fields)))
-        self.sums = Matrix(share.scratch + self.job.sums, self.job.tiles.width * SUM_BYTES)
+        self.sums = Matrix(share.scratch + self.job.sums, self.job.tiles.width * self.sum_size)
 
     def emit(self) -> None:
         f, job, share, headers = self.f, self.job, self.share, self.headers
@@ -112,7 +113,7 @@ class _Loops:
                 column=column,
                 columns=f.min(job.tiles.width, job.n - column),
                 c=Matrix(headers.c.data + row * job.ldc + column * job.c_size, job.ldc),
-                bias=f.where(bias.ne(0), bias + column * SUM_BYTES, 0),
+                bias=f.where(bias.ne(0), bias + column * self.sum_size, 0),
             )
             # An empty batch takes one turn too, to start its sums.
             with (
@@ -130,7 +131,7 @@ class _Loops:
         f, job = self.f, self.job
         with f.loop(piece.rows) as row:
             for column, lanes in self.lanes.sweep(piece.columns):
-                offset, start = column * SUM_BYTES, f.variable(lanes.zero(self.type))
+                offset, start = column * self.sum_size, f.variable(lanes.zero(self.type))
                 with f.when(job.from_bias.ne(0)):
                     start.set(lanes.load(piece.bias + offset, self.type))
                 with f.when(job.from_c.ne(0)):
@@ -209,8 +210,8 @@ class _Loops:
 
         with f.when(job.finish.eq(0)), f.loop(piece.rows) as row:
             for column, lanes in self.lanes.sweep(piece.columns):
-                sums = lanes.load(self.sums.start + row * self.sums.row + column * SUM_BYTES, self.type)
-                lanes.store(piece.c.start + row * piece.c.row + column * SUM_BYTES, sums)
+                sums = lanes.load(self.sums.start + row * self.sums.row + column * self.sum_size, self.type)
+                lanes.store(piece.c.start + row * piece.c.row + column * self.sum_size, sums)
         with f.when(with_old):
             finish(job.scale_old, piece.c, old, row_scale=job.beta.address)
             finish(
@@ -220,7 +221,7 @@ class _Loops:
                 row_scale=job.alpha.address,
                 add=old.start,
                 ld_add=old.row,
-                add_size=SUM_BYTES,
+                add_size=ELEMENTS["float32"].size,
             )
         with f.when(job.finish.ne(0)):
             alpha, bias = f.where(with_old, 0, job.alpha.address), f.where(job.from_bias.ne(0), 0, piece.bias)

@@ -35,9 +35,11 @@ from brgemm.runtime.shares import Share
 
 @dataclass(frozen=True)
 class Driver(Routine):
+    sum_size: int = SUM_BYTES
+
     def emit(self, isa: Isa) -> Function:
         share = Share()
-        _Loops(share).emit()
+        _Loops(share, self.sum_size).emit()
         return share.f
 
 
@@ -100,7 +102,8 @@ class _Band(Struct):
 
 
 class _Loops:
-    def __init__(self, share: Share) -> None:
+    def __init__(self, share: Share, sum_size: int) -> None:
+        self.sum_size = sum_size
         self.f, self.share, self.job = share.f, share, Parameters(share.parameters)
         self.headers = Operands(*share.operands(len(Operands._fields)))
         self.data = Operands(*(header.data.get() for header in self.headers))
@@ -248,11 +251,11 @@ class _Loops:
         f, job = self.f, self.job
         # Sums wait in scratch between K blocks, so out is written once and never read.
         sums = self.share.scratch + job.sums + strip.block_column * job.block_sums_bytes
-        ld_sums = job.strip_columns * SUM_BYTES
+        ld_sums = job.strip_columns * self.sum_size
         init, ld_init = f.variable(sums), f.variable(ld_sums)
         with f.when(block.step.eq(0)):
             early_bias = at.bias.ne(0) & job.late_bias.eq(0)
-            init.set(f.where(early_bias, at.bias + strip.column * SUM_BYTES, job.address + job.zeros))
+            init.set(f.where(early_bias, at.bias + strip.column * self.sum_size, job.address + job.zeros))
             ld_init.set(0)
 
         with f.loop(block.steps, job.inner_steps) as inner_step:
@@ -274,7 +277,7 @@ class _Loops:
                     tiles.set(strip.tiles)
                     a_move.set(0)
                     b_move.set(job.tile_columns * job.column_bytes)
-                    init_move.set(job.tile_columns * SUM_BYTES)
+                    init_move.set(job.tile_columns * self.sum_size)
                     c_move.set(init_move)
                 ahead = f.variable(strip.weights)
                 with f.when(band.ahead_step.ne(0)):
@@ -355,15 +358,15 @@ class _Loops:
         FinishArguments.call(
             job.finish,
             sums=sums,
-            ld_sums=job.strip_columns * SUM_BYTES,
+            ld_sums=job.strip_columns * self.sum_size,
             out=at.out + row * job.out_stride + column * job.out_size,
             ld_out=job.out_stride,
             rows=rows,
             n=strip.columns,
             row_scale=row_scale,
             ld_row_scale=job.a_stride,
-            scale=_moved(at.scale, column * SUM_BYTES),
-            bias=self.f.where(job.late_bias.ne(0), _moved(at.bias, column * SUM_BYTES), 0),
+            scale=_moved(at.scale, column * ELEMENTS["float32"].size),
+            bias=self.f.where(job.late_bias.ne(0), _moved(at.bias, column * self.sum_size), 0),
             mul=_moved(at.mul, row * job.mul_stride + column * job.mul_size),
             ld_mul=job.mul_stride,
             mul_size=job.mul_size,

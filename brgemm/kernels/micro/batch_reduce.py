@@ -12,7 +12,7 @@ from brgemm.jit.routine import Routine
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.descriptor import SIGNATURES, Descriptor
 from brgemm.kernels.micro.epilogue import convert, post_ops
-from brgemm.kernels.micro.nest import SUM_BYTES, Nest, TileShape, edge
+from brgemm.kernels.micro.nest import Nest, TileShape, edge
 from brgemm.kernels.micro.product import Elementwise
 from brgemm.kernels.micro.schedules import Factors
 
@@ -30,7 +30,7 @@ class BatchReduce(Routine):
         f = SIGNATURES[d.batch]().f
         isa.accept_longer_vectors(f)
         product = Elementwise(d.dtype, d.b_dtype, self.operand, d.a_zero_point, d.b_zero_point)
-        most = max(1, min(tuning.rows, isa.tile_rows(tuning.vectors, tuning.lmul, product.temporaries(isa))))
+        most = max(1, min(tuning.rows, product.most_rows(isa, tuning.vectors, tuning.lmul)))
         groups = ceil_div(d.m, most)
         shape = TileShape(
             rows=ceil_div(d.m, groups),
@@ -60,11 +60,12 @@ class BatchReduce(Routine):
     def _tile(self, f: Function, isa: Isa, shape: TileShape, row: Value, column: Value, columns: int) -> None:
         d, nest = self.descriptor, Nest(f, isa, shape, columns)
         a_size, b_size, c_size = (ELEMENTS[type].size for type in (d.dtype, d.b_dtype, d.out_dtype))
+        sum_size = ELEMENTS[nest.type].size
         c = f["c"] + (row * d.ldc + column) * c_size
         if d.starts_from_bias:
-            nest.load(f["bias"] + column * SUM_BYTES, 0)
+            nest.load(f["bias"] + column * sum_size, 0)
         elif d.sums_are_result and d.beta:
-            nest.load(c, d.ldc * SUM_BYTES)
+            nest.load(c, d.ldc * sum_size)
 
         with f.loop(f["count"]) as i:
             a, b = self._start(f, "a", i, a_size), self._start(f, "b", i, b_size)
@@ -77,18 +78,18 @@ class BatchReduce(Routine):
             )
             nest.multiply(factors, d.k)
         if d.sums_are_result:
-            nest.store(c, d.ldc * SUM_BYTES)
+            nest.store(c, d.ldc * sum_size)
             return
 
         # The epilogue needs the registers, so the tile passes through the stack.
-        sums = f.stack(f"[{shape.rows * columns} x i32]")
-        nest.store(sums, columns * SUM_BYTES)
+        sums = f.stack(f"[{shape.rows * columns * sum_size} x i8]")
+        nest.store(sums, columns * sum_size)
         with f.loop(shape.rows) as i:
             for j, lanes in isa.vector(f, shape.lmul).sweep(f.value(columns)):
-                y = lanes.load(sums + (i * columns + j) * SUM_BYTES, nest.type)
+                y = lanes.load(sums + (i * columns + j) * sum_size, nest.type)
                 out = c + (i * d.ldc + j) * c_size
-                if d.out_dtype == "int32":
-                    lanes.store(out, y + lanes.load(out, "int32"))
+                if d.is_exact:
+                    lanes.store(out, y + lanes.load(out, nest.type))
                     continue
                 late_bias = d.bias and not d.starts_from_bias
                 y = post_ops(
@@ -98,7 +99,7 @@ class BatchReduce(Routine):
                     old=lanes.widen(lanes.load(out, d.out_dtype), d.out_dtype, "float32") * d.beta
                     if d.beta
                     else None,
-                    bias=lanes.load(f["bias"] + (column + j) * SUM_BYTES, "float32") if late_bias else None,
+                    bias=lanes.load(f["bias"] + (column + j) * sum_size, "float32") if late_bias else None,
                 )
                 lanes.store(out, convert(lanes, y, d.out_dtype, d.out_zero_point))
 

@@ -6,7 +6,7 @@ from typing import Any
 from brgemm.arrays import parse_type
 from brgemm.errors import UnsupportedError, choice, integer, invalid, real
 from brgemm.isa.capabilities import TABLE
-from brgemm.isa.elements import accumulator, element, limits, longest_exact_sum
+from brgemm.isa.elements import element, limits, longest_exact_sum, sums_of
 from brgemm.isa.records import Pointer, Signature, Word
 from brgemm.jit.routine import Frozen
 from brgemm.kernels.micro import activations
@@ -62,7 +62,7 @@ class Descriptor(Frozen):
         alpha: Scales the sum.
         beta: Scales the old c, which is not read if this is 0.
         lda, ldb, ldc: Elements from row to row; by default k, n and n.
-        bias: Whether a call takes n values to add. With 8-bit operands they are int32, added before `alpha`.
+        bias: Whether a call takes n values to add. With integer operands they are added before `alpha`.
         activation: As for `inner_product`.
         dtype, b_dtype, out_dtype: The types of a, b and c. By default b has a's, and c the table's first.
         a_zero_point, b_zero_point, out_zero_point: For 8-bit types.
@@ -119,16 +119,21 @@ class Descriptor(Frozen):
         ):
             low, high = limits(type) if element(type).is_byte else (0, 0)
             settle(name, integer(name, getattr(self, name), low, high))
-        if out == "int32" and (self.alpha != 1 or self.beta not in (0, 1) or self.activation):
+        if self.is_exact and (self.alpha != 1 or self.beta not in (0, 1) or self.activation):
             raise invalid("out_dtype", out, "is exact, so it needs alpha 1, beta 0 or 1, and no activation")
         if element(out).is_byte and self.beta:
             raise invalid("beta", self.beta, f"must be 0 for a {out} result")
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the result is integer sums."""
+        return self.out_dtype in ("int32", "int64")
+
+    @property
     def sums_are_result(self) -> bool:
         """Whether sums that start from c or from the bias need no epilogue."""
         one_start = self.beta == 0 or (self.beta == 1 and not self.bias)
-        unchanged = self.out_dtype == accumulator(self.dtype) and self.alpha == 1 and self.activation is None
+        unchanged = self.out_dtype == sums_of(self.dtype) and self.alpha == 1 and self.activation is None
         return one_start and unchanged
 
     @property
@@ -136,6 +141,6 @@ class Descriptor(Frozen):
         return self.bias and (self.sums_are_result or element(self.dtype).is_integer)
 
     def longest_sum(self, start: int = 0) -> int:
-        """For integer operands, the `count * k` beyond which int32 can overflow, from sums of that size."""
+        """For integer operands, the `count * k` beyond which sums can overflow, from ones of that size."""
         factors = (self.dtype, [self.a_zero_point]), (self.b_dtype, [self.b_zero_point])
         return longest_exact_sum(*factors, start=start)

@@ -11,7 +11,6 @@ from brgemm.isa.elements import ELEMENTS, accumulator
 from brgemm.isa.ir import Function, Value, Variable
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
-from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.kernels.micro.schedules import row_pointers
 from brgemm.kernels.micro.tile import TileArguments
 
@@ -50,10 +49,12 @@ class Dot(Routine):
             for _, lanes in whole.sweep(left.get()):
                 self._steps(lanes, a_rows, b_rows, sums, count=1)
             totals = [[whole.sum(total.get()) for total in row] for row in sums]
-            bias = [(given.init + SUM_BYTES * j).load(ELEMENTS[type].ir) for j in range(self.columns)]
+            bias = [
+                (given.init + ELEMENTS[type].size * j).load(ELEMENTS[type].ir) for j in range(self.columns)
+            ]
             for c, row in zip(row_pointers(given.c, given.ldc, self.rows), totals, strict=True):
                 for j, total in enumerate(row):
-                    (c + SUM_BYTES * j).store(total + bias[j])
+                    (c + ELEMENTS[type].size * j).store(total + bias[j])
         return f
 
     def _aligning_step(

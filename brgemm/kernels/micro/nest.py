@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from brgemm.isa.backend import Isa
+from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.vector import Lanes
 from brgemm.kernels.micro.block_products import PartProduct
@@ -19,7 +20,7 @@ from brgemm.kernels.micro.integer_products import WordDots
 from brgemm.kernels.micro.product import Product, StepProduct
 from brgemm.kernels.micro.schedules import AsNeeded, ByParts, Factors, Frame, Prefetcher, Schedule, StepAhead
 
-SUM_BYTES = 4
+SUM_BYTES = 4  # but for those of int16 src
 SHORT_RUN = 4  # steps in the loop that follows the unrolled one
 
 
@@ -61,13 +62,13 @@ class Nest:
         """Start the sums from a matrix whose rows are `stride` bytes apart."""
         for row in self.sums:
             for j, (total, lanes) in enumerate(zip(row, self.lanes, strict=True)):
-                total.set(lanes.load(address + SUM_BYTES * j * lanes.width, self.type))
+                total.set(lanes.load(address + ELEMENTS[self.type].size * j * lanes.width, self.type))
             address = address + stride
 
     def store(self, address: Value, stride: Int) -> None:
         for row in self.sums:
             for j, (total, lanes) in enumerate(zip(row, self.lanes, strict=True)):
-                lanes.store(address + SUM_BYTES * j * lanes.width, total.get())
+                lanes.store(address + ELEMENTS[self.type].size * j * lanes.width, total.get())
             address = address + stride
 
     def multiply(self, factors: Factors, k: Int, prefetcher: Prefetcher | None = None) -> None:

@@ -34,6 +34,11 @@ class Product(ABC):
     def sums(self) -> str:
         return accumulator(self.operand)
 
+    @property
+    def sum_groups(self) -> int:
+        """The register groups that one vector of sums takes."""
+        return ELEMENTS[self.sums].size // ELEMENTS["float32"].size
+
     @abstractmethod
     def most_rows(self, isa: Isa, vectors: int, lmul: int) -> int:
         """Of a tile that is `vectors` groups of `lmul` registers wide."""
@@ -58,7 +63,7 @@ class StepProduct(Product):
         """The register groups that each vector of b takes on its way to a multiply-add."""
 
     def most_rows(self, isa: Isa, vectors: int, lmul: int) -> int:
-        return isa.tile_rows(vectors, lmul, self.temporaries(isa))
+        return isa.tile_rows(vectors, lmul, self.temporaries(isa)) // self.sum_groups
 
     def load_a(self, address: Value) -> Value:
         return widen(address.load(ELEMENTS[self.a].ir), self.a, self.operand)

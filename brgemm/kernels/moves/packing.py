@@ -6,7 +6,7 @@ from functools import partial
 from itertools import count
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, widen
 from brgemm.isa.formats import FORMATS, BlockFormat
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Pointer, Signature, Word
@@ -16,7 +16,7 @@ from brgemm.kernels.micro.parts import ADDRESS_BATCH, StoredPart, in_batches
 from brgemm.kernels.micro.product import half_words
 
 TRANSPOSE_BLOCK = 128  # steps of a panel that stay in L1 while they are filled column by column
-ZERO_POINT = "int16"  # the type of zero points, and so of any operand that they are removed from
+ZERO_POINT = "int16"  # the type of zero points, and so the narrowest operand that they are removed from
 Vectors = list[tuple[int, Lanes]]  # side by side, each with the index of its first element
 
 
@@ -138,7 +138,7 @@ class PackWeights(Routine):
         return lanes.widen(x, self.source, self.operand)
 
     def _shifted(self, x: Value, zero: Value) -> Value:
-        return x - zero if self.operand == ZERO_POINT else x
+        return x - widen(zero, ZERO_POINT, self.operand) if self.operand in (ZERO_POINT, "int32") else x
 
     def _copy(self, given: PackWeightsArguments, loaded: Vectors, stored: Vectors) -> None:
         f = given.f

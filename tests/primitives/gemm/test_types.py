@@ -3,7 +3,6 @@
 import itertools
 import pickle
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,11 +23,12 @@ from support import (
 import brgemm
 from brgemm import Descriptor, InnerProduct, UnsupportedError, inner_product
 from brgemm.isa.avx2 import Avx2
-from brgemm.isa.avx512 import VNNI, Avx512
+from brgemm.isa.avx512 import Avx512
 from brgemm.isa.capabilities import BYTES, QUANTIZED, TABLE
 from brgemm.isa.targets import TARGETS
 
 KINDS = {name: kind for kind, name in QUANTIZED.items()}
+EXACT = ("int32", "int64")
 ROWS = [pytest.param(row, id=f"{row.src}-{row.weights}") for row in TABLE.values()]
 
 
@@ -69,10 +69,14 @@ def rounded(x, name):
     )
 
 
+def is_scaled(row, out):
+    return row.accumulator in EXACT and out not in EXACT
+
+
 def check_row(row, target, shapes, out=None, epilogue=False, **options):
     """A layer, and a one-off call where there is one. Returns the last layer, with a src for it."""
     out = out or row.outputs[0]
-    scale = 2.0**-10 if row.src in BYTES and out != "int32" else None
+    scale = 2.0**-10 if is_scaled(row, out) else None
     options |= {"target": target, "out_dtype": out, "scale": scale}
     for mb, ic, oc in shapes:
         src, wei, bias = data(row, mb, ic, oc)
@@ -100,7 +104,7 @@ def test_a_way_with_only_its_extensions(row, way, base, extensions, variant, tmp
     ragged = (13, 203, 2 * TARGETS[base].panel + 11)
     check_row(row, target, [(1, 1, 1), (1, *ragged[1:]), ragged], threads=1)
     for out in row.outputs:
-        layer, src = check_row(row, target, [ragged], out, epilogue=out != "int32", threads=3)
+        layer, src = check_row(row, target, [ragged], out, epilogue=out not in EXACT, threads=3)
         assert layer.explain(src).threads > 1
         layer.save(tmp_path / "layer")
         for copy in (InnerProduct.load(tmp_path / "layer", target=target), pickle.loads(pickle.dumps(layer))):
@@ -119,7 +123,7 @@ def test_a_way_in_a_public_kernel(row, way, base, extensions, variant):
     src, wei, bias = data(row, m, 2 * k, n)
     a, b = src.reshape(m, 2, k).swapaxes(0, 1), wei.T.reshape(2, k, n)
     for out in row.outputs:
-        alpha = 2.0**-10 if row.src in BYTES and out != "int32" else 1
+        alpha = 2.0**-10 if is_scaled(row, out) else 1
         beta, c = int(out not in BYTES), ints(m, n).astype(dtype_of(out))
         expected = rounded(product(src, wei, bias) * alpha + beta * wide(c), out)
         types = {"dtype": a.dtype, "b_dtype": b.dtype, "out_dtype": out}
@@ -140,7 +144,7 @@ def test_a_row_at_the_other_vlens(target, row):
 @pytest.mark.parametrize("row", ROWS)
 def test_a_row_in_numpy(row):
     for out in row.outputs:
-        check_row(row, "numpy", [(1, 1, 1), (13, 203, 75), (2, 0, 3)], out, epilogue=out != "int32")
+        check_row(row, "numpy", [(1, 1, 1), (13, 203, 75), (2, 0, 3)], out, epilogue=out not in EXACT)
 
 
 @pytest.mark.parametrize("row", ROWS)
@@ -170,6 +174,7 @@ def test_the_table_has_the_promised_rows():
         *((x, x) for x in floats),
         *(("float32", x) for x in halves),
         *itertools.product(BYTES, BYTES),
+        *itertools.product(["int16"], ["int8", "int16"]),
         *itertools.product(floats, KINDS),
     ]
     for target in ("spacemit-x60", "avx2"):
@@ -223,24 +228,3 @@ def test_bfloat16_tensors_need_no_ml_dtypes():
     """
     printed = run_python(code, before="import sys; sys.modules['ml_dtypes'] = None")
     assert printed == "[[70.0, 70.0], [70.0, 70.0]] torch.bfloat16"
-
-
-@pytest.mark.parametrize("target", EVERYWHERE)
-def test_a_new_integer_type_is_one_row(target, monkeypatch):
-    """The manual's recipe, followed for int16 src."""
-    row = replace(TABLE["int8", "int8"], src="int16")
-    monkeypatch.setitem(TABLE, ("int16", "int8"), row)
-    src, wei = ints(9, 300, dtype=np.int16) * 8191, ints(37, 300, dtype=np.int8)
-    layer = InnerProduct(wei, target=target)
-    if target == "avx512" and VNNI in brgemm.host().extensions:
-        with pytest.raises(brgemm.UnsupportedError, match="cannot meet int16"):
-            layer(src)
-        layer = InnerProduct(wei, target=target, impl="direct")
-    for y in (inner_product(src, wei, target=target), layer(src)):
-        assert y.dtype == np.int32
-        assert_exact(y, product(src, wei))
-    assert_exact(inner_product(src // 512, wei, scale=0.5, target=target), product(src // 512, wei) / 2)
-    with pytest.raises(brgemm.InvalidArgumentError, match="overflow"):
-        inner_product(np.tile(src, 2), np.tile(wei, 2), target=target)
-    with pytest.raises(brgemm.InvalidArgumentError, match="only for int8 and uint8"):
-        inner_product(src, wei, src_zero_point=1, target=target)
