@@ -31,6 +31,13 @@ def test_the_readme_example_runs(capsys):
     assert "packed" in capsys.readouterr().out
 
 
+def test_the_example_of_a_cache_runs(capsys):
+    names = {}
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/attention.md").read_text(), re.DOTALL)[1], names)
+    assert names["y"] == pytest.approx(1, rel=1e-5)
+    assert capsys.readouterr().out == "22\n"
+
+
 def test_the_example_of_a_program_runs(capsys):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/programs.md").read_text(), re.DOTALL)[1], names)

@@ -29,10 +29,11 @@ def check(call, src, out, expected, tolerance):
         sys.exit("the result is wrong")
 
 
-def quantised(kind, shape):
+def quantised_layer(kind, ic, oc):
+    """A layer of random blocks, and a function that computes the same in float64."""
     import brgemm
 
-    (mb, ic, oc), (weights, size, scales) = sizes(shape, "mb ic oc"), BLOCKS[kind]
+    weights, size, scales = BLOCKS[kind]
     blocks = rng.integers(0, 256, (DISTINCT, ic // weights, size), np.uint8)
     if kind == "q8_0":
         blocks[blocks == 128] = 129  # quantisers never write -128
@@ -41,14 +42,14 @@ def quantised(kind, shape):
     rows, which = blocks.reshape(DISTINCT, -1), np.arange(oc) % DISTINCT
     load = partial(brgemm.QuantizedWeights.from_gguf, kind=kind.upper())
     layer = brgemm.InnerProduct(load(rows[which]), compute="int8", threads=THREADS)
+    return layer, lambda src: (src @ load(rows).dequantize().T.astype(float))[:, which]
+
+
+def quantised(kind, shape):
+    mb, ic, oc = sizes(shape, "mb ic oc")
+    layer, exact = quantised_layer(kind, ic, oc)
     src, out = floats(mb, ic), floats(mb, oc)
-    check(
-        partial(layer, src, out=out),
-        src,
-        out,
-        lambda: (src @ load(rows).dequantize().T.astype(float))[:, which],
-        0.01,
-    )
+    check(partial(layer, src, out=out), src, out, lambda: exact(src), 0.01)
 
 
 def convolution(library, shape):
@@ -123,5 +124,9 @@ def run(subject, shape):
         convolution(library, shape)
     elif kind == "attention":
         attention(shape)
+    elif kind == "decoder":
+        import decoder
+
+        decoder.run(shape)
     else:
         quantised(kind, shape)
