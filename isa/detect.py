@@ -1,6 +1,7 @@
 """Which targets a machine is: pure functions of what was read from it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -210,6 +211,22 @@ def _known_core(identities: list[Identity], vlen: int) -> Target | None:
         if target.vlen == vlen and len(others) < len(identities) and suits:
             return target
     return None
+
+
+def matrix_cpus(probe: Probe, cpus: Iterable[int], side: int, *, emulated: bool) -> list[int]:
+    """Those whose identity promises a matrix unit with blocks of that side.
+
+    An emulator's CPU has no identity unless it is given one. There, the target's name stands in.
+    """
+    sections = processors(probe.cpuinfo)
+
+    def promises(cpu: int) -> bool:
+        alike = len(probe.identities) == 1 and cpu in (probe.cpus or [cpu])
+        identity = probe.identities[0] if alike else identity_in(sections.get(cpu, ""))
+        unit = TARGETS[CORE_NAMES.get(identity, "numpy")].matrix_unit
+        return unit.side == side and cpu < unit.cpu_limit if unit else emulated and not identity.vendor
+
+    return [cpu for cpu in cpus if promises(cpu)]
 
 
 def _with_reported_caches(target: Target, probe: Probe) -> Target:

@@ -25,7 +25,7 @@ class Format:
     steps: int = 1  # a block holds this many steps ...
     rows: int = 1  # ... in this many stored rows
     operations: float = 0  # decoding one step, in multiply-adds' worth
-    in_words: str = ""  # the element type of which each stored word holds `steps`, the first in its low bits
+    in_words: str = ""  # the element type of the steps in each stored word, the first in its low bits
 
     @property
     def size(self) -> float:
@@ -220,6 +220,11 @@ FORMATS: dict[str, Format] = {
     **{
         f"{name}x{steps}": Format(f"{name}x{steps}", "int32", steps=steps, in_words=name)
         for name, steps in (("int16", 2), ("int8", 4), ("uint8", 4))
+    },
+    # For a matrix unit. In a panel, the words of a column's block lie together.
+    **{
+        f"{name}x{steps}": Format(f"{name}x{steps}", "int32", steps, rows=steps // QUAD, in_words=name)
+        for name, steps in product(("int8", "uint8"), (8, 16))
     },
     **BLOCK_FORMATS,
 }

@@ -6,6 +6,7 @@ from typing import Any
 from brgemm.isa.avx2 import Avx2
 from brgemm.isa.avx512 import VNNI, Avx512
 from brgemm.isa.backend import Backend, Isa
+from brgemm.isa.matrix_unit import MatrixUnit
 from brgemm.isa.rvv import Rvv
 
 KIB = 1024
@@ -87,6 +88,12 @@ class Target:
     caches: Caches
     limits: Limits
     note: str = ""  # why there are no kernels, or where the tuning came from
+    matrix_unit: MatrixUnit | None = None
+
+    @property
+    def confirmed_unit(self) -> MatrixUnit | None:
+        """The matrix unit, if it has passed the probe on some CPU."""
+        return self.matrix_unit if self.matrix_unit and self.matrix_unit.cpus else None
 
     @property
     def vlen(self) -> int:
@@ -186,12 +193,14 @@ def _rvv(
     caches: Caches | None = None,
     *,
     in_order: bool = True,
+    matrix_unit: MatrixUnit | None = None,
     **costs: Any,
 ) -> Target:
     """`costs` are those that differ from the usual ones for that kind of core."""
     schedule = "spacemit-x60" if in_order else "sifive-p670"
     isa = Isa(Rvv(), vlen, frozenset(["v", *extensions.split()]), in_order, schedule)
-    return _core(name, isa, replace(IN_ORDER if in_order else OUT_OF_ORDER, **costs), caches)
+    core = _core(name, isa, replace(IN_ORDER if in_order else OUT_OF_ORDER, **costs), caches)
+    return replace(core, matrix_unit=matrix_unit)
 
 
 K1_BUS, K3_BUS = 12.4, 5  # 8.2 GB/s and about 28
@@ -199,13 +208,21 @@ TARGETS = {
     target.name: target
     for target in (
         *(_rvv(f"rvv{vlen}", vlen) for vlen in (128, 256, 512, 1024)),
-        _rvv("spacemit-x60", 256, "zvfh", Caches(l2=512 * KIB, l2_cores=4), bus=K1_BUS),
+        _rvv(
+            "spacemit-x60",
+            256,
+            "zvfh",
+            Caches(l2=512 * KIB, l2_cores=4),
+            matrix_unit=MatrixUnit(side=4, depth=8, cpu_limit=4),
+            bus=K1_BUS,
+        ),
         _rvv(
             "spacemit-x100",
             256,
             "zvfh zvfbfwma",
             Caches(l1=64 * KIB, l2=4096 * KIB, l2_cores=4),
             in_order=False,
+            matrix_unit=MatrixUnit(side=4, depth=8),
             fma=1,
             load=1.5,
             reduce=25,
@@ -216,6 +233,7 @@ TARGETS = {
             1024,
             "zvfh zvfbfwma",
             Caches(l2=1024 * KIB, l2_cores=4),
+            matrix_unit=MatrixUnit(side=8, depth=16),
             fma=2,
             transpose=40,
             reduce=50,

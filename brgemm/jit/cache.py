@@ -29,7 +29,7 @@ GENERATOR_SOURCES = (
     "integers.py",
     *(f"jit/{name}.py" for name in ("compiler", "linker", "routine")),
     *(f"runtime/{name}.py" for name in ("guest", "limits", "lookup", "machine", "operands")),
-    *(f"runtime/{name}.py" for name in ("pool", "shares", "steps")),
+    *(f"runtime/{name}.py" for name in ("pinning", "pool", "shares", "steps")),
 )
 _usable: set[tuple[Routine, Isa]] = set()
 
@@ -164,7 +164,11 @@ def _trim(folder: Path) -> None:
 
 def build(routine: Routine, isa: Isa) -> bytes:
     start = time.perf_counter()
-    linked = once.locked(lambda: linker.link(compiler.object_file(routine, isa), isa.backend))
+    linked = once.locked(
+        lambda: linker.link(
+            compiler.object_file(routine, isa), isa.backend, on_matrix_unit=routine.on_matrix_unit
+        )
+    )
     log.info("compiled %s in %.0f ms", routine, 1000 * (time.perf_counter() - start))
     return linked
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from brgemm import once
 from brgemm.errors import UnsupportedError
+from brgemm.isa import matrix_unit
 from brgemm.isa.backend import Isa
 from brgemm.jit.routine import Routine
 
@@ -50,24 +51,28 @@ def llvm() -> Any:
 
 
 @functools.cache
-def _machine(isa: Isa) -> Any:
+def _machine(isa: Isa, on_matrix_unit: bool) -> Any:
     # A named CPU would bring in extensions unasked, so the features are spelt out.
-    options = isa.backend.llvm_options(isa.vlen, isa.extensions)
+    extensions = isa.extensions | {matrix_unit.STAND_IN} if on_matrix_unit else isa.extensions
+    options = isa.backend.llvm_options(isa.vlen, extensions)
     target = llvm().Target.from_triple(f"{isa.arch}-unknown-linux-gnu")
     return target.create_target_machine(reloc="pic", codemodel="small", **options)
 
 
 def _module(routine: Routine, isa: Isa, name: str) -> Any:
-    binding, function = llvm(), routine.emit(isa)
+    binding = llvm()
+    machine = _machine(isa, routine.on_matrix_unit)
+    function = routine.emit(isa)
     module = binding.parse_assembly(function.text(name, f'"tune-cpu"="{isa.schedule}"'))
-    module.name, module.triple = name, _machine(isa).triple
-    module.data_layout = str(_machine(isa).target_data)
+    module.name = name
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_dead_code_elimination_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, binding.create_pass_builder(_machine(isa), binding.create_pipeline_tuning_options()))
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     if function.keep_order:
         module.get_function(name).add_function_attribute("optnone")
     return module
@@ -78,8 +83,13 @@ def ir(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> str:
 
 
 def assembly(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> str:
-    return once.locked(lambda: str(_machine(isa).emit_assembly(_module(routine, isa, name))))
+    text = once.locked(
+        lambda: _machine(isa, routine.on_matrix_unit).emit_assembly(_module(routine, isa, name))
+    )
+    return matrix_unit.spelt(text)
 
 
 def object_file(routine: Routine, isa: Isa, name: str = "brgemm_kernel") -> bytes:
-    return once.locked(lambda: bytes(_machine(isa).emit_object(_module(routine, isa, name))))
+    return once.locked(
+        lambda: bytes(_machine(isa, routine.on_matrix_unit).emit_object(_module(routine, isa, name)))
+    )

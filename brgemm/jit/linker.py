@@ -4,12 +4,13 @@ import io
 import struct
 
 from brgemm.errors import ExecutionError
+from brgemm.isa import matrix_unit
 from brgemm.isa.backend import Backend, Relocation
 
 SHF_ALLOC = 2
 
 
-def link(object_file: bytes, backend: Backend) -> bytes:
+def link(object_file: bytes, backend: Backend, *, on_matrix_unit: bool = False) -> bytes:
     """Only references to constants need resolving: a routine is one function and calls nothing by name."""
     from elftools.elf.elffile import ELFFile  # slow to import, and a warm start does not link
 
@@ -20,7 +21,8 @@ def link(object_file: bytes, backend: Backend) -> bytes:
         if section["sh_flags"] & SHF_ALLOC:
             blob += bytes(-len(blob) % max(1, section["sh_addralign"]))
             starts[index] = len(blob)
-            blob += section.data()
+            has_stand_ins = on_matrix_unit and section.name == ".text"
+            blob += matrix_unit.encode(section.data()) if has_stand_ins else section.data()
 
     relocations = []
     for table in (section for section in sections if section["sh_type"] == "SHT_RELA"):

@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function
@@ -22,3 +23,12 @@ class Frozen:
 class Routine(Frozen, ABC):
     @abstractmethod
     def emit(self, isa: Isa) -> Function: ...
+
+    @property
+    def on_matrix_unit(self) -> bool:
+        """Whether its code has that instruction."""
+        return False
+
+    def for_matrix_unit(self) -> Self:
+        """What takes its place on a thread that has the unit."""
+        return self

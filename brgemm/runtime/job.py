@@ -13,6 +13,7 @@ from brgemm.arrays import Array
 from brgemm.errors import ExecutionError
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.backend import Isa
+from brgemm.isa.matrix_unit import MatrixUnit
 from brgemm.isa.records import WORD
 from brgemm.isa.targets import PAGE
 from brgemm.jit.routine import Routine
@@ -21,7 +22,8 @@ from brgemm.runtime.lookup import Lookup
 from brgemm.runtime.machine import Machine
 from brgemm.runtime.native import SPARE_BYTES, Native
 from brgemm.runtime.operands import MOST_OPERANDS, ArrayHeader, header
-from brgemm.runtime.pool import Dismiss, Worker
+from brgemm.runtime.pinning import Pinned, seating
+from brgemm.runtime.pool import Dismiss, Reseat, Worker
 from brgemm.runtime.shares import (
     REFUSED,
     STATE_BYTES,
@@ -38,7 +40,7 @@ SLICE_SECONDS = 0.05
 UNLIMITED = 2**62  # checkpoints
 KEPT_BYTES = 64 << 20  # the largest workspace that waits for another call
 ROUTINES: tuple[Routine, ...] = (Enter(), Lookup())  # that every job needs
-THREAD_ROUTINES: tuple[Routine, ...] = (Worker(), Dismiss(), Member())
+THREAD_ROUTINES: tuple[Routine, ...] = (Worker(), Dismiss(), Reseat(), Member())
 
 Arrays: TypeAlias = Sequence[Array | None]  # a job's operands, the output first
 
@@ -58,11 +60,12 @@ class Work:
     prepare: Routine | None = None  # also round a `Share`. It runs to its end before any driver starts
     prepare_threads: int = 1  # at most `threads`
     shared_scratch: int = 0  # bytes
+    matrix_unit: MatrixUnit | None = None  # a confirmed one, for which some of the kernels have another form
 
     @property
     def routines(self) -> list[Routine]:
         """All that the executor itself will load."""
-        own = [self.driver, self.prepare] if self.prepare else [self.driver]
+        own = filter(None, [self.driver, self.prepare, Pinned() if self.matrix_unit else None])
         return [*own, *ROUTINES, *(THREAD_ROUTINES if self.threads > 1 else ())]
 
 
@@ -92,12 +95,21 @@ class Space:
 class Job:
     """Work with its code loaded.
 
-    `parameters` is the record that the driver finds at `Share.parameters`. `limit` is the caller's own on
-    threads, if any, and `cpus` is how many there were when the work was planned.
+    `parameters` is the record that the driver finds at `Share.parameters`, and `on_unit` the same for a
+    thread that has the matrix unit. `limit` is the caller's own on threads, if any, and `cpus` is how many
+    there were when the work was planned.
     """
 
     def __init__(
-        self, machine: Machine, isa: Isa, work: Work, parameters: bytes, *, limit: int | None, cpus: int
+        self,
+        machine: Machine,
+        isa: Isa,
+        work: Work,
+        parameters: bytes,
+        *,
+        limit: int | None,
+        cpus: int,
+        on_unit: bytes = b"",
     ) -> None:
         assert work.operands <= MOST_OPERANDS
         self.work = work
@@ -119,7 +131,7 @@ class Job:
         self.brief = one_slice and self.space_bytes <= SPARE_BYTES
         head = JobHeader.pack(
             enter=self._enter,
-            driver=addresses[work.driver],
+            driver=addresses[Pinned() if work.matrix_unit else work.driver],
             prepare=addresses[work.prepare] if work.prepare else 0,
             pool=machine.pool_address,
             member=addresses.get(Member(), 0),
@@ -130,8 +142,11 @@ class Job:
             budget=UNLIMITED if one_slice else ceil_div(isa.backend.first_slice, work.between_checkpoints),
             shared_bytes=shared_bytes,
             thread_bytes=thread_bytes,
+            seating=len(parameters),
             circumstances=0,
         )
+        if work.matrix_unit:
+            parameters += seating(work.matrix_unit, addresses[work.driver]) + on_unit
         self.record = np.frombuffer(bytearray(head + parameters), np.int64)
         self._record_at = self.record.ctypes.data
 

@@ -21,6 +21,7 @@ def interrupted(activity: str) -> ExecutionError:
 
 class Machine(ABC):
     pool_address: int  # of the pool's control block
+    matrix_cpus: frozenset[int] = frozenset()  # those whose matrix unit is in use
 
     def __init__(self) -> None:
         self._addresses: dict[tuple[Routine, Isa], int] = {}

@@ -77,14 +77,22 @@ def _join(thread: int, clock: int) -> None:
             os.sched_yield()
 
 
+def _visit(cpus: Collection[int], affinity: Collection[int]) -> None:
+    """Move this thread to one of `cpus`, and leave it with that affinity."""
+    try:
+        os.sched_setaffinity(0, cpus)
+    finally:
+        os.sched_setaffinity(0, affinity)
+
+
 class Native(Machine):
     def __init__(self) -> None:
         super().__init__()
         self._threads: list[ctypes.c_ulong] = []
         self._seats: list[topology.Cpus] = []  # where each worker was last told to run ...
-        self._steered_for: tuple[int, set[int]] | None = None  # ... and the caller's CPU and affinity then
+        self._steered_for: tuple[object, ...] | None = None  # ... and the caller's circumstances then
         self._current_cpu = ffi.cast("int (*)(void)", ctypes.cast(_libc.sched_getcpu, ctypes.c_void_p).value)
-        self._dismiss = 0  # the address of that routine, once there are workers
+        self._dismiss = self._reseat = 0  # the addresses of those routines, once there are workers
         self.pool_address = _pages(pool.POOL_BYTES)
         self._word("syscall").value = ctypes.cast(_libc.syscall, ctypes.c_void_p).value or 0
         self._word("spare").value = _pages(SPARE_BYTES)
@@ -139,6 +147,7 @@ class Native(Machine):
             return
         if len(self._threads) < threads - 1:
             worker, self._dismiss = self.address(pool.Worker(), isa), self.address(pool.Dismiss(), isa)
+            self._reseat = self.address(pool.Reseat(), isa)
             with once.LOCK:
                 while len(self._threads) < threads - 1:
                     thread, index = ctypes.c_ulong(), len(self._threads) + 1
@@ -156,18 +165,35 @@ class Native(Machine):
 
         Linux often wakes workers on the caller's CPU, and is slow to move them.
         """
-        cpu, affinity = caller = self._current_cpu(), os.sched_getaffinity(0)
+        affinity = os.sched_getaffinity(0)
+        with_unit = self.matrix_cpus & affinity
+        if with_unit and self._current_cpu() not in with_unit:
+            _visit(with_unit, affinity)  # the first shares are the matrix unit's, and they sit by the caller
+        cpu = self._current_cpu()
+        caller = cpu, affinity, with_unit
         if caller == self._steered_for:
             return
         with once.LOCK:
-            seats = topology.seats(topology.clusters(frozenset(affinity)), cpu, len(self._threads))
-            for thread, seat, old in zip_longest(self._threads, seats, self._seats):
-                if seat != old:
-                    mask = cpu_mask(seat)
-                    libc("pthread_setaffinity_np", thread.value, len(mask), ctypes.addressof(mask))
+            seats = topology.seats(topology.clusters(frozenset(affinity), with_unit), cpu, len(self._threads))
+            moves = zip_longest(self._threads, seats, self._seats)
+            if not all(seat == old or self._move(thread.value, seat) for thread, seat, old in moves):
+                self._seats, self._steered_for = [], None  # another caller has the pool, so try next time
+                self.doubt_cpus()
+                return
             if self._steered_for and self._steered_for[1] != affinity:
                 self.doubt_cpus()  # or a shortcut from a thread with the old affinity would trust these seats
             self._seats, self._steered_for, self._word("placed_for").value = seats, caller, cpu
+
+    def _move(self, thread: int, seat: topology.Cpus) -> bool:
+        mask = cpu_mask(seat)
+        arguments = pool.ReseatArguments.ordered(
+            control=self.pool_address,
+            set_affinity=ctypes.cast(_libc.pthread_setaffinity_np, ctypes.c_void_p).value or 0,
+            thread=thread,
+            size=len(mask),
+            mask=ctypes.addressof(mask),
+        )
+        return bool(self.call(self._reseat, *arguments))
 
     def end_threads(self) -> None:
         """End the workers, under the lock. The next threaded call starts new ones."""

@@ -8,7 +8,7 @@ wake, and runs even with no workers at all.
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.ir import Function, Int, Operand, Value
 from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.runtime.limits import MAX_THREADS
@@ -74,6 +74,13 @@ class ShareArguments(Signature):
 
     space: Pointer
     share: Word
+    skip: Word  # bytes from a job's parameters to those that this share is to read
+    reserve: Word  # the last so many pieces are left to faster threads
+
+    @classmethod
+    def call(cls, callee: Value, **arguments: Operand) -> Value:
+        """Only `Pinned` has reason to name the last two arguments."""
+        return super().call(callee, **{"skip": 0, "reserve": 0, **arguments})
 
 
 def _futex_bit(index: Value) -> Value:
@@ -175,3 +182,26 @@ class Dismiss(Routine):
         control.epoch.atomic("add", 1)
         control.futex(isa, FUTEX_WAKE, MAX_THREADS, -1)
         return given.f
+
+
+class ReseatArguments(Signature, returns="i64"):
+    control: Pointer
+    set_affinity: Word  # the address of pthread_setaffinity_np, and its arguments
+    thread: Word
+    size: Word
+    mask: Pointer
+
+
+@dataclass(frozen=True)
+class Reseat(Routine):
+    """Gives a worker other CPUs; or 0, during a job. A share must not lose the matrix unit as it runs."""
+
+    def emit(self, isa: Isa) -> Function:
+        given = ReseatArguments()
+        f, control = given.f, Control(given.control)
+        with f.when(control.busy.atomic("xchg", 1).ne(0)):
+            f.leave(0)
+        f.call("i32", given.set_affinity, given.thread, given.size, given.mask)
+        control.busy.atomic("xchg", 0)
+        f.leave(1)
+        return f

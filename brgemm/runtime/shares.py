@@ -37,6 +37,7 @@ class JobHeader(Struct):
     budget: Word  # checkpoints that a thread passes in the first slice
     shared_bytes: Word
     thread_bytes: Word
+    seating: Word  # bytes from the parameters to a `Seating`, if the job has one
     circumstances: Word  # in which Python last found the number of threads right. Shortcuts keep this
 
 
@@ -64,7 +65,8 @@ class Share:
         self.f, self.index = given.f, given.share.get()
         self._call = CallState(given.space)
         self._job = JobHeader(self._call.job)
-        self.parameters = self._job.address + JobHeader.SIZE
+        self.parameters = self._job.address + JobHeader.SIZE + given.skip
+        self._reserve = given.reserve
         self.shared_scratch = given.space + STATE_BYTES
         own = self.shared_scratch + self._job.shared_bytes + self.index * self._job.thread_bytes
         self._progress, self.scratch = Progress(own), own + STATE_BYTES
@@ -89,7 +91,9 @@ class Share:
         again = f.variable(piece < self._job.pieces)
         with f.repeat(again):
             yield piece.get()
-            piece.set(self._call.next_piece.atomic("add", 1))
+            piece.set(self._job.pieces)
+            with f.when(self._call.next_piece + self._reserve < self._job.pieces):
+                piece.set(self._call.next_piece.atomic("add", 1))
             again.set(piece < self._job.pieces)
 
     @contextmanager

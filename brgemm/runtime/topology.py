@@ -37,8 +37,13 @@ def cores(cpus: Iterable[int]) -> int:
 
 
 @functools.lru_cache(16)
-def clusters(allowed: Cpus) -> tuple[Cpus, ...]:
-    """The allowed CPUs, grouped by the L2 that they share. One group, if any core has its L2 to itself."""
+def clusters(allowed: Cpus, apart: Cpus = frozenset()) -> tuple[Cpus, ...]:
+    """The allowed CPUs, grouped by the L2 that they share. One group, if any core has its L2 to itself.
+
+    Those in `apart` are never grouped with the others, whatever Linux knows of the caches.
+    """
+    if apart and apart < allowed:
+        return *clusters(apart), *clusters(allowed - apart)
     found, left = [], set(allowed)
     while left:
         sharing = cache(min(left), level=2).cpus

@@ -48,4 +48,8 @@ def load(plan: JobPlan, way: Way, options: Options, cpus: int) -> Job:
     def address(routine: Routine | None) -> int:
         return machine.address(routine, isa) if routine else 0
 
-    return Job(machine, isa, plan.work, plan.parameters(address), limit=options.threads, cpus=cpus)
+    work = plan.work
+    on_unit = plan.parameters(lambda x: address(x and x.for_matrix_unit())) if work.matrix_unit else b""
+    return Job(
+        machine, isa, work, plan.parameters(address), limit=options.threads, cpus=cpus, on_unit=on_unit
+    )

@@ -59,7 +59,9 @@ class JobPlan(ABC):
     @property
     def routines(self) -> list[Routine]:
         """All that the job loads."""
-        return [*self.called, *self.work.routines]
+        work = self.work
+        on_unit = [routine.for_matrix_unit() for routine in self.called if work.matrix_unit]
+        return [*self.called, *on_unit, *work.routines]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from brgemm.primitives.gemm.search import alone
 from brgemm.primitives.weights import codec
 from brgemm.primitives.weights.layout import Panels, block_panels, dense, panels_for
 from brgemm.primitives.weights.stored import Weights
-from brgemm.runtime import selection
+from brgemm.runtime import matrix_unit, selection
 from brgemm.runtime.fallbacks import Fallback
 
 TYPICAL_MB = 32  # a layer settles its order of summation before it has seen any batch
@@ -98,6 +98,8 @@ def layer_panels(target: Target, type: str, format: str, compute: str | None, *,
     """In which a layer keeps weights of that type, that are now in that format."""
     if format in BLOCK_FORMATS:
         return block_panels(target, BLOCK_FORMATS[format], compute)
+    if element(type).is_byte and not zero_points and (unit := target.confirmed_unit):
+        return Panels(unit.format(type), unit.panel)
     # Zero points are removed while staging, which reads single bytes.
     return panels_for(target, type if zero_points else packing_way(target, type).packed)
 
@@ -117,16 +119,18 @@ def _with_sums(weights: Weights) -> Weights:
 
 
 def _packed(weights: Weights, options: Options, way: Way) -> Weights:
-    target, zero_points = options.target, weights.zero_point is not None
+    target = matrix_unit.confirmed(options.target) if element(weights.type).is_byte else options.target
+    zero_points = weights.zero_point is not None
     layout = layer_panels(target, weights.type, weights.format, options.compute, zero_points=zero_points)
     if weights.layouts == (layout,):
         return weights
     dtype, shape = arrays.dtype_of(FORMATS[layout.format].stored), layout.shape(weights.oc, weights.ic)
     panels = arrays.aligned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-    if layout.format in BLOCK_FORMATS:
+    if (format := FORMATS[layout.format]).rows > 1:
         for chunk in codec.chunks(weights.oc, weights.ic, layout.width):
             its_panels = panels[chunk.start // layout.width : ceil_div(chunk.stop, layout.width)]
-            layout.fill(its_panels, weights.rows(chunk))
+            rows = weights.rows(chunk) if layout.format in BLOCK_FORMATS else weights.matrix(chunk)
+            layout.fill(its_panels, codec.padded(rows, format.steps) if format.in_words else rows)
         return replace(weights, data=panels, format=layout.format)
 
     machine, packer = selection.machine(target, way), panel_packer(target, layout.format)

@@ -57,7 +57,7 @@ class _Candidates:
         self.k, self.width, self.stage = problem.depth, tiling.width, tiling.pack_weights
         format, self.operand_size = FORMATS[problem.format], ELEMENTS[tiling.operand].size
         self.a_size = tiling.a_size(problem.src) if tiling.round_src else self.operand_size
-        self.unit = max(self.tuning.unroll, format.steps)
+        self.unit = max(self.tuning.unroll, format.steps, tiling.pack_src.run if tiling.pack_src else 1)
         self.weight_size = self.operand_size if self.stage else format.size
         self.column_bytes = self.k * self.weight_size
         # The tuning is for a thread that has L2 to itself. What neighbours read too takes its room only once.

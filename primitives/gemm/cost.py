@@ -13,6 +13,7 @@ from brgemm.isa.targets import LINE, PAGE, Miss, Target
 from brgemm.kernels.micro.block_products import BlockSums
 from brgemm.kernels.micro.dot import Dot
 from brgemm.kernels.micro.integer_products import WordDots
+from brgemm.kernels.micro.matrix_product import MatrixProduct
 from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.primitives.gemm.blocks import STREAMS, Blocks, Part
 from brgemm.primitives.gemm.problem import Problem
@@ -129,6 +130,8 @@ class _Model:
             step /= shape.product.depth
         if isinstance(shape.product, BlockSums):
             step = registers * costs.fma * shape.product.step_cost(self.isa, rows)
+        if isinstance(shape.product, MatrixProduct):
+            step = shape.product.step_cost(self.isa, costs, rows)
         load_and_store_sums = 2 * rows * registers * costs.load + costs.tile
         return self.k * step + self.outer_blocks * self.inner_blocks * load_and_store_sums
 
@@ -140,7 +143,7 @@ class _Model:
         if stage:
             each = (costs.transpose if stage.transposed else 2 * costs.load) + self.decode
             total += self.stagings * self.n * self.k / self.isa.lanes * each
-        return total
+        return total / SUM_BYTES if self.tiling.suits_unit else total  # each lane moves a word of bytes
 
     def _fetch(self, size: float, *, run: float, since: _Distance, readers: int = 1) -> float:
         """The cycles to read `size` bytes in contiguous runs of `run`. Also counts the lines from memory.

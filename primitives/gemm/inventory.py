@@ -1,6 +1,6 @@
 """Every routine that a layer or a one-off call can need, found by asking the planner about small problems."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -11,6 +11,7 @@ from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.gemm import Driver
 from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.epilogue import Finish
 from brgemm.kernels.moves.quantize_weights import QuantizeWeights
 from brgemm.primitives.gemm.arrange import layer_panels, panel_packer, suits_src
 from brgemm.primitives.gemm.plan import finish_for, kernels_for
@@ -19,6 +20,7 @@ from brgemm.primitives.gemm.tiles import PACES, WIDE_REGISTERS, Tiling, tilings
 from brgemm.primitives.weights.layout import Panels, block_panels, dense
 from brgemm.primitives.weights.quantize import FORMAT_OF
 from brgemm.primitives.weights.stored import type_in_blocks
+from brgemm.runtime.pinning import Pinned, ProbeUnit
 
 LARGE = 4096
 ZERO_POINTS = [frozenset(names.split()) for names in ("", "src_zero", "wei_zero", "src_zero wei_zero")]
@@ -29,7 +31,7 @@ def routines(target: Target, row: Capability) -> set[Routine]:
     found: set[Routine | None] = {Driver(ELEMENTS[row.accumulator].size), *_packers(target, row)}
     operand = way_for(target, row.src, row.weights).operand
     seen: set[tuple[Tiling, bool]] = set()
-    for problem, impl in _problems(target, row):
+    for problem, impl in _problems(target, row, _shapes(target)):
         for tiling in tilings(problem, target, impl, problem.compute or operand):
             # Many widths share a tiling, and a tiling is all that the kernels know of OC.
             if (key := (tiling, problem.oc < tiling.width)) not in seen:
@@ -42,7 +44,21 @@ def routines(target: Target, row: Capability) -> set[Routine]:
                         kernels_for(replace(tiling, pace=pace), rows, problem.oc, tail=False).values()
                     )
     found.update(finish_for(problem, target) for problem in _epilogues(row))
-    return {routine for routine in found if routine}
+    return {routine for routine in found if routine} | _for_matrix_unit(target, row)
+
+
+def _for_matrix_unit(target: Target, row: Capability) -> set[Routine]:
+    """Convolutions use the same tiles."""
+    if not target.matrix_unit or not ELEMENTS[row.src].is_byte:
+        return set()
+    unit = replace(target.matrix_unit, cpus=frozenset([0]))
+    target = replace(target, matrix_unit=unit)
+    found: set[Routine] = {Pinned(), ProbeUnit(unit.depth), Finish("int32", "int32", "", target.tuning.lmul)}
+    for problem, impl in _problems(target, row, [(LARGE, LARGE, LARGE)]):
+        for tiling in tilings(problem, target, impl, way_for(target, row.src, row.weights).operand):
+            if tiling.suits_unit:
+                found.update(tiling.movers, kernels_for(tiling, range(1, LARGE), LARGE, tail=False).values())
+    return found | {routine.for_matrix_unit() for routine in found}
 
 
 def _packers(target: Target, row: Capability) -> list[Routine]:
@@ -76,12 +92,14 @@ def _shapes(target: Target) -> Iterator[tuple[int, int, int]]:
     yield from product(heights, [1, 33, 64, LARGE + 1], [1, widest + 1, LARGE])
 
 
-def _problems(target: Target, row: Capability) -> Iterator[tuple[Problem, str]]:
+def _problems(
+    target: Target, row: Capability, shapes: Iterable[tuple[int, int, int]]
+) -> Iterator[tuple[Problem, str]]:
     """Each shape, with each choice of zero points, in each layout, and the implementation that reads it."""
     if row.weights in QUANTIZED.values():
         yield from ((problem, "packed") for problem in _block_problems(target, row))
         return
-    for operands, (mb, ic, oc) in product(_zero_points(row), _shapes(target)):
+    for operands, (mb, ic, oc) in product(_zero_points(row), shapes):
         panels = (_panels(target, row, operands),)
         problem = Problem(mb, ic, oc, src=row.src, weights=row.weights, layouts=panels, operands=operands)
         if suits_src(panels[0].format, row.src):

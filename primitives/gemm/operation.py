@@ -9,6 +9,7 @@ import numpy as np
 
 from brgemm.arrays import FLOAT32, Array
 from brgemm.isa.capabilities import FLOATS, QUANTIZED, Way
+from brgemm.isa.elements import element
 from brgemm.kernels.gemm_record import Operands
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.operation import EMPTY, Operation
@@ -20,6 +21,7 @@ from brgemm.primitives.gemm.plan import IMPLS, Plan
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.record import ProductPlan
 from brgemm.primitives.weights.stored import Weights
+from brgemm.runtime import matrix_unit
 from brgemm.runtime.fallbacks import Fallback
 from brgemm.runtime.job import Arrays
 from brgemm.runtime.shortcuts import EXACT, Variation
@@ -49,7 +51,9 @@ class Product(Operation[ProductCall, Problem]):
 
     def plan(self, problem: Problem, cpus: int) -> ProductPlan:
         forced = self.options.impl if self.options.impl in plan.GENERATED else problem.layer_impl
-        return plan.make_plan(problem, self.options.target, forced, cpus)
+        in_bytes = element(problem.src).is_byte
+        target = matrix_unit.confirmed(self.options.target) if in_bytes else self.options.target
+        return plan.make_plan(problem, target, forced, cpus)
 
     def on_numpy(self, call: ProductCall, result: Array) -> None:
         fallback.compute(call, result.reshape(call.driver_shape or call.shape))

@@ -86,6 +86,14 @@ def shares(output: Output, grid: Grid) -> list[Rectangle]:
     return [Rectangle(*stack, *row, *column) for stack, row, column in product(stacks, rows, columns)]
 
 
+def slow_shares(output: Output, *, fast: int, slow: int, slowdown: int) -> list[Rectangle]:
+    """The last columns, if any, for `slow` threads that are to end no later than the `fast` ones."""
+    strips = ceil_div(output.columns, output.tile_columns)
+    width = strips // (fast * slowdown + slow) * output.tile_columns
+    starts = (strips * output.tile_columns - width * count for count in range(slow, 0, -1))
+    return [Rectangle(0, output.products, 0, 1, x, min(width, output.columns - x)) for x in starts if width]
+
+
 def pieces(output: Output, grid: Grid, finer: Grid) -> list[Rectangle]:
     """Each share cut again, on the grid `finer`, so that a slow core holds up only a piece.
 

@@ -6,13 +6,16 @@ from brgemm.errors import UnsupportedError
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import QUANTIZED, Way, way_for
 from brgemm.isa.elements import sums_of
+from brgemm.isa.matrix_unit import RVV_SLOWDOWN
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.epilogue import Finish
+from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.kernels.micro.strips import heights
 from brgemm.primitives.common.options import PLAIN_IMPLS
 from brgemm.primitives.common.plan import threads_worth
+from brgemm.primitives.common.strips import L2_SHARE
 from brgemm.primitives.gemm import partition
 from brgemm.primitives.gemm.blocks import prefetch_pace
 from brgemm.primitives.gemm.problem import Problem
@@ -98,25 +101,34 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
         declined[name] = f"estimated at {other.cycles / best.cycles:.2f} times the cycles of {chosen}"
     del declined[chosen]
 
-    offer = on_threads(largest, target, chosen, way, best, cpus)
+    unit = target.confirmed_unit if best.tiling.suits_unit else None
+    on_unit = unit.threads if unit else 0
+    offer = on_threads(largest, target, chosen, way, best, min(cpus, on_unit or cpus))
     tiling = replace(offer.tiling, pace=prefetch_pace(largest, offer.tiling, offer.blocks))
     output = output_of(largest, target, tiling)
+    in_rvv = []
+    if offer.grid.threads == on_unit:
+        spare = min(cpus - on_unit, threads_worth(offer.cycles / RVV_SLOWDOWN, target))
+        in_rvv = partition.slow_shares(output, fast=on_unit, slow=spare, slowdown=RVV_SLOWDOWN)
+    if in_rvv:
+        output = output._replace(columns=in_rvv[0].column)
+    pieces = partition.pieces(output, offer.grid, offer.finer)
     rows = problem.row_class(target)
     row_parts = offer.grid.rows * offer.finer.rows
-    piece_rows = range(rows[0] // row_parts, ceil_div(rows[-1], row_parts) + 1)
+    piece_rows = range(rows[0] // row_parts, ceil_div(rows[-1], 1 if in_rvv else row_parts) + 1)
     return ProductPlan(
         problem=largest,
         impl=chosen,
         declined=declined,
         target=target,
-        way=way,
+        way=replace(way, name="matrix unit") if on_unit else way,
         tiling=tiling,
         blocks=offer.blocks,
-        shares=tuple(partition.shares(output, offer.grid)),
-        pieces=tuple(partition.pieces(output, offer.grid, offer.finer)),
+        shares=(*partition.shares(output, offer.grid), *in_rvv),
+        pieces=(*pieces[:on_unit], *in_rvv, *pieces[on_unit:]),
         kernels=kernels_for(tiling, piece_rows, problem.oc, tail=False),
         tail_kernels=kernels_for(tiling, piece_rows, problem.oc, tail=True),
-        finish=finish_for(problem, target),
+        finish=finish_for(problem, target, copies=bool(on_unit) and _far_out(largest, target)),
         scalable=threads_worth(best.cycles, target) > 1,
     )
 
@@ -145,9 +157,16 @@ def kernels_for(tiling: Tiling, rows: range, oc: int, *, tail: bool) -> dict[int
     return {height: tiling.kernel(height, tail=tail) for height in needed}
 
 
-def finish_for(problem: Problem, target: Target) -> Finish | None:
-    """The epilogue, unless the sums are the result."""
+def _far_out(problem: Problem, target: Target) -> bool:
+    """Whether a tile's rows would be more streams into memory than a prefetcher is known to follow."""
+    size = problem.ic * (problem.mb + problem.oc) + problem.mb * problem.oc * SUM_BYTES
+    return problem.mb > target.costs.sure_streams and size > target.caches.l2 * L2_SHARE
+
+
+def finish_for(problem: Problem, target: Target, *, copies: bool = False) -> Finish | None:
+    """The epilogue. If the sums are the result there is none, unless one that `copies` them is wanted."""
     sums, activation = sums_of(problem.src), activations.split(problem.activation)[0]
-    if problem.out == sums and not activation and problem.operands.isdisjoint(["mul", "add", "scale"]):
+    is_plain = problem.out == sums and not activation and problem.operands.isdisjoint(["mul", "add", "scale"])
+    if is_plain and not copies:
         return None
     return Finish(sums, problem.out, activation, target.tuning.lmul)

@@ -78,6 +78,7 @@ class ProductPlan(JobPlan):
             prepare=tiling.round_src or tiling.shift_bias,
             prepare_threads=max(1, min(len(self.shares), rounded_elements // ROUNDED_BY_A_THREAD)),
             shared_scratch=problem.oc * SUM_BYTES if tiling.shift_bias else problem.mb * self._rounded_row(),
+            matrix_unit=self.target.confirmed_unit if tiling.suits_unit else None,
         )
 
     def parameters(self, load: Loader) -> bytes:
@@ -117,7 +118,7 @@ class ProductPlan(JobPlan):
             centre=format.centre if isinstance(format, BlockFormat) else 0,
             scales_rows=bool(tiling.round_src) and "scale" in problem.operands,
             operand_size=operand_size,
-            run=self.target.tuning.unroll,
+            run=tiling.pack_src.run if tiling.pack_src else self.target.tuning.unroll,
             pack_src=load(tiling.pack_src),
             packed_src=0,
             gather_src=load(tiling.gather_src),
@@ -179,6 +180,8 @@ class ProductPlan(JobPlan):
         packed_src = gathered = staged = sums = 0
         if tiling.pack_src:
             packed_src = rows * round_up(blocks.outer_steps, tiling.pack_src.run) * operand_size
+        if tiling.suits_unit:  # it reads whole registers
+            packed_src += self.target.vlen // 8
         if tiling.gather_src:
             gathered = tiling.tile.rows * self._gather_steps() * ELEMENTS[self.problem.src].size
         if tiling.pack_weights:

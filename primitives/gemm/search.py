@@ -43,7 +43,8 @@ def alone(problem: Problem, target: Target, impl: str, way: Way) -> Offer:
 
 def on_threads(problem: Problem, target: Target, impl: str, way: Way, single: Offer, cpus: int) -> Offer:
     """Its best on up to `cpus` threads. Where the bus is the limit, it takes as few as will fill it."""
-    choices = list(tilings(problem, target, impl, way.operand))
+    offered = tilings(problem, target, impl, way.operand)
+    choices = [tiling for tiling in offered if tiling.suits_unit == single.tiling.suits_unit]
 
     def best_with(threads: int) -> Offer:
         if threads == 1:

@@ -7,16 +7,18 @@ from typing import TypeAlias
 from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS, accumulator, element
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
+from brgemm.isa.matrix_unit import MatrixUnit
 from brgemm.isa.targets import MAX_ROWS, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.block_products import BlockSums, Dequantized, PartProduct, RoundedPart
 from brgemm.kernels.micro.dot import Dot
 from brgemm.kernels.micro.integer_products import WordDots, byte_partner, shift_between
+from brgemm.kernels.micro.matrix_product import MatrixProduct, matrix_tile
 from brgemm.kernels.micro.nest import TileShape, edge
 from brgemm.kernels.micro.product import StepProduct, product_for
 from brgemm.kernels.micro.tile import Tile
 from brgemm.kernels.moves.copy import CopyRows
-from brgemm.kernels.moves.packing import PackSrc, PackWeights
+from brgemm.kernels.moves.packing import PackSrc, PackWeights, SpreadSrc, SpreadWeights
 from brgemm.kernels.moves.rounding import RoundSrc
 from brgemm.kernels.moves.shift_bias import ShiftBias
 from brgemm.primitives.gemm.problem import Problem
@@ -52,6 +54,11 @@ class Tiling:
         """The routines that make the operands ready for the kernels."""
         routines = self.pack_src, self.gather_src, self.round_src, self.pack_weights, self.shift_bias
         return [routine for routine in routines if routine]
+
+    @property
+    def suits_unit(self) -> bool:
+        """Whether its kernels have a form for the matrix unit."""
+        return isinstance(self.tile, TileShape) and isinstance(self.tile.product, MatrixProduct)
 
     def a_size(self, src: str) -> float:
         """Bytes for each step of a row of src, where the kernel reads it."""
@@ -93,6 +100,11 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
     if element(FORMATS[layout.format].in_words).is_byte:
         yield from _byte_tiles(problem, target, layout)
         return
+    unit = target.confirmed_unit
+    in_bytes = element(problem.src).is_byte and problem.operands.isdisjoint(["src_zero", "wei_zero"])
+    if unit and in_bytes and impl == "packed" and not isinstance(layout, Panels):
+        stage = SpreadWeights(layout.format, layout.format, unit.panel, isinstance(layout, Rows), unit.depth)
+        yield replace(_matrix_tiling(problem, target, layout, unit), pack_weights=stage)
     # Weights are staged through L1 if they must be rearranged, and may be if decoding them is dear.
     in_panels = isinstance(layout, Panels)
     must_stage = (impl == "packed" and not in_panels) or "wei_zero" in problem.operands
@@ -108,10 +120,21 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
 def _byte_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Tiling]:
     """Bytes are multiplied as they are, so src's zero point is taken off the bias instead."""
     assert ELEMENTS[problem.src].is_byte
+    if target.matrix_unit:
+        tiling = _matrix_tiling(problem, target, layout, target.matrix_unit)
+        return iter([replace(tiling, shift_bias=ShiftBias(0) if "src_zero" in problem.operands else None)])
     operand = byte_partner(problem.weights)
     shift = shift_between(problem.src, operand)
     shift_bias = ShiftBias(shift) if shift or "src_zero" in problem.operands else None
     return (replace(x, shift_bias=shift_bias) for x in _tiles(problem, target, layout, operand, None))
+
+
+def _matrix_tiling(problem: Problem, target: Target, layout: Layout, unit: MatrixUnit) -> Tiling:
+    tile = matrix_tile(unit, target.isa, problem.src, problem.weights)
+    tile = replace(tile, rows=min(tile.rows, problem.mb))
+    tail = tile if problem.oc % unit.panel else None
+    pack_src = SpreadSrc(problem.src, problem.src, unit.depth)
+    return Tiling(layout, problem.src, tile, tail, unit.panel, pack_src=pack_src)
 
 
 def _in_words(target: Target, operand: str) -> bool:

@@ -10,7 +10,7 @@ from brgemm import arrays
 from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import invalid
 from brgemm.integers import ceil_div, round_up
-from brgemm.isa.capabilities import TABLE, Way, way_for
+from brgemm.isa.capabilities import BYTES, TABLE, Way, way_for
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
@@ -148,7 +148,8 @@ class _Plan(JobPlan):
     def parameters(self, load: Loader) -> bytes:
         problem, format = self.problem, self.format
         if len(problem.strides) == 3:
-            panels, column_bytes = Panels(problem.format, problem.width), problem.strides[2]
+            panels = Panels(problem.format, problem.width)
+            column_bytes = problem.strides[2] * format.rows
             pitch, last_pitch = (panels.strides(0, x).block for x in (problem.width, problem.oc))
         else:
             column_bytes, pitch = problem.strides
@@ -186,4 +187,6 @@ def routines(target: Target) -> set[Routine]:
     """But for the decoders, which the products list."""
     ways = ((row.weights, way) for row in TABLE.values() if (way := row.on(target).way))
     formats = {format for weights, way in ways if way.packed for format in (weights, way.packed)}
+    if target.matrix_unit:
+        formats |= set(map(target.matrix_unit.format, BYTES))
     return {CheckIndices(), Embed(None), *map(Embed, formats)}

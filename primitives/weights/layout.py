@@ -50,8 +50,8 @@ class Columns:
 class Panels:
     """`width` output channels side by side, for all of IC, and then the next `width`.
 
-    The rows of a narrow last panel are closed up, so that reading it skips no cache line. That is not done in
-    a block format, whose decoder counts on the width.
+    The rows of a narrow last panel are closed up, so that reading it skips no cache line. That is not done
+    where a block has several rows: its decoder, or the matrix unit, counts on the width.
     """
 
     format: str
@@ -63,7 +63,7 @@ class Panels:
 
     def last_pitch(self, oc: int) -> int:
         """Elements from row to row in the last panel of `oc` channels."""
-        if self.format in BLOCK_FORMATS:
+        if FORMATS[self.format].rows > 1:
             return self.width
         return min(self.width, round_up(oc % self.width or self.width, LINE // self._element_size))
 
@@ -94,13 +94,18 @@ class Panels:
                     in_rows[...] = in_panel[columns]
             else:
                 pitch = self.last_pitch(min(oc, start + self.width))
-                part[...] = panel.reshape(-1)[: len(panel) * pitch].reshape(-1, pitch).T[columns]
+                blocks = panel.reshape(-1)[: len(panel) * pitch].reshape(-1, pitch, FORMATS[self.format].rows)
+                part.reshape(len(part), len(blocks), -1)[...] = blocks.swapaxes(0, 1)[columns]
         return rows
 
     def fill(self, panels: Array, rows: Array) -> None:
-        """Put rows of a block format into as many panels as they need, and zeros into the columns left."""
+        """Put rows of a block format, or a matrix unit's, into panels, and zeros into the columns left."""
         whole = np.zeros((len(panels), self.width, rows.shape[1]), rows.dtype)
         whole.reshape(-1, rows.shape[1])[: len(rows)] = rows
+        if self.format not in BLOCK_FORMATS:
+            run = f"V{FORMATS[self.format].steps}"
+            panels.view(run).reshape(len(panels), -1, self.width)[...] = whole.view(run).swapaxes(1, 2)
+            return
         for in_rows, in_panels in _field_views(BLOCK_FORMATS[self.format], whole, panels):
             in_panels[...] = in_rows
 

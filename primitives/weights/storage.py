@@ -15,7 +15,7 @@ from brgemm import arrays
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError, integer, invalid
 from brgemm.integers import ceil_div
-from brgemm.isa.capabilities import QUANTIZED
+from brgemm.isa.capabilities import BYTES, QUANTIZED
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.kernels.micro import activations
 from brgemm.primitives.common.options import Options
@@ -30,7 +30,7 @@ LONGEST_AXIS = 2**48
 # two bfloat16 scales and each other has eight nibbles in order.
 OLD_INT8, OLD_INT4 = (QUANTIZED["int8"], "int8"), (QUANTIZED["int4"], "int4x64")
 OLD_STEPS, OLD_WORDS = 64, 9
-IN_WORDS = ("bfloat16", "bfloat16x2"), ("int8", "int8x4"), ("uint8", "uint8x4")
+IN_WORDS = ("bfloat16", "bfloat16x2"), *((type, f"{type}x{steps}") for type in BYTES for steps in (4, 8, 16))
 
 
 def to_records(weights: Weights, options: Options) -> list[Array]:

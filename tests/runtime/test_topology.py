@@ -91,7 +91,7 @@ def test_only_the_workers_whose_seats_have_changed_are_moved(chip, monkeypatch):
     chip(K1)
     with monkeypatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-        patch.setattr(native, "libc", lambda _, thread, *rest: moved.append(thread))
+        patch.setattr(machine, "_move", lambda thread, seat: not moved.append(thread))
         moved_by_call_from(0)
         assert moved_by_call_from(0) == []
         assert moved_by_call_from(1) == [1, 2, 3]

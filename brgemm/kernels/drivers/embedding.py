@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.formats import FORMATS
+from brgemm.isa.formats import FORMATS, Format
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Struct, Word
 from brgemm.jit.routine import Routine
@@ -119,7 +119,7 @@ class Embed(Routine):
             if self.format:
                 format = FORMATS[self.format]
                 element = format.in_words or format.stored
-                row = _gathered(share, job, start + column * job.column_bytes, pitch, format.stored)
+                row = _gathered(share, job, start + column * job.column_bytes, pitch, format)
             else:
                 element = "float32"
                 row = _decoded(share, job, start, column)
@@ -138,11 +138,13 @@ class Embed(Routine):
         return f
 
 
-def _gathered(share: Share, job: EmbeddingParameters, first: Value, pitch: Value, stored: str) -> Value:
+def _gathered(share: Share, job: EmbeddingParameters, first: Value, pitch: Value, format: Format) -> Value:
     """The address of a channel's elements, side by side."""
-    f, size = share.f, ELEMENTS[stored].size
+    f, size = share.f, ELEMENTS[format.stored].size
+    unit = format.rows * size
     with f.when(pitch.ne(size)):
-        _move(share.scratch, size, first, pitch, job.units.get(), f"i{8 * size}")
+        for offset in range(0, unit, size):
+            _move(share.scratch + offset, unit, first + offset, pitch, job.units.get(), f"i{8 * size}")
     return f.where(pitch.ne(size), share.scratch, first)
 
 

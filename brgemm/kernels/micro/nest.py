@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, element
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.vector import Lanes
 from brgemm.kernels.micro.block_products import PartProduct
-from brgemm.kernels.micro.integer_products import WordDots
 from brgemm.kernels.micro.product import Product, StepProduct
 from brgemm.kernels.micro.schedules import AsNeeded, ByParts, Factors, Frame, Prefetcher, Schedule, StepAhead
 
@@ -75,7 +74,8 @@ class Nest:
         """Add one product over k >= 1 steps. Unless b is staged, k must be whole blocks of its format."""
         f, shape = self.f, self.shape
         block = shape.product.format.steps
-        left = f.variable((k + (block - 1)) & -block if isinstance(shape.product, WordDots) else k)
+        is_padded = element(shape.product.format.in_words).is_integer
+        left = f.variable((k + (block - 1)) & -block if is_padded else k)
         frame = Frame(self.isa, self.sums, self.lanes, shape.panel, shape.unroll, factors, left, prefetcher)
         schedule = self._schedule(frame)
         counts = sorted({max(count, block) for count in (shape.unroll, SHORT_RUN, 1)}, reverse=True)

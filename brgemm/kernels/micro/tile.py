@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function, Operand, Value, Variable
 from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
+from brgemm.kernels.micro.matrix_product import RUNS_AN_ITERATION, MatrixProduct, TwinNest, UnitNest
 from brgemm.kernels.micro.nest import SUM_BYTES, Nest, TileShape
 from brgemm.kernels.micro.schedules import Factors, Prefetcher
 
@@ -84,10 +86,22 @@ class Tile(Routine):
     prefetch: int = 0  # steps from one prefetch to the next, or 0 for none
     plane: int = 0  # columns of init and c that lie together, in a whole tile; or 0 for all
 
+    @property
+    def on_matrix_unit(self) -> bool:
+        return isinstance(self.shape.product, MatrixProduct) and self.shape.product.on_unit
+
+    def for_matrix_unit(self) -> Self:
+        product = self.shape.product
+        if not isinstance(product, MatrixProduct):
+            return self
+        unroll = RUNS_AN_ITERATION * product.format.steps
+        return replace(self, shape=replace(self.shape, unroll=unroll, product=replace(product, on_unit=True)))
+
     def emit(self, isa: Isa) -> Function:
         given = TileArguments()
         prefetcher = Prefetcher(given.ahead, given.ahead_step, self.prefetch) if self.prefetch else None
-        nest = Nest(given.f, isa, self.shape, given.n)
+        in_vectors = TwinNest if isinstance(self.shape.product, MatrixProduct) else Nest
+        nest = (UnitNest if self.on_matrix_unit else in_vectors)(given.f, isa, self.shape, given.n)
         with given.each_tile():
             if self.plane:
                 _Planes(nest, self.plane, given.init, given.ld_init, given.init_plane).load()

@@ -9,6 +9,7 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, widen
 from brgemm.isa.formats import FORMATS, BlockFormat
 from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.matrix_unit import Blocks
 from brgemm.isa.records import Pointer, Signature, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
@@ -209,3 +210,37 @@ class PackWeights(Routine):
                 vectors = [self._load(lanes, row, k) for row in rows]
                 vectors = [self._shifted(x, zero) for x, zero in zip(vectors, zeros, strict=True)]
                 lanes.store_columns(dst + k * pitch, pitch, vectors)
+
+
+@dataclass(frozen=True)
+class SpreadSrc(PackSrc):
+    """For a matrix unit, whose runs are short: one group, row after row, with many runs to a vector."""
+
+    def emit(self, isa: Isa) -> Function:
+        given = PackSrcArguments()
+        _spread_rows(Blocks(given.f, isa, self.run), given, given.rows, given.group * self.run)
+        return given.f
+
+
+@dataclass(frozen=True)
+class SpreadWeights(PackWeights):
+    """For a matrix unit. What lies past the last step meets the zeros of packed src."""
+
+    def emit(self, isa: Isa) -> Function:
+        given = PackWeightsArguments()
+        f, run = given.f, self.together
+        if self.transposed:
+            _spread_rows(Blocks(f, isa, run), given, given.n, self.width * run)
+            return f
+        lanes = isa.vector(f, self.width // isa.lanes, given.n)
+        with f.loop(given.k) as step:
+            x = lanes.load(given.src + step * given.stride, self.source)
+            lanes.store_strided(given.dst + ((step & -run) * self.width + (step & run - 1)), f.value(run), x)
+        return f
+
+
+def _spread_rows(
+    blocks: Blocks, given: PackSrcArguments | PackWeightsArguments, rows: Value, pitch: Int
+) -> None:
+    with given.f.loop(rows) as row:
+        blocks.spread(given.src + row * given.stride, given.k, given.dst + row * blocks.depth, pitch)
