@@ -26,6 +26,9 @@ def routines(target: Target) -> set[Routine]:
     for type in MOVED.values():
         found |= {CopyDriver(type, short), CopyDriver(type, long), CopyDriver(type, short, transposes=True)}
     found |= {ScaleDriver(type, quantizes) for type in BYTES for quantizes in (False, True)}
-    found |= {LevelsDriver(multiplies, lmul) for multiplies in (False, True) for lmul in (short, long)}
-    found |= {TableDriver(lmul) for lmul in (short, long, table_lmul(target, 2**62))}
+    for strided in (False, True):
+        found |= {
+            LevelsDriver(multiplies, lmul, strided) for multiplies in (False, True) for lmul in (short, long)
+        }
+        found |= {TableDriver(lmul, strided) for lmul in (short, long, table_lmul(target, 2**62))}
     return {*found, RangeDriver()}

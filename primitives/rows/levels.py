@@ -10,8 +10,9 @@ from brgemm import arrays
 from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import invalid
 from brgemm.isa.capabilities import BYTES, Way
+from brgemm.isa.elements import limits
 from brgemm.isa.targets import Target
-from brgemm.kernels.drivers.levels import LevelsDriver, RangeDriver, ScaleDriver, TableDriver, Terms
+from brgemm.kernels.drivers.levels import LevelsDriver, RangeDriver, ScaleDriver, TableDriver, Term
 from brgemm.primitives.common.checks import check_out, float_way
 from brgemm.primitives.common.operation import Call, Operation
 from brgemm.primitives.common.plan import PlainPlan, size_class
@@ -35,6 +36,14 @@ class Levels(NamedTuple):
     def from_floats(self, values: Array) -> Array:
         with np.errstate(all="ignore"):
             return arrays.rounded(values / np.float32(self.scale), self.type, self.zero_point)
+
+    def every_value(self) -> Array:
+        """What each of the 256 bytes stands for, in the order of a table."""
+        return self.to_floats(np.arange(256, dtype=np.uint8).view(self.type))
+
+    def table_to(self, other: "Levels") -> bytes:
+        """For `translate` to requantise with."""
+        return other.from_floats(self.every_value()).tobytes()
 
 
 def _read(name: str, value: Any, *types: str) -> Array:
@@ -91,10 +100,14 @@ class Translate(_OnLevels):
         return self.table
 
     def driver(self, problem: Problem) -> TableDriver:
-        return TableDriver(table_lmul(self.options.target, problem.axes[0].size))
+        return TableDriver(table_lmul(self.options.target, problem.axes[0].size), _is_strided(problem))
 
     def on_numpy(self, call: Call, result: Array) -> None:
         write(result, np.frombuffer(self.table, self.type)[np.asarray(call.inputs[0]).view(np.uint8)])
+
+
+def _is_strided(problem: Problem) -> bool:
+    return any(stride != 1 for stride in problem.axes[0].strides)
 
 
 def table_lmul(target: Target, columns: int) -> int:
@@ -123,16 +136,19 @@ class LevelsArithmetic(_OnLevels):
 
     def numbers(self) -> bytes:
         left, right = self.left, self.right
-        return Terms.pack(
-            left_factor=left.scale * (right.scale if self.name == "multiply" else 1) / self.result.scale,
-            right_factor=right.scale * (-1 if self.name == "subtract" else 1) / self.result.scale,
-            left_zero=left.zero_point,
-            right_zero=right.zero_point,
-            out_zero=self.result.zero_point,
-        )
+        left_scale = left.scale * (right.scale if self.name == "multiply" else 1)
+        right_scale = right.scale * (-1 if self.name == "subtract" else 1)
+        terms = b""
+        for levels, scale in ((self.result, 0), (left, left_scale), (right, right_scale)):
+            flip = -limits(levels.type)[0]
+            terms += Term.pack(
+                flip=flip, zero_point=levels.zero_point + flip, factor=scale / self.result.scale
+            )
+        return terms
 
     def driver(self, problem: Problem) -> LevelsDriver:
-        return LevelsDriver(self.name == "multiply", lmul_for(self.options.target, problem.axes[0].size))
+        lmul = lmul_for(self.options.target, problem.axes[0].size)
+        return LevelsDriver(self.name == "multiply", lmul, _is_strided(problem))
 
     def on_numpy(self, call: Call, result: Array) -> None:
         left, right = map(np.asarray, call.inputs)

@@ -37,6 +37,24 @@ def test_quantising_and_back_has_onnxs_bits(type, target):
 
 
 @pytest.mark.parametrize("target", EVERYWHERE)
+def test_any_scale_divides_exactly_beside_each_tie(target):
+    zero_point, odd = np.array(-7, np.int8), np.float32([2 - 2**-23, 1 + 2**-23, 1e-42, 1e-30, 3e35, -0.3])
+    for scale in np.concatenate([np.exp(9 * floats(60)), odd]):
+        ties = (np.arange(-130, 140, dtype=np.float32) + 0.5) * scale
+        x = (ties.view(np.int32) + np.arange(-3, 4, dtype=np.int32)[:, None]).view(np.float32)
+        x[0, :4] = np.inf, -np.inf, 3e38, -3e38
+        with np.errstate(over="ignore", under="ignore"):
+            assert_same_bits(quantize(x, scale, zero_point, target=target), rounded(x / scale, zero_point))
+
+
+@pytest.mark.parametrize("target", EVERYWHERE)
+def test_a_range_passes_over_nan_which_takes_the_lowest_level(target):
+    x = np.float32([np.nan, -51, 204, np.nan] * 9)
+    levels, scale, zero_point = quantize_dynamic(x, target=target)
+    assert (levels.tolist(), scale, zero_point) == ([0, 0, 255, 0] * 9, 1, 51)
+
+
+@pytest.mark.parametrize("target", EVERYWHERE)
 def test_a_dynamic_range_includes_zero(target):
     for x in (floats(5, 77), floats(9, 9).T + 9, -abs(floats(3)), np.zeros(4, "f"), np.zeros((0, 2), "f")):
         low, high = x.min(initial=0), x.max(initial=0)
@@ -63,8 +81,9 @@ def test_arithmetic_is_within_one_level_for_every_pair(name, target):
         left, right = (np.arange(256).astype(type) for type in types[:2])
         exact = getattr(np, name)((wide(left)[:, None] - 3) * 0.043, (wide(right) - 120) * 0.11)
         expected = rounded(exact / levels[2].scale, np.array(60, types[2]))
-        for columns in (256, 13):
-            actual = combine_levels(name, left[:, None], right[:columns], levels, target=target)
+        for columns, repeats in ((256, 1), (13, 1), (250, 250)):
+            column = left[:, None].repeat(repeats, axis=1)
+            actual = combine_levels(name, column, right[:columns], levels, target=target)
             assert actual.dtype == types[2]
             assert_within(actual, expected[:, :columns], 1)
             assert (actual != expected[:, :columns]).mean() < 0.01
