@@ -103,7 +103,7 @@ __all__ += list(_HOMES)
 # it needs, of which the first has the name of the extra.
 _FRONT_ENDS = {
     "offload": ("torch", "torch"),
-    "OnnxSession": ("onnx", "onnx", "onnxruntime"),
+    "OnnxSession": ("onnx", "onnx"),
     "offload_relax": ("relax", "tvm"),
 }
 

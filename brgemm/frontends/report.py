@@ -34,6 +34,22 @@ class Left:
     reason: str
 
 
+@dataclass(frozen=True)
+class Unfused:
+    """Work that follows a layer, but has a pass of its own."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Nodes that the framework runs in one go, between our programs. It has its first one's name."""
+
+    name: str
+    what: str
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Prints on one screen, with like rows on one line. The attributes hold every row."""
@@ -44,12 +60,19 @@ class Report:
     nbytes: int = 0  # the packed weights, held on top of whatever the framework holds
     share: float | None = field(default=None, compare=False)  # how much was taken, from 0 to 1, if known
     share_of: str = field(default="weights", compare=False)  # or "multiply-adds", once calls were counted
+    unfused: tuple[Unfused, ...] = ()
+    cuts: tuple[Cut, ...] = ()
+    time_in_cuts: float | None = field(
+        default=None, compare=False
+    )  # its share of all runs, once there are any
 
     def __repr__(self) -> str:
         rows = [
             *(_Row("taken", row.name, row.what) for row in self.taken),
             *(_Row("fused", row.name, row.what) for row in self.fusions),
             *(_Row("left", row.name, row.reason) for row in self.left),
+            *(_Row("cut", row.name, row.what) for row in self.cuts),
+            *(_Row("apart", row.name, row.reason) for row in self.unfused),
         ]
         total = (
             f"{len(self.taken)} taken, {len(self.fusions)} fused, {len(self.left)} left; "
@@ -58,6 +81,10 @@ class Report:
         if self.share is not None:
             # Rounded down, so that 100% means all.
             total += f"; {math.floor(self.share * 1000) / 10:g}% of the {self.share_of} taken"
+        if self.cuts:
+            total += f"; {len(self.cuts)} cut{'s' * (len(self.cuts) > 1)}"
+        if self.time_in_cuts is not None:
+            total += f", with {math.ceil(self.time_in_cuts * 100)}% of the time"
         return "\n".join([*_table(rows), total])
 
 
@@ -91,7 +118,7 @@ def _table(rows: Sequence[_Row]) -> list[str]:
     width = max((len(line.name) for line in lines), default=0)
     table = [f"{line.kind:5}  {line.name:{width}}  {line.text}" for line in lines]
     if len(table) > SCREEN_LINES:
-        table[SCREEN_LINES - 1 :] = ["...    the rest are in .taken, .fusions and .left"]
+        table[SCREEN_LINES - 1 :] = ["...    the rest are in .taken, .fusions, .left, .cuts and .unfused"]
     return table
 
 

@@ -103,7 +103,11 @@ class Program:
 
         It traces and compiles as that call would, but runs nothing.
         """
-        return self._find(Arguments(arguments, keywords), arguments, keywords)[1].explain()
+        return self.executable(*arguments, **keywords).explain()
+
+    def executable(self, *arguments: Any, **keywords: Any) -> Executable:
+        """What would run this call, for a front end that keeps its own table of them."""
+        return self._find(Arguments(arguments, keywords), arguments, keywords)[1]
 
     def _find(self, given: Arguments, arguments: Any, keywords: Any) -> tuple[_Traced, Executable]:
         if self._closure.has_changed():

@@ -15,7 +15,7 @@ from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common import recording
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm.arrange import arrange, typical_src
-from brgemm.primitives.gemm.operation import LayerProduct, RequantizedProduct, check_options
+from brgemm.primitives.gemm.operation import LayerProduct, RequantizedProduct, ShiftedProduct, check_options
 from brgemm.primitives.gemm.plan import IMPLS, Plan
 from brgemm.primitives.weights import storage
 from brgemm.primitives.weights.embedding import Embedding
@@ -151,6 +151,11 @@ class InnerProduct(PackedLayer[Weights]):
             return replace(self._product, weights=weights).run(given, self._own_zero_shortcuts)
         product = RequantizedProduct(self._options, self._weights, self._product.impl, self._product.unpacked)
         return product.run((out, src, mul, add, src_zero_point, scale))
+
+    def _shifted(self) -> ShiftedProduct:
+        """For a front end whose programs compute src's zero point."""
+        assert self._takes_any_zero
+        return ShiftedProduct(self._options, self._weights, self._product.impl)
 
     def _is_safe_zero(self, src: object, zero_point: object) -> bool:
         """Whether a call's own zero point passes the checks whatever its value."""

@@ -157,6 +157,22 @@ class LayerProduct(Product):
         return (weights.data, weights.bias, weights.scale, weights.zero_point, weights.sums) if shared else ()
 
 
+class ShiftedProduct(LayerProduct):
+    """Its operands are out, src, mul and add; and then src's zero point, as the two bytes of an int16.
+
+    No check reads that, so a program may compute it. It must be of src's type, and no sum may overflow.
+    """
+
+    def check(self, *given: Any) -> ProductCall:
+        call = self._check(replace(self.weights, src_zero_point=1), given)
+        operands = Operands(None, *call.inputs)._replace(src_zero=given[AT.src_zero].view(np.int16))
+        return replace(call, inputs=operands[1:])
+
+    def on_numpy(self, call: ProductCall, result: Array) -> None:
+        zero_point = int(np.asarray(Operands(None, *call.inputs).src_zero)[0])
+        super().on_numpy(replace(call, weights=replace(call.weights, src_zero_point=zero_point)), result)
+
+
 class RequantizedProduct(LayerProduct):
     """Its operands are out, src, mul and add; and then the call's own src_zero_point and scale."""
 

@@ -1,15 +1,19 @@
 """`OnnxSession`: ONNX Runtime's `InferenceSession`, with most of the work on generated kernels."""
 
 import os
+import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
-import onnxruntime
 
 from brgemm.errors import (
     BrgemmError,
+    ExecutionError,
     FallbackWarning,
     InvalidArgumentError,
     UnsupportedError,
@@ -17,27 +21,35 @@ from brgemm.errors import (
     invalid,
 )
 from brgemm.frontends.onnx import summary
-from brgemm.frontends.onnx.executor.executor import Executor
 from brgemm.frontends.onnx.ort import options, sessions
-from brgemm.frontends.onnx.ort.cuts import Tally
 from brgemm.frontends.onnx.patterns import search
-from brgemm.frontends.onnx.patterns.tasks import Settings
+from brgemm.frontends.onnx.patterns.tasks import Context
+from brgemm.frontends.onnx.programs.runner import Runner
+from brgemm.frontends.onnx.reading import stock
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.model import OVERRIDES_FROM, load
+from brgemm.frontends.onnx.reading.node import Node
 from brgemm.frontends.onnx.reading.signature import Argument, Input, Metadata
+from brgemm.frontends.onnx.walk import RUN_OPTIONS, Tally
 from brgemm.frontends.report import Report
 from brgemm.isa.capabilities import QUANTIZED
 from brgemm.isa.targets import Target
 from brgemm.jit import cache
 from brgemm.primitives.common.options import Options
-from brgemm.runtime import job
+from brgemm.runtime import cpus, job
 
 QUANTIZED_WEIGHTS = ("DequantizeLinear", "com.microsoft.MatMulNBits")  # the operators that may read some
+LACKING = {  # InferenceSession's other methods
+    *("io_binding", "run_with_iobinding", "run_async", "run_with_ortvaluevector", "end_profiling"),
+    *("get_profiling_start_time_ns", "get_tuning_results", "set_tuning_results", "set_ep_dynamic_options"),
+    *("get_input_memory_infos", "get_output_memory_infos", "get_input_epdevices"),
+    *("get_provider_graph_assignment_info", "create_ortvalue_from_shape_and_type", "release_captured_graph"),
+}
 
 
 class _Prepared(NamedTuple):
-    run: Callable[[tuple[str, ...], Mapping[str, Any], Any], list[Any]]
-    report: Report
+    run: Callable[[tuple[str, ...], dict[str, Any]], list[Any]]
+    report: Callable[[], Report]
     tally: Tally | None  # None if ONNX Runtime runs the model as it is
 
 
@@ -51,7 +63,7 @@ class OnnxSession:
         target: As for a layer. A `SessionOptions` here is taken as `sess_options`.
         providers: Must come down to "CPUExecutionProvider".
         provider_options: Must be empty for that provider.
-        threads: For the kernels and for ONNX Runtime. By default, `sess_options.intra_op_num_threads`.
+        threads: The most that are ever busy. By default, `sess_options.intra_op_num_threads`.
         quantize: "int8" or "int4" keeps the float weights of products in fewer bits.
         compute: "int8" rounds the input of each product with quantised weights to 8 bits.
         sess_options: ONNX Runtime's. Profiling and saving the optimised model are refused.
@@ -70,29 +82,25 @@ class OnnxSession:
         sess_options: Any = None,
         path_or_bytes: str | os.PathLike[str] | bytes | None = None,
     ) -> None:
-        if isinstance(target, onnxruntime.SessionOptions) and sess_options is None:
+        if stock.is_a(target, "SessionOptions") and sess_options is None:
             target, sess_options = None, target
         options.check(sess_options)
         options.check_providers(providers, provider_options)
         if threads is None and sess_options and sess_options.intra_op_num_threads > 0:
             threads = sess_options.intra_op_num_threads
-        checked = Options.check(target=target, threads=threads)
+        self._options = Options.check(target=target, threads=threads)
         self._sess_options = sess_options
-        self._settings = Settings(
-            target=checked.named,
-            threads=checked.threads,
-            quantize=None if quantize is None else choice("quantize", quantize, QUANTIZED),
-            compute=None if compute is None else choice("compute", compute, ["int8"]),
-        )
+        self._quantize = None if quantize is None else choice("quantize", quantize, QUANTIZED)
+        self._compute = None if compute is None else choice("compute", compute, ["int8"])
         model = load(
             path_or_bytes if path is None else path, options.entry(sess_options, options.DATA_FOLDER)
         )
         graph = Graph(model)
-        if compute and not quantize and not any(node.op in QUANTIZED_WEIGHTS for node in graph.nodes):
+        if compute and not quantize and not _has_quantized_weights(graph.nodes):
             raise invalid("compute", compute, "needs quantised weights: pass quantize= as well")
         self._prepared = self._prepare(graph)
         if not self.report.taken and self.report.left:
-            _warn_without_kernels(checked.target)
+            _warn_without_kernels(self._options.target)
 
         declared = model.proto.graph
         overrides = model.proto.ir_version >= OVERRIDES_FROM
@@ -110,30 +118,43 @@ class OnnxSession:
 
     def _prepare(self, graph: Graph) -> _Prepared:
         """Cut the graph round what we can run. Failing that, ONNX Runtime gets all of it."""
-        given, threads = self._sess_options, self._settings.threads
-        reasons, obstacle = {}, search.obstacle(graph)
+        given, reasons, left = self._sess_options, {}, graph.nodes
+        obstacle = search.obstacle(graph)
         if replaced := options.replaced_initializer(given, graph.dense):
             obstacle = f"sess_options replaces the initializer {replaced!r}"
         if not obstacle:
-            findings = search.find(graph, self._settings)
-            reasons = findings.reasons
-            if any(task.what for task in findings.tasks):
+            findings, stock_threads = self._search(graph)
+            reasons, left = findings.reasons, findings.left()
+            if left:
+                stock.module(need=stock.listed(left))
+            if findings.has_layers or not stock.knows(graph.opset or 13):
                 try:
-                    executor = Executor(
-                        findings.context, findings.tasks, sessions.Sessions(graph, given, threads)
-                    )
-                    return _Prepared(executor.run, summary.describe(findings), findings.context.tally)
+                    runner, context = Runner(findings, given, stock_threads), findings.context
+                    first = summary.describe(findings, stock_threads)
+                    report = partial(summary.after_runs, first, context.tally, context.steps)
+                    return _Prepared(runner.run, report, context.tally)
                 except BrgemmError as error:
                     obstacle = str(error)
             del findings  # with its layers
-        run = sessions.whole(graph.model, given, threads)
-        return _Prepared(run, summary.nothing_taken(graph, reasons, obstacle), tally=None)
+        stock.module(need=f"the whole model, since {obstacle}")
+        run = sessions.whole(graph.model, given, self._options.threads)
+        whole = summary.nothing_taken(graph, reasons, obstacle)
+        return _Prepared(run, lambda: whole, tally=None)
+
+    def _search(self, graph: Graph) -> tuple[search.Findings, int]:
+        """Also gives ONNX Runtime's threads. They are either all the kernels' or all its own."""
+        findings = search.find(Context(graph, self._options, self._quantize, self._compute))
+        threads = cpus.available(self._options.threads)
+        if threads == 1 or not findings.has_layers or not summary.is_mostly_left(findings):
+            return findings, 1
+        del findings
+        alone = replace(self._options, threads=1)
+        return search.find(Context(graph, alone, self._quantize, self._compute)), threads
 
     @property
     def report(self) -> Report:
-        """Who runs what. Its share is of the weights at first, and then of the runs' multiply-adds."""
-        _, report, tally = self._prepared
-        return summary.after_runs(report, tally) if tally else report
+        """Who runs what. Runs add their programs' fusions, and make the share one of multiply-adds."""
+        return self._prepared.report()
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -144,7 +165,7 @@ class OnnxSession:
         Runtime's `RunOptions`.
         """
         names, feeds = self._check_names(output_names), self._check_feeds(input_feed)
-        if run_options is not None and not isinstance(run_options, onnxruntime.RunOptions):
+        if run_options is not None and not stock.is_a(run_options, "RunOptions"):
             raise invalid("run_options", run_options, "must be an onnxruntime.RunOptions")
         prepared = self._prepared
         if self._model and (fed := self._defaults.intersection(feeds)):
@@ -152,7 +173,15 @@ class OnnxSession:
             if known != fed:
                 prepared = self._prepare(Graph(self._model, fed))
                 self._overridden = fed, prepared
-        return prepared.run(names, feeds, run_options)
+        feeds[RUN_OPTIONS] = run_options
+        if run_options is not None and run_options.terminate:
+            raise ExecutionError("the run was stopped by run_options.terminate")
+        start = time.perf_counter()
+        with np.errstate(all="ignore"):
+            results = prepared.run(names, feeds)
+        if prepared.tally:
+            prepared.tally.seconds += time.perf_counter() - start
+        return results
 
     def run_with_ort_values(
         self,
@@ -162,7 +191,7 @@ class OnnxSession:
     ) -> list[Any]:
         """As `run`, with `OrtValue`s for results."""
         results = self.run(output_names, input_dict_ort_values, run_options)
-        return [onnxruntime.OrtValue.ortvalue_from_numpy(result) for result in results]
+        return [stock.module("OrtValues").OrtValue.ortvalue_from_numpy(result) for result in results]
 
     def get_inputs(self) -> list[Argument]:
         return [x.argument for name, x in self._inputs.items() if name not in self._defaults]
@@ -177,7 +206,7 @@ class OnnxSession:
         return self._metadata
 
     def get_session_options(self) -> Any:
-        return self._sess_options or onnxruntime.SessionOptions()
+        return self._sess_options or stock.module("SessionOptions").SessionOptions()
 
     def get_providers(self) -> list[str]:
         return [options.CPU]
@@ -195,9 +224,7 @@ class OnnxSession:
     enable_fallback = disable_fallback
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and hasattr(
-            onnxruntime.capi.onnxruntime_inference_collection.Session, name
-        ):
+        if name in LACKING:
             raise _Lacking(f"OnnxSession does not support InferenceSession.{name}")
         raise AttributeError(f"'OnnxSession' object has no attribute {name!r}")
 
@@ -224,6 +251,14 @@ class OnnxSession:
                 f"input_feed lacks {', '.join(sorted(self._required - checked.keys()))}"
             )
         return checked
+
+
+def _has_quantized_weights(nodes: Iterable[Node]) -> bool:
+    return any(
+        node.op in QUANTIZED_WEIGHTS
+        or any(_has_quantized_weights(map(Node, body.node)) for body in node.subgraphs)
+        for node in nodes
+    )
 
 
 def _warn_without_kernels(target: Target) -> None:

@@ -184,7 +184,6 @@ def test_a_type_that_cannot_cross_leaves_the_graph_whole():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("t = Transpose(x) y = MatMul(x, t)", "no constant weights"),
         ("n = Abs(w) y = MatMul(x, n)", "computed by other nodes"),
         ("d = Cast<to=11>(x) p = MatMul(d, wide) y = Cast<to=1>(p)", "float64"),
         (
@@ -259,7 +258,7 @@ def test_bad_calls(names, feeds, message):
     [
         ("y = MatMul(r, w)", InvalidArgumentError, "node y: the shape of src"),
         ("y = Gemm(x, w, r)", InvalidArgumentError, "node y: the shape of C"),
-        ("p = MatMul(x, w) y = Add(p, r)", InvalidArgumentError, "node p: .*broadcast"),
+        ("p = MatMul(x, w) y = Add(p, r)", InvalidArgumentError, "node y: .*broadcast"),
         ("s = Shape(r) y = Reshape(x, s)", ExecutionError, "Reshape"),
     ],
 )

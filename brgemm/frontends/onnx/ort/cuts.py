@@ -1,6 +1,7 @@
 """A cut is nodes that ONNX Runtime runs in one go. Their multiply-adds are counted, for the report."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from onnx import helper
 from brgemm.frontends.onnx.reading import inference
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import INTERNAL, Node
+from brgemm.frontends.onnx.walk import Tally
 
 Run: TypeAlias = Callable[..., Any]  # takes RunOptions or None, and then what a cut reads
 Shape: TypeAlias = list[int]
@@ -27,15 +29,6 @@ class Cut:
     nodes: list[Node]
     reads: tuple[str, ...]
     writes: tuple[str, ...]  # what later tasks, or the caller, want of it
-
-
-@dataclass
-class Tally:
-    """The multiply-adds of all runs so far."""
-
-    taken: float = 0
-    left: float = 0
-    complete: bool = True  # every product that is left can be counted
 
 
 def is_product(node: Node) -> bool:
@@ -83,12 +76,15 @@ def add_meters(graph: Graph, cut: Cut, tally: Tally) -> Callable[[Run], Run]:
     counts = list(formulas.values())
 
     def counted(run: Run, *operands: Any) -> Any:
+        start = time.perf_counter()
         results = run(*operands)
-        shapes = [shape.tolist() for shape in results[first:]]
-        tally.left += sum(count(a, b) for count, a, b in zip(counts, shapes[::2], shapes[1::2], strict=True))
+        tally.seconds_in_cuts += time.perf_counter() - start
+        if counts:
+            shapes = [shape.tolist() for shape in results[first:]]
+            tally.left += sum(f(a, b) for f, a, b in zip(counts, shapes[::2], shapes[1::2], strict=True))
         return results
 
-    return lambda run: partial(counted, run) if counts else run
+    return lambda run: partial(counted, run)
 
 
 def products_within(graph: Graph, node: Node) -> list[Node]:

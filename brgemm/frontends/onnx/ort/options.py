@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import onnx
-import onnxruntime
 
 from brgemm.errors import UnsupportedError, invalid
-from brgemm.frontends.onnx.reading.inference import FATAL_ONLY, unstarted_session
+from brgemm.frontends.onnx.reading import stock
 
 CPU = "CPUExecutionProvider"
 IDLE_PROVIDERS = ("AzureExecutionProvider",)  # every wheel lists it, and it runs no ordinary node
@@ -17,7 +15,6 @@ DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 SPINNING = "session.intra_op.allow_spinning"
 # These write a file about one session, and here there may be many, or none.
 REFUSED = ("enable_profiling", "optimized_model_filepath")
-TRIVIAL_MODEL = '<ir_version: 7, opset_import: ["" : 13]> g (float x) => (float y) { y = Neg(x) }'
 
 
 def check_providers(providers: Any, provider_options: Any) -> None:
@@ -39,13 +36,20 @@ def check_providers(providers: Any, provider_options: Any) -> None:
             raise UnsupportedError(f"provider_options are not supported, and {CPU} was given {settings}")
         if name == CPU or name in IDLE_PROVIDERS:
             continue
-        if CPU not in names or name in onnxruntime.get_available_providers():
+        if CPU not in names or name in _available_providers():
             raise UnsupportedError(f"providers has {name}: OnnxSession runs only on {CPU}")
         warnings.warn(f"{name} is not available, so the model runs on {CPU}", stacklevel=3)
 
 
+def _available_providers() -> list[str]:
+    try:
+        return list(stock.module().get_available_providers())
+    except UnsupportedError:
+        return [CPU]
+
+
 def check(options: Any) -> None:
-    if options is not None and not isinstance(options, onnxruntime.SessionOptions):
+    if options is not None and not stock.is_a(options, "SessionOptions"):
         raise invalid("sess_options", options, "must be an onnxruntime.SessionOptions")
     for name in REFUSED:
         if getattr(options, name, None):
@@ -68,11 +72,9 @@ def set_default(options: Any, key: str, value: str | bytes) -> None:
 def copy(options: Any, threads: int) -> Any:
     """Options to change freely. They can be neither copied nor listed, but a session hands out copies."""
     if options is None:
-        result = onnxruntime.SessionOptions()
-        result.log_severity_level = FATAL_ONLY
+        result = stock.quiet_options()
     else:
-        model = onnx.parser.parse_model(TRIVIAL_MODEL).SerializeToString()
-        result = unstarted_session(model, options).session_options
+        result = stock.unstarted_session(stock.trivial_model(), options).session_options
     result.intra_op_num_threads = threads
     return result
 
@@ -81,7 +83,8 @@ def replaced_initializer(options: Any, names: Iterable[str]) -> str | None:
     """One of these that the options give another value. The only sign is that it cannot be given twice."""
     if options is None:
         return None
-    trial, value = copy(options, threads=1), onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
+    trial = copy(options, threads=1)
+    value = stock.module().OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
     for name in names:
         try:
             trial.add_initializer(name, value)

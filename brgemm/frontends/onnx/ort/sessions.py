@@ -1,22 +1,19 @@
-"""Runs the cuts in ONNX Runtime, on one pool of threads and one arena however many there are.
+"""Runs the cuts in ONNX Runtime, on at most one pool of threads and one arena however many there are.
 
-A session always has its own. So the heavy cuts share a session, and the light ones get sessions with neither:
-one each for the longest few, and one for all the others.
+A session always has its own. So if ONNX Runtime is to have the threads, the heavy cuts share a session. The
+others get sessions with neither: one each for the longest few, and one for the rest.
 """
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-import onnxruntime
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import TensorProto, numpy_helper
-from onnxruntime.capi import onnxruntime_pybind11_state as status
+from onnx import TensorProto
 
 from brgemm import log
 from brgemm.arrays import Array
@@ -24,9 +21,11 @@ from brgemm.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from brgemm.frontends.onnx.ort import joining, options
 from brgemm.frontends.onnx.ort.cuts import PRODUCTS, Cut, Run
 from brgemm.frontends.onnx.ort.joining import Ports
+from brgemm.frontends.onnx.reading import stock
 from brgemm.frontends.onnx.reading.graph import Graph, ancestors
 from brgemm.frontends.onnx.reading.model import NUMERIC, Model
 from brgemm.frontends.onnx.reading.node import Node
+from brgemm.frontends.onnx.walk import RUN_OPTIONS
 from brgemm.runtime import cpus
 
 MOST_ALONE = 8  # light cuts. A session takes 0.6 MB, but joining one doubles the cost of a short run
@@ -37,8 +36,9 @@ HEAVY = (*PRODUCTS, "Pool", "Resize", "Sample", "Norm", "FT", "LRN", "RoiAlign",
 class Sessions:
     """Opens a graph's sessions. `given` is the caller's SessionOptions, or None."""
 
-    def __init__(self, graph: Graph, given: Any, threads: int | None) -> None:
-        self._graph, self._threads = graph, cpus.available(threads)
+    def __init__(self, graph: Graph, given: Any, threads: int) -> None:
+        self._graph = graph
+        self._threads = threads
         self._options = given and options.copy(given, threads=1)
 
     def open(self, cuts: Sequence[Cut]) -> dict[Cut, Run]:
@@ -46,13 +46,13 @@ class Sessions:
         heavy = [cut for cut in longest_first if self._threads > 1 and any(map(self._is_heavy, cut.nodes))]
         pooled = self._joinable(heavy) or heavy[:1]
         light = [cut for cut in longest_first if cut not in pooled]
-        runs = self._together(pooled, self._threads) | self._together(
-            self._joinable(light[MOST_ALONE:]), threads=1
-        )
+        runs = self._together(pooled, self._threads)
+        runs |= self._together(self._joinable(light[MOST_ALONE:]), threads=1)
         return {cut: runs.get(cut) or self._alone(cut, threads=1) for cut in cuts}
 
     def constants(self, names: Sequence[str]) -> dict[str, Any]:
         """Static values that NumPy cannot compute."""
+        stock.module(need=stock.listed(ancestors(names, self._graph.writer)))
         values = self._alone(Cut([], (), tuple(names)), threads=1)(None)
         return dict(zip(names, values if len(names) > 1 else [values], strict=True))
 
@@ -113,7 +113,7 @@ class Sessions:
         for name in sorted(large):
             tensor = self._graph.dense[name]
             if tensor.data_type in NUMERIC and tensor.data_location != TensorProto.EXTERNAL:
-                beside[name] = onnxruntime.OrtValue.ortvalue_from_numpy(source.array(tensor))
+                beside[name] = stock.module().OrtValue.ortvalue_from_numpy(source.array(tensor))
                 tensor = TensorProto(
                     data_type=tensor.data_type, dims=tensor.dims, data_location=TensorProto.EXTERNAL
                 )
@@ -125,25 +125,18 @@ class Sessions:
         return _session(model, settings)
 
 
-def on_demand(
-    graph: Graph, nodes: Sequence[Node], reads: Sequence[str], writes: Sequence[str]
-) -> Callable[..., Any]:
-    """Runs these nodes on the values in `reads`. The session opens on first use."""
+def on_demand(graph: Graph, node: Node, reads: Sequence[str], writes: Sequence[str]) -> Callable[..., Any]:
+    """Runs a node on the values in `reads`. The session opens on first use."""
     model, given = graph.model.emptied(), [name for name in dict.fromkeys(reads) if name]
-    made = {name for node in nodes for name in node.writes}
-    others = {name for node in nodes for name in node.reads}.difference(made, given)
-    model.graph.node.extend(node.proto for node in nodes)
-    model.graph.input.extend(
-        onnx.ValueInfoProto(name=name, type=graph.types[name].portable) for name in given
-    )
+    model.graph.node.append(node.proto)
+    model.graph.input.extend(onnx.ValueInfoProto(name=x, type=graph.types[x].portable) for x in given)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in writes)
-    for name in others:  # the numbers in a pattern
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(graph.constant(name)), name))
-    data, description = model.SerializeToString(), nodes[-1].name
+    data, need = model.SerializeToString(), f"{stock.listed([node])}, with operands that no kernel takes"
 
     @functools.cache
     def session() -> Any:
-        log.info("ONNX Runtime runs %s, for operands that no kernel takes", description)
+        stock.module(need)
+        log.info("ONNX Runtime runs %s", need)
         return _session(data, _light(options.copy(None, threads=1)))
 
     def run(*operands: Array) -> Any:
@@ -155,7 +148,7 @@ def on_demand(
 
 def _light(settings: Any) -> Any:
     settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
-    settings.execution_mode = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+    settings.execution_mode = stock.module().ExecutionMode.ORT_SEQUENTIAL
     return settings
 
 
@@ -174,23 +167,25 @@ def whole(model: Model, given: Any, threads: int | None) -> Callable[..., list[A
 def _session(model: onnx.ModelProto | Path | bytes, settings: Any) -> Any:
     try:
         source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-        return onnxruntime.InferenceSession(source, settings, providers=[options.CPU])
-    except (status.NotImplemented, EncodeError) as error:
+        return stock.module().InferenceSession(source, settings, providers=[options.CPU])
+    except (stock.state().NotImplemented, EncodeError) as error:
         raise UnsupportedError(f"ONNX Runtime cannot run the model: {error}") from error
     except Exception as error:  # its exceptions have no base of their own
         raise InvalidArgumentError(f"ONNX Runtime refuses the model: {error}") from error
 
 
-def _run_whole(session: Any, outputs: Sequence[str], feeds: Mapping[str, Any], run_options: Any) -> list[Any]:
+def _run_whole(session: Any, outputs: Sequence[str], feeds: dict[str, Any]) -> list[Any]:
+    """RUN_OPTIONS is taken out of the feeds."""
     try:
+        run_options = feeds.pop(RUN_OPTIONS)
         return list(session.run(outputs, feeds, run_options))
-    except status.InvalidArgument as error:
+    except stock.state().InvalidArgument as error:
         raise InvalidArgumentError(str(error)) from error
     except Exception as error:
         raise ExecutionError(str(error)) from error
 
 
 def _run(session: Any, ports: Ports, run_options: Any, *values: Any) -> Any:
-    feeds = {**ports.fixed, **dict(zip(ports.inputs, values, strict=True))}
-    results = _run_whole(session, ports.outputs, feeds, run_options)
+    feeds = {RUN_OPTIONS: run_options, **ports.fixed, **dict(zip(ports.inputs, values, strict=True))}
+    results = _run_whole(session, ports.outputs, feeds)
     return results if len(results) > 1 else results[0]

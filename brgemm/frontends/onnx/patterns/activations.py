@@ -1,49 +1,32 @@
-"""The ways in which graphs spell activations. A new spelling is one expression."""
+"""Finds a graph's activations: those that are spelt out, and nodes with parameters."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx.patterns.expressions import AnyOf, Expression, match_at
-from brgemm.frontends.onnx.patterns.tasks import Spelling
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu
+from brgemm.frontends.spellings import Spelling, spelling_of
+from brgemm.kernels.micro.activations import Activation, Clamp, HardSigmoid, LeakyRelu
 
-X = "x"
-
-
-def _gelu(odd: Expression) -> Expression:
-    """x * (odd + 1) / 2, however it is bracketed."""
-    cdf = ("Add", odd, 1.0)
-    return AnyOf(*(("Mul", ("Mul", a, b), c) for a, b, c in ((X, cdf, 0.5), (X, 0.5, cdf), (cdf, 0.5, X))))
-
-
-_ERF = ("Erf", AnyOf(("Div", X, math.sqrt(2)), ("Mul", X, math.sqrt(0.5))))
-_CUBE = AnyOf(("Pow", X, 3.0), ("Mul", ("Mul", X, X), X))
-_TANH = ("Tanh", ("Mul", ("Add", X, ("Mul", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))
-
-SPELLINGS: dict[str, Expression] = {
-    "gelu": AnyOf(_gelu(_ERF), ("com.microsoft.Gelu", X)),
-    "gelu_tanh": AnyOf(_gelu(_TANH), ("com.microsoft.FastGelu", X)),
-    "silu": ("Mul", X, ("Sigmoid", X)),
-    "relu": ("Relu", X),
-    "sigmoid": ("Sigmoid", X),
-    "tanh": ("Tanh", X),
-}
 WITH_BIAS = {"com.microsoft.BiasGelu": "gelu", "com.microsoft.FastGelu": "gelu_tanh"}  # of x + bias
+WITH_PARAMETERS = {("LeakyRelu", 1): LeakyRelu, ("Clip", 2): Clamp, ("HardSigmoid", 2): HardSigmoid}
 
 
-def ending_at(graph: Graph, last: Node) -> Spelling | None:
-    """The activation whose result this node gives."""
-    if activation := _with_parameters(graph, last):
-        return Spelling(last.input(0), activation, [last])
-    for name, expression in SPELLINGS.items():
-        if match := match_at(graph, expression, last):
-            return Spelling(match.values[X], name, list(match.nodes))
-    return None
+def find(graph: Graph, nodes: Sequence[Node]) -> dict[Node, Spelling]:
+    """Each activation by its last node, but for those inside others: SiLU has a sigmoid."""
+    found, inside = dict[Node, Spelling](), set[Node]()
+    for node in reversed(nodes):
+        if node in inside:
+            continue
+        if activation := _with_parameters(graph, node):
+            found[node] = Spelling(node.input(0), activation, [node])
+        elif spelling := spelling_of(graph, node.output(0)):
+            found[node] = spelling
+            inside.update(spelling.nodes)
+    return found
 
 
 def _with_parameters(graph: Graph, node: Node) -> Activation:
@@ -56,6 +39,8 @@ def _with_parameters(graph: Graph, node: Node) -> Activation:
             return "silu" if node.attribute("alpha") == 1 else None
         case "LeakyRelu":
             return _made(LeakyRelu, node.attribute("alpha", 0.01))
+        case "HardSigmoid":
+            return _made(HardSigmoid, node.attribute("alpha", 0.2), node.attribute("beta", 0.5))
         case "Clip" if (dtype := graph.dtype(node.input(0))) is not None and dtype.kind == "f":
             most = np.finfo(dtype).max
             lo = graph.scalar(node.input(1)) if node.input(1) else node.attribute("min", -most)
@@ -71,8 +56,8 @@ def inside(node: Node) -> Activation:
     activation: Activation = None
     if name in ("Relu", "Sigmoid", "Tanh"):
         activation = name.lower()
-    elif (name, len(parameters)) in (("LeakyRelu", 1), ("Clip", 2)):
-        activation = _made(Clamp if name == "Clip" else LeakyRelu, *parameters)
+    elif kind := WITH_PARAMETERS.get((name, len(parameters))):
+        activation = _made(kind, *parameters)
     if name and not activation:
         raise UnsupportedError(f"there is no kernel for its activation, {name}")
     return activation

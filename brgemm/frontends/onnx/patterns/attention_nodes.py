@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -10,10 +11,15 @@ from onnx import helper
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx.patterns import attention, layers, rows, weights
+from brgemm.frontends.attention import are_finite
+from brgemm.frontends.onnx.ort import sessions
+from brgemm.frontends.onnx.patterns import attention, doubts, layers, weights
 from brgemm.frontends.onnx.patterns.attention import require
 from brgemm.frontends.onnx.patterns.tasks import Context, Task
+from brgemm.frontends.onnx.reading import stock
 from brgemm.frontends.onnx.reading.node import INTERNAL, Node
+from brgemm.frontends.onnx.walk import Kind
+from brgemm.primitives.common import recording
 
 ANY = object()  # an attribute that may have any value
 SHORT_MASKS_FROM = 24  # the opset. Since then, a mask hides the keys past its end
@@ -34,19 +40,47 @@ def _check(
         raise UnsupportedError(f"there is no kernel for its input {extra!r}")
     if extra := next((name for name in node.proto.output[outputs:] if name and graph.needed(name)), None):
         raise UnsupportedError(f"no kernel gives its output {extra!r}")
-    dtype = rows.float_type(graph, node.input(0))
+    dtype = context.float_type(node.input(0))
     types = [graph.dtype(name) for name in node.reads]
     if any(other is None or (other.kind == "f" and other != dtype) for other in types):
         raise UnsupportedError("its operands differ in type")
     return dtype
 
 
+def _kernel(context: Context, dtype: np.dtype[Any], *, zero_rows: bool = False) -> Callable[..., Array]:
+    """Raises ValueError for a result that ONNX Runtime might not give, if that is there to ask.
+
+    `zero_rows` says that the node gives zeros for a query that sees no key.
+    """
+    attend, has_stock = attention.kernel(context, dtype), partial(stock.knows, context.graph.opset or 13)
+
+    def run(q: Array, k: Array, v: Array, mask: Any, scale: float | None, causal: bool = False) -> Array:
+        y: Array = attend(q, k, v, mask, scale, causal)
+        require(y.size and k.size)
+        if doubts.has_spoilt_rows(y):
+            if zero_rows and are_finite(q, k, v) and (mask is None or mask.dtype == bool or not has_stock()):
+                return np.nan_to_num(y, copy=False)
+            require(not has_stock())
+        # The kernel skips some that ONNX Runtime multiplies by 0.
+        require(not causal or are_finite(k, v) or not has_stock())
+        return y
+
+    return run
+
+
 def _task(
-    context: Context, node: Node, inputs: int, compute: Callable[..., Sequence[Array]], pasts: int
+    context: Context,
+    node: Node,
+    compute: Callable[..., Sequence[Array]],
+    *,
+    inputs: int,
+    pasts: int,
+    reads_numbers: object,
 ) -> Task:
     """`compute` takes the first `inputs`, and gives the result, all the keys and all the values.
 
-    `pasts` is the place of the past keys among the inputs.
+    If it raises, ONNX Runtime runs the node. `pasts` is the place of the past keys among the inputs.
+    `reads_numbers` says that it looks into its operands, which keeps it out of programs.
     """
     if node.input(pasts) and not (node.input(pasts + 1) and node.output(1) and node.output(2)):
         raise UnsupportedError("it has past keys, but does not give both its keys and its values")
@@ -54,19 +88,31 @@ def _task(
     wanted = [index for index in range(3) if node.output(index)]
     writes, pick = tuple(map(node.output, wanted)), itemgetter(*wanted)
 
-    def count(y: Array, *operands: Any) -> float:
-        q, k, past = operands[0], operands[1], operands[pasts]
+    on_stock, tally = sessions.on_demand(context.graph, node, reads, writes), context.tally
+
+    def count(result: Any, *operands: Any) -> float:
+        y, q, k, past = result[0] if len(writes) > 1 else result, operands[0], operands[1], operands[pasts]
         keys = (q if k is None else k).shape[-2] + (0 if past is None else past.shape[-2])
         return float(keys * (y.size + (y if k is None else q).size))
 
-    run = attention.or_stock(context, [node], reads, writes, lambda *given: pick(compute(*given)), count)
+    def run(*operands: Any) -> Any:
+        try:
+            return pick(compute(*operands))
+        except (ValueError, IndexError):
+            if recording.thread.recorder:
+                raise
+        result = on_stock(*operands)
+        tally.left += count(result, *operands)
+        tally.taken -= count(result, *operands)  # since the walk counts every run as taken
+        return result
+
     what = f"{node.proto.op_type}, attention, {context.graph.dtype(node.input(0))}"
-    return Task([node], reads, writes, run, what)
+    return Task([node], reads, writes, run, what, count, Kind.PYTHON if reads_numbers else Kind.KERNEL)
 
 
 def _split(x: Array, heads: int) -> Array:
     """From (batch, tokens, heads * depth) to (batch, heads, tokens, depth), unless it is that already."""
-    return x.view() if x.ndim == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+    return x[...] if x.ndim == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
 def _join(x: Array) -> Array:
@@ -120,7 +166,7 @@ def standard(context: Context, node: Node) -> list[Task]:
     if (mask_type := context.graph.dtype(node.input(3))) is not None and mask_type.kind not in "bf":
         raise UnsupportedError(f"its mask is {mask_type}")
     # Where bools hide every key, the result is zeros. What a float mask gives there is ONNX Runtime's to say.
-    kernel = attention.kernel(context, dtype, zero_rows=mask_type is None or mask_type.kind == "b")
+    kernel = _kernel(context, dtype, zero_rows=True)
     lengthens_mask = context.graph.opset >= SHORT_MASKS_FROM
     scale, causal = node.attribute("scale"), node.attribute("is_causal")
     heads, kv_heads = node.attribute("q_num_heads"), node.attribute("kv_num_heads")
@@ -148,7 +194,8 @@ def standard(context: Context, node: Node) -> list[Task]:
         y = _attend(kernel, _split(q, heads), k, v, mask, scale, past if causal else None)
         return y if q.ndim == 4 else _join(y), k, v
 
-    return [_task(context, node, 7, run, pasts=4)]
+    is_masked = causal or node.input(3) or node.input(6) or max(before, after) >= 0
+    return [_task(context, node, run, inputs=7, pasts=4, reads_numbers=is_masked)]
 
 
 MULTI_HEAD = dict.fromkeys(("num_heads", "scale", "unidirectional", "mask_filter_value"), ANY)
@@ -158,7 +205,7 @@ def multi_head(context: Context, node: Node) -> list[Task]:
     dtype = _check(context, node, MULTI_HEAD, inputs=8, outputs=3)
     if not (node.input(1) and node.input(2)):
         raise UnsupportedError("its keys and values are packed together")
-    kernel = attention.kernel(context, dtype)
+    kernel = _kernel(context, dtype)
     filler = np.float32(node.attribute("mask_filter_value", -10000))  # float16 may not hold it
     heads, scale, causal = map(node.attribute, ("num_heads", "scale", "unidirectional"))
 
@@ -185,7 +232,7 @@ def multi_head(context: Context, node: Node) -> list[Task]:
         past = keys - queries if is_causal else None
         return _join(_attend(kernel, _split(q, heads), k, v, added, scale or None, past)), k, v
 
-    return [_task(context, node, 8, run, pasts=6)]
+    return [_task(context, node, run, inputs=8, pasts=6, reads_numbers=causal or node.input(4))]
 
 
 def with_projection(context: Context, node: Node) -> list[Task]:
@@ -197,7 +244,7 @@ def with_projection(context: Context, node: Node) -> list[Task]:
         raise UnsupportedError("it has past keys and values, or a mask with four axes")
     found = weights.read(graph, name, transposed=True)
     constant_bias = weights.required(graph, bias, "its bias is") if bias else None
-    project = layers.with_sides(layers.for_floats(context, found, dtype, bias=constant_bias), found.oc)
+    project = layers.for_floats(context, found, dtype, bias=constant_bias)
     width = node.attribute("qkv_hidden_sizes", [found.oc // 3])[0]
 
     def split(qkv: Array, padding: Array | None) -> Sequence[Any]:
@@ -211,11 +258,10 @@ def with_projection(context: Context, node: Node) -> list[Task]:
     inner = helper.make_node("MultiHeadAttention", inputs, node.writes[:1], node.name, domain="com.microsoft")
     inner.attribute.extend(attribute for attribute in node.proto.attribute if attribute.name in MULTI_HEAD)
     (attend,) = multi_head(context, Node(inner))
+    what, depth = f"Attention, {layers.describe(context, found)}", found.ic
     return [
-        Task(
-            [node], (src,), (qkv,), project, f"Attention, {layers.describe(context, found)}", depth=found.ic
-        ),
-        Task([node], (qkv, mask), (q, k, v, seen), split),
+        Task([node], (src,), (qkv,), project, what, lambda y, _: y.size * depth),
+        Task([node], (qkv, mask), (q, k, v, seen), split, kind=Kind.PYTHON),
         replace(attend, nodes=[node], what=f"Attention, attention, {dtype}"),
     ]
 
@@ -250,7 +296,7 @@ def grouped(context: Context, node: Node) -> list[Task]:
     heads, kv_heads, scale = map(node.attribute, ("num_heads", "kv_num_heads", "scale"))
     rotates, interleaved = node.attribute("do_rotary"), node.attribute("rotary_interleaved")
     window = node.attribute("local_window_size", -1)
-    kernel = attention.kernel(context, dtype)
+    kernel = _kernel(context, dtype)
 
     def run(*operands: Any) -> Any:
         q, k, v, past_k, past_v, last_positions, total, cos, sin = operands
@@ -270,7 +316,7 @@ def grouped(context: Context, node: Node) -> list[Task]:
         k, v = _after(past_k, k), _after(past_v, v)
         return _join(_attend(kernel, q, k, v, None, scale or None, past)), k, v
 
-    return [_task(context, node, 9, run, pasts=3)]
+    return [_task(context, node, run, inputs=9, pasts=3, reads_numbers=True)]
 
 
 def _rotated(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:

@@ -1,27 +1,26 @@
 """Convolutions in one or two dimensions, with constant weights.
 
-What can follow one into its task:
-
-    Conv or FusedConv   [BatchNormalization]  [Add a bias]  [activation]  [Add]
-    ConvTranspose       [BatchNormalization]  [Add a bias]  [activation]
+Each takes in what follows it, in this order: a BatchNormalization, the Add of a bias, and an activation.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from brgemm.arrays import Array
-from brgemm.errors import InvalidArgumentError, UnsupportedError
-from brgemm.frontends.onnx.patterns import activations, layers, rows, weights
-from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
+from brgemm.errors import UnsupportedError
+from brgemm.frontends.onnx.patterns import activations, elementwise, layers, weights
+from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task, Tensor
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
+from brgemm.frontends.onnx.walk import Kind
 from brgemm.integers import ceil_div
-from brgemm.kernels.activations import Activation
+from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.convolution.layer import Convolution
 
 Padding = Sequence[tuple[int, int]]  # before and after, on each axis
@@ -47,21 +46,22 @@ def _filters(graph: Graph, node: Node) -> _Filters:
     bias = weights.required(graph, node.input(2), "its bias is") if node.input(2) else np.zeros(len(values))
     if bias.shape != (len(values),):
         raise UnsupportedError(f"its bias has the shape {bias.shape}")
-    return _Filters(node.input(1), values, bias.astype(np.float32))
+    return _Filters((graph.key(node.input(1)), node.op), values, bias.astype(np.float32))
 
 
 def _with_batch_norm(chain: Chain, filters: _Filters) -> _Filters:
     """Folds in the one that follows, if that loses nothing."""
     norm, (key, values, bias) = chain.next("BatchNormalization"), filters
-    if not norm or len(norm.writes) != 1 or norm.attribute("training_mode") or values.dtype != np.float32:
+    if not norm or values.dtype != np.float32:
         return filters
-    given = [chain.graph.constant(name) for name in norm.inputs[1:]]
-    statistics = [x.astype(np.float32) for x in given if x is not None and x.shape == bias.shape]
-    if len(statistics) != len(given):
+    try:
+        gain, mean, shift = weights.of_batch_norm(chain.graph, norm)
+    except UnsupportedError:
         return filters
-    weight, shift, mean, variance = statistics
-    gain = weight / np.sqrt(variance + np.float32(norm.attribute("epsilon", 1e-5)))
-    folded = _Filters((key, norm.writes[0]), (values.T * gain).T, (bias - mean) * gain + shift)
+    if gain.shape != bias.shape:
+        return filters
+    key = key, chain.graph.key(norm.writes[0])
+    folded = _Filters(key, (values.T * gain).T, (bias - mean) * gain + shift)
     if not (np.isfinite(folded.values).all() and np.isfinite(folded.bias).all()):
         return filters
     chain.absorb("batch norm", norm)
@@ -115,9 +115,7 @@ def _same_padding(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[i
 
 def convolution(context: Context, node: Node) -> list[Task]:
     graph, chain, groups = context.graph, Chain(context, node), node.attribute("group", 1)
-    if groups > 1 and graph.shape(node.input(1))[1:2] == (1,):
-        raise UnsupportedError("it is depthwise")
-    dtype, filters = rows.float_type(graph, node.input(0)), _filters(graph, node)
+    dtype, filters = context.float_type(node.input(0)), _filters(graph, node)
     activation, residual = activations.inside(node), node.input(3)
     if not (activation or residual):
         filters = _with_bias(chain, _with_batch_norm(chain, filters))
@@ -133,34 +131,30 @@ def convolution(context: Context, node: Node) -> list[Task]:
             _same_padding, reach=_reach(window, dilation), stride=stride, upper=mode == "SAME_UPPER"
         )
         padding = ((0, 0),) * len(window)
-        if max(stride) == 1:  # so it does not depend on the size
-            padding, pad_for = pad_for(window), None
+        sizes = (
+            window if max(stride) == 1 else graph.shape(node.input(0))[2:]
+        )  # at a stride of 1, any will do
+        if sizes and None not in sizes:
+            padding, pad_for = pad_for(sizes), None
 
-    # FusedConv adds its residual before the activation, and a Convolution after it.
-    activate = rows.kernel(context, activation, dtype) if activation and residual else None
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     conv = _packed(context, filters, dtype, activation=None if residual else activation, **options)
+    add = elementwise.arithmetic(context, "Add", dtype)
+    activate = elementwise.activate(context, activation if residual else None, dtype)
+
+    def run(src: Tensor, term: Tensor) -> Tensor:
+        y = conv(_padded(src, pad_for(src.shape[2:])) if pad_for else src)
+        return y if term is None else activate(add(y, term))
+
     what, depth = _describe(filters.values, groups), math.prod(filters.values.shape[1:])
-    sides = {} if residual else {"Add": 1}
-    return [chain.task(what, depth, (node.input(0), residual), _runner(conv, pad_for, activate), **sides)]
+    return [chain.task(what, depth, (node.input(0), residual), run)]
 
 
-def _runner(
-    conv: Convolution,
-    pad_for: Callable[[Sequence[int]], Padding] | None,
-    activate: Callable[[Array], Array] | None,
-) -> Callable[[Array, Array | None], Array]:
-    def run(src: Array, add: Array | None) -> Any:
-        if pad_for:
-            src = np.pad(src, [(0, 0), (0, 0), *pad_for(src.shape[2:])])
-        src = np.ascontiguousarray(src)  # so that the result too has its channels first
-        try:
-            y = conv(src, add=add)
-        except InvalidArgumentError:
-            y = conv(src) + add  # which may be the larger
-        return activate(y) if activate else y
-
-    return run
+def _padded(x: Tensor, padding: Padding) -> Tensor:
+    for axis, ends in enumerate(padding, 2):
+        before, after = (np.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in ends)
+        x = np.concatenate([before, x, after], axis) if any(ends) else x
+    return x
 
 
 def transposed(context: Context, node: Node) -> list[Task]:
@@ -169,7 +163,7 @@ def transposed(context: Context, node: Node) -> list[Task]:
     plain = node.attribute("group", 1) == 1 and set(node.attribute("dilations", [1])) == {1}
     if not plain or node.attribute("output_shape") or node.attribute("auto_pad", "").startswith("SAME"):
         raise UnsupportedError("it is transposed, with groups, dilation or padding that follows from a shape")
-    dtype = rows.float_type(graph, node.input(0))
+    dtype = context.float_type(node.input(0))
     filters = _with_bias(chain, _with_batch_norm(chain, _filters(graph, node)))
     oc, ic, *window = filters.values.shape
     rank = len(window)
@@ -189,22 +183,18 @@ def transposed(context: Context, node: Node) -> list[Task]:
         for phases in itertools.product(*map(_equal_phases, window, stride))
     ]
     # Outputs that no tap reaches. There are none if the windows are whole strides.
-    untouched = (
-        rows.kernel(context, activation, filters.bias.dtype)(filters.bias) if activation else filters.bias
-    )
+    untouched = elementwise.activate(context, activation, filters.bias.dtype)(filters.bias)
     is_covered = not any(extra) and not any(np.remainder(window, stride))
 
-    def run(src: Array) -> Array:
-        src = np.ascontiguousarray(src)
-        batch, _, *sizes = src.shape
+    def interleave(sizes: Sequence[int], *results: Array) -> Array:
+        batch = len(results[0])
         full = [(size - 1) * step + span for size, step, span in zip(sizes, stride, reach, strict=True)]
         counts = list(map(ceil_div, full, stride))
         y = np.empty((batch, oc, *np.multiply(counts, stride)), dtype)
         if not is_covered:
             y.T[...] = untouched[:, None]
         by_phase = _by_phase(y, stride)
-        for phases, conv in convolutions:
-            result = conv(src)
+        for (phases, _), result in zip(convolutions, results, strict=True):
             place = by_phase[:, :, *phases, *map(slice, result.shape[2:])]
             place[...] = result.reshape(place.shape)
         kept = (
@@ -212,8 +202,11 @@ def transposed(context: Context, node: Node) -> list[Task]:
         )
         return np.ascontiguousarray(y[:, :, *kept])
 
+    def run(src: Tensor) -> Tensor:
+        return interleave(src.shape[2:], *[conv(src) for _, conv in convolutions])
+
     depth = ic * math.prod(window) / math.prod(stride)
-    return [chain.task(_describe(filters.values), depth, (node.input(0),), run)]
+    return [replace(chain.task(_describe(filters.values), depth, (node.input(0),), run), kind=Kind.PYTHON)]
 
 
 def _equal_phases(window: int, stride: int) -> list[slice]:

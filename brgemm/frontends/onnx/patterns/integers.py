@@ -16,17 +16,20 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from brgemm.arrays import Array
+from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx.patterns import layers, weights
-from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
+from brgemm.frontends.onnx.patterns import calling, elementwise, layers, weights
+from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task, Tensor
 from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.primitives.rows.functions import quantize, quantize_dynamic
+from brgemm.primitives.rows.functions import quantize, quantize_dynamic, translate
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 LONGEST_SUM = 2**31 // 255**2  # whatever zero point a run brings
+# The high byte of a zero point as int16: of a uint8, and of each int8.
+NO_SIGN = np.zeros(1, np.uint8)
+SIGNS = bytes([0] * 128 + [255] * 128)
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,6 @@ def _weights(graph: Graph, name: str, scale: str, zero_point: str, *, transposed
     return weights.per_channel(found, scales, zero_points)
 
 
-def _bound(function: Callable[..., Any], context: Context, **given: Any) -> Callable[..., Any]:
-    return partial(function, target=context.settings.target, threads=context.settings.threads, **given)
-
-
 def quantize_linear(context: Context, node: Node) -> list[Task]:
     """One that no product has taken in."""
     graph, x = context.graph, node.input(0)
@@ -87,43 +86,86 @@ def quantize_linear(context: Context, node: Node) -> list[Task]:
     ):
         return []
     scale, zero_point = np.array(result.scale), np.array(result.zero_point, result.dtype)
-    run = _bound(quantize, context, scale=scale, zero_point=zero_point)
+    run = partial(quantize, scale=scale, zero_point=zero_point, **context.choices)
     return [Task([node], (x,), node.writes, run, cheap=True)]
+
+
+def dynamic_quantize_linear(context: Context, node: Node) -> list[Task]:
+    if context.graph.dtype(node.input(0)) != np.float32 or len(node.writes) != 3:
+        return []
+    elementwise.arithmetic(context, "Add", FLOAT32)  # which raises if the target has no kernels
+    return [Task([node], node.inputs, node.writes, partial(quantize_dynamic, **context.choices))]
 
 
 def _dynamic_layer(
     context: Context, found: Weights, src: str, zero_point: str, **options: Any
-) -> Callable[..., Array]:
-    """For src whose zero point comes with each run. With no name, src is the quantiser's."""
+) -> Callable[..., Tensor]:
+    """It takes src, `mul`, `add` and src's zero point. With no name, src is `quantize_dynamic`'s."""
     graph = context.graph
     if (dtype := graph.dtype(src) if src else np.dtype(np.uint8)) is None:
         raise UnsupportedError("its input is not int8 or uint8")
     if any(size != 1 for size in graph.shape(zero_point)):
         raise UnsupportedError("its input has a zero point for each row")
-    return layers.with_sides(layers.for_bytes(context, found, dtype, **options), found.oc)
+    layer = layers.for_bytes(context, found, dtype, **options)
+    shifted, choices = calling.function(layer._shifted()), context.choices
+
+    def run(levels: Tensor, mul: Tensor, add: Tensor, zero: Tensor) -> Tensor:
+        if zero is None:
+            return layer(levels, mul=mul, add=add)
+        low = zero.reshape(1)
+        high = NO_SIGN if dtype == np.uint8 else translate(low, SIGNS, dtype.name, **choices)
+        return shifted(levels, mul, add, np.concatenate([low, high]))
+
+    return run
 
 
-def _quantizing_tasks(chain: Chain, src: str) -> list[Task]:
-    """The DynamicQuantizeLinear that makes src. Layers may share it, so it is a task of its own."""
-    node = chain.graph.writer.get(src)
-    if not node or node.op != "DynamicQuantizeLinear" or len(node.writes) != 3:
-        return []
-    chain.fusions.insert(0, "quantize")
-    return [Task([node], node.inputs, node.writes, _bound(quantize_dynamic, chain.context))]
+def _noting_quantiser(chain: Chain, src: str) -> None:
+    if (node := chain.graph.writer.get(src)) and node.op == "DynamicQuantizeLinear":
+        chain.fusions.insert(0, "quantize")
+
+
+def _with_scales(context: Context, run: Callable[..., Tensor], scales: Any) -> Callable[..., Tensor]:
+    """It takes src, src's scale, its zero point and a bias. `scales` are the weights'."""
+    multiply, row = elementwise.arithmetic(context, "Mul", FLOAT32), np.array(scales, FLOAT32)
+    return lambda levels, scale, zero, bias: run(levels, multiply(scale, row), bias, zero)
+
+
+def _absorb_scales(chain: Chain, oc: int) -> tuple[str, Array] | None:
+    """A Mul by the product of one number and the weights' scales. Gives that number's name, and those."""
+    graph = chain.graph
+    if not (node := chain.next("Mul")):
+        return None
+    product = graph.writer.get(node.other_input(chain.result))
+    for scale, name in (product.inputs, product.inputs[::-1]) if product and product.op == "Mul" else ():
+        source, scales = graph.writer.get(scale), graph.constant(name)
+        if (
+            source
+            and source.op == "DynamicQuantizeLinear"
+            and scales is not None
+            and scales.shape in ((), (1,), (oc,))
+        ):
+            chain.absorb("mul", node)
+            return scale, np.broadcast_to(scales, oc)
+    return None
 
 
 def matmul_integer(context: Context, node: Node) -> list[Task]:
-    src, zero_point, chain = node.input(0), node.input(2), Chain(context, node)
-    found = _weights(context.graph, node.input(1), scale="", zero_point=node.input(3))
+    graph, src, zero_point, chain = context.graph, node.input(0), node.input(2), Chain(context, node)
+    found = _weights(graph, node.input(1), scale="", zero_point=node.input(3))
     cast = chain.next("Cast")
     to_float = cast is not None and cast.attribute("to") == TensorProto.FLOAT
     if cast and to_float:
         chain.absorb("cast", cast)
+    _noting_quantiser(chain, src)
     run = _dynamic_layer(context, found, src, zero_point, scale=1.0 if to_float else None)
-    sides = {"Mul": 1, "Add": 2} if to_float else {}
+    if not to_float or not (scaled := _absorb_scales(chain, found.oc)):
+        return [chain.task(str(found), found.ic, (src, "", "", zero_point), run)]
+    (scale, scales), bias = scaled, ""
+    if (add := chain.next("Add")) and graph.shape(name := add.other_input(chain.result)) == (found.oc,):
+        bias = name
+        chain.absorb("add", add)
     return [
-        *_quantizing_tasks(chain, src),
-        chain.task(str(found), found.ic, (src, "", "", zero_point), run, **sides),
+        chain.task(str(found), found.ic, (src, scale, zero_point, bias), _with_scales(context, run, scales))
     ]
 
 
@@ -132,26 +174,18 @@ def matmul_integer_to_float(context: Context, node: Node) -> list[Task]:
     if context.graph.dtype(node.writes[0]) != np.float32:
         raise UnsupportedError("its result is not float32")
     found, chain = _weights(context.graph, name, wei_scale, wei_zero_point), Chain(context, node)
-    multiply, scales = _dynamic_layer(context, found, src, zero_point, scale=1.0), found.scales
-
-    def run(src: Array, scale: Array, zero_point: Array | None, bias: Array | None) -> Array:
-        return multiply(src, scale * scales, bias, zero_point)
-
-    return [
-        *_quantizing_tasks(chain, src),
-        chain.task(str(found), found.ic, (src, scale, zero_point, bias), run),
-    ]
+    _noting_quantiser(chain, src)
+    run = _with_scales(context, _dynamic_layer(context, found, src, zero_point, scale=1.0), found.scales)
+    return [chain.task(str(found), found.ic, (src, scale, zero_point, bias), run)]
 
 
 def dynamic_quantize_matmul(context: Context, node: Node) -> list[Task]:
     src, name, wei_scale, wei_zero_point, bias = map(node.input, range(5))
-    found = _weights(context.graph, name, wei_scale, wei_zero_point)
-    multiply = _dynamic_layer(context, found, src="", zero_point="", scale=1.0)
-    to_levels, scales = _bound(quantize_dynamic, context), found.scales
+    found, choices = _weights(context.graph, name, wei_scale, wei_zero_point), context.choices
+    multiply = _with_scales(context, _dynamic_layer(context, found, "", "", scale=1.0), found.scales)
 
-    def run(src: Array, bias: Array | None) -> Array:
-        levels, scale, zero_point = to_levels(src)
-        return multiply(levels, scale * scales, bias, zero_point)
+    def run(src: Tensor, bias: Tensor) -> Tensor:
+        return multiply(*quantize_dynamic(src, **choices), bias)
 
     return [Chain(context, node).task(str(found), found.ic, (src, bias), run)]
 
@@ -212,7 +246,5 @@ def _static_task(
         scales, add = scales / result.scale, None if add is None else add / result.scale
         options |= {"out_dtype": result.dtype, "out_zero_point": result.zero_point}
     options |= {"scale": scales, "src_zero_point": src.zero_point}
-    run = layers.with_sides(layers.for_bytes(chain.context, found, src.dtype, **options), found.oc)
-    if result or add is not None:
-        return chain.task(str(found), found.ic, (src.name,), lambda levels: run(levels, None, add))
-    return chain.task(str(found), found.ic, (src.name, "", ""), run, Mul=1, Add=2)
+    layer = layers.for_bytes(chain.context, found, src.dtype, **options)
+    return chain.task(str(found), found.ic, (src.name,), layer if add is None else partial(layer, add=add))

@@ -2,17 +2,24 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx.patterns import rows
-from brgemm.frontends.onnx.patterns.expressions import ROW_MEAN, AnyOf, Expression, Named, is_scalar, match_at
-from brgemm.frontends.onnx.patterns.tasks import Context, Task
-from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.expressions import AnyOf, Expression, Named, match_at
+from brgemm.frontends.onnx.patterns import calling, elementwise
+from brgemm.frontends.onnx.patterns.tasks import Context, Task, Tensor
+from brgemm.frontends.onnx.reading.graph import ROW_MEAN, Graph
 from brgemm.frontends.onnx.reading.node import Node
+from brgemm.frontends.onnx.walk import Kind
+from brgemm.primitives.rows.norms import Norm
+
+
+def _is_scalar(graph: Graph, name: str) -> bool:
+    return graph.scalar(name) is not None
 
 
 def _is_row(graph: Graph, name: str) -> bool:
@@ -22,7 +29,7 @@ def _is_row(graph: Graph, name: str) -> bool:
 def _norm_of(x: Expression) -> Expression:
     """x over its root mean square, perhaps times a weight and plus a bias."""
     mean_square = (ROW_MEAN, AnyOf(("Pow", x, 2.0), ("Mul", x, x)))
-    root = ("Sqrt", ("Add", mean_square, Named("epsilon", is_scalar)))
+    root = ("Sqrt", ("Add", mean_square, Named("epsilon", _is_scalar)))
     plain = AnyOf(("Div", x, root), ("Mul", x, AnyOf(("Reciprocal", root), ("Div", 1.0, root))))
     weighted = ("Mul", plain, Named("weight", _is_row))
     return AnyOf(("Add", weighted, Named("bias", _is_row)), weighted, plain)
@@ -43,10 +50,10 @@ WITH_SKIP = {  # of the sum of two inputs and a bias
 def spelt_out(context: Context, last: Node) -> list[Task]:
     graph = context.graph
     for operation, expression in SPELLINGS.items():
-        if match := match_at(graph, expression, last):
+        if match := match_at(graph, expression, last.output(0)):
             reads = tuple(match.values.get(name, "") for name in ("x", "weight", "bias"))
             epsilon = float(np.asarray(graph.scalar(match.values["epsilon"])))
-            run = _normaliser(rows.kernel(context, operation, _common_type(graph, reads), epsilon), axis=-1)
+            run = _normaliser(context, operation, context.float_type(*reads), epsilon, axis=-1)
             return [Task(list(match.nodes), reads, last.writes, run, _describe(operation, "spelt out"))]
     return []
 
@@ -54,23 +61,25 @@ def spelt_out(context: Context, last: Node) -> list[Task]:
 def one_node(context: Context, node: Node) -> list[Task]:
     graph, operation, axis = context.graph, NODES[node.op], node.attribute("axis", -1)
     reads, epsilon = tuple(map(node.input, range(3))), node.attribute("epsilon", 1e-5)
-    normalise = _normaliser(rows.kernel(context, operation, _common_type(graph, reads), epsilon), axis)
-    what = _describe(operation, node.proto.op_type)
-    if not any(map(graph.needed, node.writes[1:])):
-        return [Task([node], reads, node.writes[:1], normalise, what)]
-    if operation != "layer_norm" or any(graph.dtype(name) != np.float32 for name in node.writes[1:]):
-        raise UnsupportedError("its statistics are needed")
-    wanted = [bool(node.output(index)) for index in range(3)]
+    run = _normaliser(context, operation, context.float_type(*reads), epsilon, axis)
+    tasks = [Task([node], reads, node.writes[:1], run, _describe(operation, node.proto.op_type))]
+    for name, statistic in zip(node.proto.output[1:], (_mean, _reciprocal_spread), strict=False):
+        if name and graph.needed(name):
+            if operation != "layer_norm" or graph.dtype(name) != np.float32:
+                raise UnsupportedError("its statistics are needed")
+            tasks.append(
+                Task([node], reads[:1], (name,), partial(statistic, axis, epsilon), kind=Kind.PYTHON)
+            )
+    return tasks
 
-    def with_statistics(x: Array, weight: Array, bias: Array | None) -> list[Any]:
-        axes = tuple(range(axis % x.ndim, x.ndim))
-        mean, variance = (
-            moment(x, axes, np.float64, keepdims=True).astype(np.float32) for moment in (np.mean, np.var)
-        )
-        results = normalise(x, weight, bias), mean, 1 / np.sqrt(variance + np.float32(epsilon))
-        return [result for result, is_wanted in zip(results, wanted, strict=True) if is_wanted]
 
-    return [Task([node], reads, node.writes, with_statistics, what)]
+def _mean(axis: int, _: float, x: Array) -> Any:
+    return x.mean(tuple(range(axis % x.ndim, x.ndim)), np.float64, keepdims=True).astype(np.float32)
+
+
+def _reciprocal_spread(axis: int, epsilon: float, x: Array) -> Any:
+    variance = x.var(tuple(range(axis % x.ndim, x.ndim)), np.float64, keepdims=True)
+    return ((variance + epsilon) ** -0.5).astype(np.float32)
 
 
 def with_skip(context: Context, node: Node) -> list[Task]:
@@ -79,57 +88,44 @@ def with_skip(context: Context, node: Node) -> list[Task]:
         raise UnsupportedError("its statistics are needed")
     x, skip, weight, fourth, fifth = map(node.input, range(5))
     reads = (x, skip, weight, fourth, fifth) if operation == "layer_norm" else (x, skip, weight, "", fourth)
-    dtype = _common_type(graph, reads)
-    wide = np.dtype(np.float32)
-    normalise = _normaliser(rows.kernel(context, operation, wide, node.attribute("epsilon", 1e-12)), axis=-1)
-    add = rows.binary(context, "Add", wide)
+    # In float16, the sum could overflow, or lose the digits that the norm is about to magnify.
+    dtype, wide = context.float_type(*reads), np.dtype(np.float32)
+    widen, narrow = elementwise.convert(context, dtype, wide), elementwise.convert(context, wide, dtype)
+    normalise = _normaliser(context, operation, wide, node.attribute("epsilon", 1e-12), axis=-1)
+    add = elementwise.arithmetic(context, "Add", wide)
     gives_sum = bool(node.output(3))
 
-    def run(x: Array, skip: Array, weight: Array, bias: Array | None, input_bias: Array | None) -> Any:
-        total = add(x, skip) if input_bias is None else add(add(x, skip), input_bias)
-        y = normalise(total, weight, bias)
-        return (y, total) if gives_sum else y
-
-    def widened(*operands: Array | None) -> Any:
-        """In float16, the sum could overflow, or lose the digits that the norm is about to magnify."""
-        results = run(*(None if x is None else x.astype(wide) for x in operands))
-        return [x.astype(dtype) for x in results] if gives_sum else results.astype(dtype)
+    def run(x: Tensor, skip: Tensor, weight: Tensor, bias: Tensor, input_bias: Tensor) -> Any:
+        total = add(widen(x), skip)
+        total = total if input_bias is None else add(total, input_bias)
+        y = narrow(normalise(total, weight, bias))
+        return (y, narrow(total)) if gives_sum else y
 
     writes = tuple(filter(None, map(node.output, (0, 3))))
-    return [
-        Task(
-            [node], reads, writes, run if dtype == wide else widened, _describe(operation, node.proto.op_type)
-        )
-    ]
+    return [Task([node], reads, writes, run, _describe(operation, node.proto.op_type))]
 
 
 def _describe(operation: str, form: str) -> str:
     return f"{form}, {'layer norm' if operation == 'layer_norm' else 'RMS norm'}"
 
 
-def _common_type(graph: Graph, names: tuple[str, ...]) -> np.dtype[Any]:
-    dtype = rows.float_type(graph, names[0])
-    if any(name and graph.dtype(name) != dtype for name in names):
-        raise UnsupportedError("its operands differ in type")
-    return dtype
-
-
 def _normaliser(
-    kernel: Callable[..., Array], axis: int
-) -> Callable[[Array, Array | None, Array | None], Array]:
+    context: Context, operation: str, dtype: np.dtype[Any], epsilon: float, axis: int
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """The norm over `axis` and all later ones."""
+    kernel = calling.kernel(context, Norm(context.options, operation, epsilon), dtype, None, None)
+    multiply, add = (elementwise.arithmetic(context, op, dtype) for op in ("Mul", "Add"))
+    takes_bias = operation == "layer_norm"
 
-    def run(x: Array, weight: Any, bias: Any) -> Any:
+    def run(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         shape = x.shape[axis:]
-        fit = (weight is None or weight.shape == shape) and (bias is None or bias.shape == shape)
+        fit = (weight is None or weight.shape == shape) and (
+            bias is None or (takes_bias and bias.shape == shape)
+        )
         if fit and len(shape) == 1:
-            return kernel(np.ascontiguousarray(x), weight, bias)
-        matrix = x.reshape(math.prod(x.shape[:axis]), math.prod(shape))
-        if fit:
-            weight, bias = (None if row is None else row.ravel() for row in (weight, bias))
-            return kernel(matrix, weight, bias).reshape(x.shape)
-        y = kernel(matrix).reshape(x.shape)  # the others broadcast
-        y = y if weight is None else y * weight
-        return y if bias is None else y + bias
+            return kernel(x, weight, bias)
+        y = kernel(x.reshape(math.prod(x.shape[:axis]), math.prod(shape)), None, None).reshape(x.shape)
+        y = y if weight is None else multiply(y, weight)
+        return y if bias is None else add(y, bias)
 
     return run

@@ -1,9 +1,4 @@
-"""Products of floats with constant weights, and whatever a layer can do after one.
-
-The pattern is:
-
-    MatMul, Gemm or one of their like   [Add a bias]  [activation]  [Mul]  [Add]
-"""
+"""Products of floats. One with constant weights is a layer, which takes in a bias and an activation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from brgemm.arrays import Array
-from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx.patterns import activations, integers, layers, rows, weights
-from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
+from brgemm.errors import UnsupportedError, invalid
+from brgemm.frontends.onnx.patterns import activations, calling, elementwise, integers, layers, weights
+from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task, Tensor
 from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
 from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.gemm.matmul import Matmul
 
 INT8_ACCURACY = 4  # MatMulNBits's accuracy_level that allows src to be rounded to 8 bits
 
@@ -41,15 +37,16 @@ class Product:
 def matmul(context: Context, node: Node) -> list[Task]:
     """MatMul and Gemm, and ONNX Runtime's fused forms of them, whose attributes have the same names."""
     graph, (a, b) = context.graph, node.inputs[:2]
-    if node.attribute("transBatchA") or node.attribute("transBatchB"):
-        raise UnsupportedError("it transposes its batch")
     # With the weights on the left, A @ B is computed as (B.T @ A.T).T.
     left = a in graph.static
+    name = a if left else b
+    if name not in graph.static or len(graph.shape(name)) not in (0, 2) or _transposes_batch(node):
+        return unpacked(context, node)
     flip_a, flip_b = bool(node.attribute("transA")), not node.attribute("transB")
     beta = node.attribute("beta", 1.0)
     product = Product(
         src=b if left else a,
-        weights=weights.read(graph, a if left else b, transposed=flip_a if left else flip_b),
+        weights=weights.read(graph, name, transposed=flip_a if left else flip_b),
         transpose_src=flip_b if left else flip_a,
         transpose_result=left,
         alpha=node.attribute("alpha", 1.0),
@@ -59,6 +56,38 @@ def matmul(context: Context, node: Node) -> list[Task]:
     )
     chain = Chain(context, node)
     return [_dequantized_task(chain, product) or task(chain, product)]
+
+
+def _transposes_batch(node: Node) -> bool:
+    return bool(node.attribute("transBatchA") or node.attribute("transBatchB"))
+
+
+def unpacked(context: Context, node: Node) -> list[Task]:
+    """A product with no constant matrix to pack."""
+    if _transposes_batch(node):
+        raise UnsupportedError("it transposes its batch")
+    dtype = context.float_type(*node.inputs)
+    product = calling.kernel(context, Matmul(context.options), dtype, None, None, None, dtype)
+    add, multiply = (elementwise.arithmetic(context, op, dtype) for op in ("Add", "Mul"))
+    activate = elementwise.activate(context, activations.inside(node), dtype)
+    alpha, beta = (np.array(node.attribute(name, 1.0), dtype) for name in ("alpha", "beta"))
+    flip_a, flip_b = node.attribute("transA"), node.attribute("transB")
+
+    def run(a: Tensor, b: Tensor, c: Tensor = None) -> Tensor:
+        y = product(_flipped(a, flip_a), None, None, None, _flipped(b, flip_b))
+        y = y if alpha == 1 else multiply(y, alpha)
+        if c is not None and beta:
+            y = add(y, np.broadcast_to(c if beta == 1 else multiply(c, beta), y.shape))
+        return activate(y)
+
+    def count(y: Tensor, a: Tensor, *_: Tensor) -> float:
+        return float(y.size * _flipped(a, flip_a).shape[-1])
+
+    return [Task([node], node.inputs, node.writes, run, f"{node.proto.op_type}, unpacked, {dtype}", count)]
+
+
+def _flipped(x: Tensor, flip: bool) -> Tensor:
+    return x.swapaxes(-1, -2) if flip and x.ndim > 1 else x
 
 
 def matmul_nbits(context: Context, node: Node) -> list[Task]:
@@ -82,7 +111,7 @@ def _dequantized_task(chain: Chain, product: Product) -> Task | None:
 
 def task(chain: Chain, product: Product) -> Task:
     graph = chain.graph
-    dtype = rows.float_type(graph, product.src)
+    dtype = chain.context.float_type(product.src)
     bias = _as_bias(graph, product, product.c)
     # Folded into the weights, alpha could overflow or be rounded to 16 bits.
     if product.alpha != 1 or (product.c and bias is None):
@@ -96,57 +125,50 @@ def task(chain: Chain, product: Product) -> Task:
         if (bias := _as_bias(graph, product, name)) is not None:
             rank, activation = len(graph.shape(name)), activations.WITH_BIAS.get(node.op)
             chain.absorb(f"bias, {activation}" if activation else "bias", node)
-    run = _layer(chain, product, dtype, bias=bias, activation=activation or chain.absorb_activation())
-    run = _rearranged(run, product, rank)
-    sides = {} if product.transpose_result else {"Mul": 1, "Add": 2}
-    return chain.task(
-        layers.describe(chain.context, product.weights, product.compute),
-        product.weights.ic,
-        (product.src, "", ""),
-        run,
-        **sides,
-    )
+    layer = _layer(chain, product, dtype, bias=bias, activation=activation or chain.absorb_activation())
+    return _finished(chain, product, (product.src,), layer, rank)
 
 
-def _layer(chain: Chain, product: Product, dtype: np.dtype[Any], **options: Any) -> Callable[..., Array]:
+def _layer(chain: Chain, product: Product, dtype: np.dtype[Any], **options: Any) -> Callable[..., Tensor]:
     if product.compute:
         options["compute"] = product.compute
-    layer = layers.for_floats(chain.context, product.weights, dtype, **options)
-    return layers.with_sides(layer, product.weights.oc)
+    return layers.for_floats(chain.context, product.weights, dtype, **options)
 
 
 def _scaled_task(chain: Chain, product: Product, dtype: np.dtype[Any]) -> Task:
     """With alpha as the layer's `mul`, and C as its `add`."""
-    activate = product.activation and rows.kernel(chain.context, product.activation, dtype)
-    multiply, oc = _layer(chain, product, dtype), product.weights.oc
-    alpha = None if product.alpha == 1 else np.full(oc, product.alpha, np.float32)
-    beta, transposed = np.float32(product.beta), product.transpose_result
+    layer = _layer(chain, product, dtype)
+    multiply = elementwise.arithmetic(chain.context, "Mul", dtype)
+    activate = elementwise.activate(chain.context, product.activation, dtype)
+    alpha = None if product.alpha == 1 else np.full(product.weights.oc, product.alpha, np.float32)
+    beta = np.array(product.beta, np.float32)
+    oc, transposed = product.weights.oc, product.transpose_result
 
-    def run(src: Array, c: Any) -> Array:
-        add = np.atleast_2d(c).T if transposed and c is not None else c
-        if add is not None and not layers.fits(add.shape, (*src.shape[:-1], oc)):
-            raise ValueError(f"the shape of C is {c.shape}: must broadcast to the product's")
-        y = multiply(
-            src, alpha, add if add is None or beta == 1 else np.multiply(add, beta, dtype=np.float32)
-        )
-        return activate(y) if activate else y
+    def run(src: Tensor, c: Tensor) -> Tensor:
+        if c is not None and not layers.fits(
+            c.shape, (oc, len(src)) if transposed else (*src.shape[:-1], oc)
+        ):
+            raise invalid("the shape of C", c.shape, "must broadcast to the result")
+        if c is not None and transposed:
+            c = c.reshape(-1, 1) if c.ndim < 2 else c.T
+        return activate(layer(src, mul=alpha, add=c if c is None or beta == 1 else multiply(c, beta)))
 
-    what = layers.describe(chain.context, product.weights, product.compute)
-    return chain.task(what, product.weights.ic, (product.src, product.c), _rearranged(run, product, rank=0))
+    return _finished(chain, product, (product.src, product.c), run, rank=0)
 
 
-def _rearranged(run: Callable[..., Array], product: Product, rank: int) -> Callable[..., Array]:
+def _finished(
+    chain: Chain, product: Product, reads: tuple[str, ...], run: Callable[..., Tensor], rank: int
+) -> Task:
     """With the transposes, and the leading axes that a bias of this rank gives to the result."""
     flip_src, flip_result = product.transpose_src, product.transpose_result
-    if not (flip_src or flip_result or rank > 1):
-        return run
 
-    def rearranged(src: Array, *sides: Array | None) -> Array:
-        y = run(src.swapaxes(-1, -2) if flip_src and src.ndim > 1 else src, *sides)
-        y = y.swapaxes(-1, -2) if flip_result and y.ndim > 1 else y
+    def rearranged(src: Tensor, *others: Tensor) -> Tensor:
+        y = _flipped(run(_flipped(src, flip_src), *others), flip_result)
         return y.reshape((1,) * (rank - y.ndim) + y.shape)
 
-    return rearranged
+    what = layers.describe(chain.context, product.weights, product.compute)
+    is_plain = not (flip_src or flip_result or rank > 1)
+    return chain.task(what, product.weights.ic, reads, run if is_plain else rearranged)
 
 
 def _as_bias(graph: Graph, product: Product, name: str) -> Array | None:

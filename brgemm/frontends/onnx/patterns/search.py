@@ -1,9 +1,7 @@
-"""Finds the tasks that can stand for a graph's nodes. A new operator is a function, and a row of STARTS."""
+"""Finds the tasks that stand for a graph's nodes. A new operator is a function, and a row of OPERATORS."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from operator import methodcaller
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -14,23 +12,23 @@ from brgemm.frontends.onnx.patterns import (
     attention,
     attention_nodes,
     convolutions,
+    elementwise,
     integers,
     norms,
     products,
-    rows,
 )
-from brgemm.frontends.onnx.patterns.tasks import Context, Settings, Spelling, Task
-from brgemm.frontends.onnx.reading import numpy_operators
+from brgemm.frontends.onnx.patterns.tasks import Context, Task
 from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.model import UnreadableError
 from brgemm.frontends.onnx.reading.node import INTERNAL, Node
 
 # Gives the tasks, or none if the node is not the pattern's. UnsupportedError is the reason for leaving it.
 Pattern: TypeAlias = Callable[[Context, Node], list[Task]]
 
 # Declared as expressions, so they are found from their last node.
-ENDS: list[Pattern] = [attention.spelt_out, norms.spelt_out]
-# Found from their first node, and take in what follows it.
-STARTS: dict[str, Pattern] = {
+SPELT_OUT: list[Pattern] = [attention.spelt_out, norms.spelt_out]
+# Found from their first node, and may take in what follows it.
+OPERATORS: dict[str, Pattern] = {
     "MatMul": products.matmul,
     "Gemm": products.matmul,
     "MatMulInteger": integers.matmul_integer,
@@ -41,6 +39,8 @@ STARTS: dict[str, Pattern] = {
     "com.microsoft.MatMulIntegerToFloat": integers.matmul_integer_to_float,
     "com.microsoft.DynamicQuantizeMatMul": integers.dynamic_quantize_matmul,
     "com.microsoft.QGemm": integers.qlinear_matmul,
+    "QuantizeLinear": integers.quantize_linear,
+    "DynamicQuantizeLinear": integers.dynamic_quantize_linear,
     "Conv": convolutions.convolution,
     "ConvTranspose": convolutions.transposed,
     "com.microsoft.FusedConv": convolutions.convolution,
@@ -50,8 +50,11 @@ STARTS: dict[str, Pattern] = {
     "com.microsoft.GroupQueryAttention": attention_nodes.grouped,
     **dict.fromkeys(norms.NODES, norms.one_node),
     **dict.fromkeys(norms.WITH_SKIP, norms.with_skip),
-    "QuantizeLinear": integers.quantize_linear,
-    "Softmax": rows.softmax,
+    "BatchNormalization": elementwise.batch_norm,
+    "Softmax": elementwise.softmax,
+    "PRelu": elementwise.prelu,
+    **dict.fromkeys(("Swish", "com.microsoft.QuickGelu"), elementwise.swish),
+    **dict.fromkeys(activations.WITH_BIAS, elementwise.gelu_with_bias),
 }
 FIRST_OPSET = 7  # before it, broadcasting had other rules
 
@@ -62,6 +65,30 @@ class Findings:
     tasks: list[Task] = field(default_factory=list)  # of two that write a value, the later one counts
     reasons: dict[Node, str] = field(default_factory=dict)  # for leaving a node to ONNX Runtime
     claimed: set[Node] = field(default_factory=set)
+    branches: dict[Node, list["Findings"]] = field(default_factory=dict)  # of each If that is entered
+    cuts: list[list[Node]] = field(default_factory=list)  # once the graph has been cut
+
+    def everywhere(self) -> Iterator["Findings"]:
+        """These, and those of all the branches."""
+        yield self
+        for branches in self.branches.values():
+            for branch in branches:
+                yield from branch.everywhere()
+
+    @property
+    def has_layers(self) -> bool:
+        return any(task.what for findings in self.everywhere() for task in findings.tasks)
+
+    def left(self) -> list[Node]:
+        """The nodes that no task could run, here and in the branches."""
+        found = []
+        for findings in self.everywhere():
+            graph = findings.context.graph
+            ours = findings.claimed.union(*(task.nodes for task in findings.tasks))
+            found += [
+                node for node in graph.nodes if node not in ours and graph.static.isdisjoint(node.writes)
+            ]
+        return found
 
     def attempt(self, pattern: Pattern, node: Node) -> None:
         if node in self.claimed:
@@ -69,7 +96,9 @@ class Findings:
         try:
             with np.errstate(all="ignore"):
                 tasks = pattern(self.context, node)
-        except UnsupportedError as error:
+        except UnreadableError:
+            raise
+        except (UnsupportedError, ValueError) as error:  # ONNX Runtime may still have an answer
             self.reasons[node] = str(error)
         else:
             self.tasks += tasks
@@ -85,53 +114,41 @@ def obstacle(graph: Graph) -> str:
     return "" if graph.types else "the types in the model cannot be inferred"
 
 
-def find(graph: Graph, settings: Settings) -> Findings:
+def find(context: Context) -> Findings:
+    graph = context.graph
     nodes = [node for node in graph.nodes if graph.static.isdisjoint(node.writes)]
     computing = [node for node in nodes if graph.sizes.isdisjoint(node.writes)]
-    spellings = _spellings(graph, computing)
-    fusable = {found.x: found for found in spellings.values() if graph.private(found.x, found.nodes)}
-    context = Context(graph, settings, fusable)
-    findings = Findings(context, [_in_numpy(context, node) for node in nodes if _has_numpy_form(graph, node)])
+    spellings = activations.find(graph, computing)
+    context.activations.update((spelling.x, spelling) for spelling in spellings.values())
+    spelt = {node for spelling in spellings.values() for node in spelling.nodes}
+
+    findings = Findings(context, [task for node in nodes for task in elementwise.cheap(context, node)])
     for node in reversed(computing):  # so that the longest match comes first
-        for pattern in ENDS:
+        for pattern in SPELT_OUT:
             findings.attempt(pattern, node)
     for node in nodes:
-        if node.op in STARTS and graph.dtype(node.output(0)) is None:  # so it may not even be valid
+        if node.op in OPERATORS and graph.dtype(node.output(0)) is None:  # so it may not even be valid
             findings.reasons[node] = "its result is not known to be of one of NumPy's types"
-        elif node.op in STARTS:
-            findings.attempt(STARTS[node.op], node)
+        elif node.op in OPERATORS and node not in spelt:
+            findings.attempt(OPERATORS[node.op], node)
+        elif node.op == "If":
+            findings.attempt(lambda context, node: _enter(findings, node), node)
     for node in spellings:
-        findings.attempt(lambda context, last: rows.lone_activation(context, spellings[last]), node)
+        findings.attempt(lambda context, last: elementwise.lone_activation(context, spellings[last]), node)
     return findings
 
 
-def _spellings(graph: Graph, nodes: list[Node]) -> dict[Node, Spelling]:
-    """Each activation by its last node, but for those inside others: SiLU has a sigmoid."""
-    found, inside = dict[Node, Spelling](), set[Node]()
-    for node in reversed(nodes):
-        if node not in inside and (spelling := activations.ending_at(graph, node)):
-            found[node] = spelling
-            inside.update(spelling.nodes)
-    return found
-
-
-def _has_numpy_form(graph: Graph, node: Node) -> bool:
-    if node.op not in numpy_operators.OPERATORS or len(node.writes) != len(node.proto.output):
-        return False
-    types = [graph.dtype(name) for name in (*node.reads, *node.writes)]
-    if any(dtype is None for dtype in types):
-        return False
-    # NumPy computes on float16 in software.
-    return node.op not in numpy_operators.ARITHMETIC or np.float16 not in types
-
-
-def _in_numpy(context: Context, node: Node) -> Task:
-    """The task for such a node, by a quicker way where there is one."""
-    run = numpy_operators.OPERATORS[node.op](node)
-    sizes = context.graph.constant(node.input(1)) if node.op == "Reshape" else None
-    if sizes is not None and ((sizes > 0) | (sizes == -1)).all():
-        return Task([node], node.inputs[:1], node.writes, methodcaller("reshape", sizes.tolist()), cheap=True)
-    if node.op in rows.BINARY and context.graph.dtype(node.writes[0]) == np.float32:
-        with suppress(UnsupportedError):
-            run = rows.binary(context, node.op, np.dtype(np.float32))
-    return Task([node], node.inputs, node.writes, run, cheap=True)
+def _enter(findings: Findings, node: Node) -> list[Task]:
+    """Look into an If's branches. Its task comes later, when they have been cut."""
+    context, branches = findings.context, []
+    for name in ("then_branch", "else_branch"):
+        if not (body := node.attribute(name)) or len(body.output) != len(node.proto.output) or body.input:
+            return []
+        graph = Graph(context.graph.model, within=(context.graph, body))
+        if reason := obstacle(graph):
+            raise UnsupportedError(reason)
+        branches.append(find(replace(context, graph=graph, activations={})))
+    if any(x.has_layers for x in branches) or not any(x.left() for x in branches):
+        findings.branches[node] = branches
+        findings.claimed.add(node)
+    return []

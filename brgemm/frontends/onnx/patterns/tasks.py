@@ -1,20 +1,30 @@
-"""A task is work that Python starts: a kernel, a NumPy call or an ONNX Runtime session."""
+"""A task stands for some nodes. It computes on arrays, and records the same work in a program's trace."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
-from brgemm.frontends.onnx.ort.cuts import Tally
+import numpy as np
+
+from brgemm.arrays import Array
+from brgemm.errors import UnsupportedError
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
+from brgemm.frontends.onnx.walk import Call, Kind, Tally
+from brgemm.frontends.spellings import Spelling
+from brgemm.graph.running import ExplainedStep
 from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common.options import Options
+
+Tensor: TypeAlias = Any  # an ndarray, or in a trace a Value
 
 
 @dataclass(eq=False)
 class Task:
-    """`run` takes the values in `reads`, with None for "". It gives that in `writes`, or a sequence of them.
+    """`run` takes the tensors in `reads`, with None for "". It gives the one or the many in `writes`.
 
-    It must hold no node or weights, which would keep the model in memory.
+    It may take views, concatenate, and call layers and operations; anything else needs `Kind.PYTHON`. It must
+    not give an operand itself, nor hold a node or weights, which would keep the model in memory.
     """
 
     nodes: list[Node]  # that it stands for. The first gives it its name
@@ -22,53 +32,76 @@ class Task:
     writes: tuple[str, ...]
     run: Callable[..., Any]
     what: str = ""  # for the report, which leaves a task out without it
-    fusions: list[str] = field(default_factory=list)
-    # The Mul and the Add that it could still do on its way out, with the other operand's place in `reads`.
-    sides: dict[str, int] = field(default_factory=dict)
-    depth: float = 0  # its multiply-adds for each element of the result, unless `run` adds them to the tally
+    count: Callable[..., float] | None = None  # its multiply-adds, from its result and then its operands
+    kind: Kind = Kind.KERNEL
+    frozen: tuple[str, ...] = ()  # the reads whose numbers `run` looks at. A program is made for those
+    only: Callable[[tuple[str, ...]], Sequence[Call]] | None = None  # the calls that give just these writes
     cheap: bool = False  # not worth a cut, so a session that is there anyway may run its node instead
+    fusions: list[str] = field(default_factory=list)
+    unfused: str = ""  # why the node after it is not part of it
 
     @property
     def name(self) -> str:
         return self.nodes[0].name
 
-
-@dataclass(frozen=True)
-class Settings:
-    target: str | None
-    threads: int | None
-    quantize: str | None = None
-    compute: str | None = None
-
-
-@dataclass(frozen=True)
-class Spelling:
-    """The nodes that apply an activation to the value `x`. The last gives the result."""
-
-    x: str
-    activation: Activation
-    nodes: list[Node]
+    def call(self) -> Call:
+        return Call(
+            self.name, self.run, self.reads, self.writes, self.kind, self.frozen, self.count, self.only
+        )
 
 
 @dataclass(frozen=True)
 class Context:
-    """What the patterns of one graph share."""
+    """What the tasks of one model share."""
 
-    graph: Graph
-    settings: Settings
-    activations: dict[str, Spelling] = field(default_factory=dict)  # by `x`, if nothing else needs it
+    graph: Graph  # the model's, or a branch of it
+    options: Options  # the session's target and threads
+    quantize: str | None = None
+    compute: str | None = None
+    activations: dict[str, Spelling] = field(default_factory=dict)  # the graph's, by their `x`
     layers: dict[Hashable, Any] = field(default_factory=dict)  # nodes that do the same thing share one
     kernels: dict[Hashable, Any] = field(default_factory=dict)  # the same, for those with no weights
     tally: Tally = field(default_factory=Tally)
+    constants: dict[Hashable, Array | None] = field(default_factory=dict)  # those that runs read
+    steps: dict[str, ExplainedStep] = field(default_factory=dict)  # of the programs, by their tasks' names
+
+    def constant(self, name: str) -> Array | None:
+        """One for runs to read. Branches share it."""
+        if (key := self.graph.key(name)) not in self.constants:
+            self.constants[key] = self.graph.constant(name)
+        return self.constants[key]
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """`options`, as the keywords of a layer or a public function."""
+        return {"threads": self.options.threads, "target": self.options.named}
+
+    def options_with(self, **changes: Any) -> Options:
+        return replace(self.options, **changes)
+
+    def float_type(self, *names: str) -> np.dtype[Any]:
+        """That of these values. Raises UnsupportedError unless they have one type, and it has kernels."""
+        dtype = self.graph.dtype(names[0])
+        if dtype is None or dtype not in (np.float32, np.float16):
+            kind = "" if dtype is None else f"{dtype.name}, "
+            raise UnsupportedError(f"its input is {kind}not float32 or float16")
+        if any(name and self.graph.dtype(name) != dtype for name in names):
+            raise UnsupportedError("its operands differ in type")
+        return dtype
 
 
 class Chain:
-    """A node, and those that follow it into one task. One joins if nothing else needs its operand."""
+    """A layer's node, and those after it whose constants are packed with its weights.
+
+    One joins if nothing else needs its operand. Gates and residuals are a program's to fuse.
+    """
 
     def __init__(self, context: Context, node: Node) -> None:
-        self.context, self.graph = context, context.graph
+        self.context = context
+        self.graph = context.graph
         self.nodes = [node]
         self.fusions: list[str] = []
+        self._unfused = ""
 
     @property
     def result(self) -> str:
@@ -76,21 +109,40 @@ class Chain:
 
     def next(self, *operators: str) -> Node | None:
         """The node that alone reads the result, if it is one of these, and reads it once."""
-        node = self.graph.only_reader(self.result)
-        return node if node and node.op in operators and node.inputs.count(self.result) == 1 else None
+        node = next((node for node in self.graph.readers[self.result] if node.op in operators), None)
+        return node if node and node.inputs.count(self.result) == 1 and self._are_alone([node]) else None
 
     def absorb(self, what: str, *nodes: Node) -> None:
         self.nodes += nodes
         self.fusions.append(what)
+        self._unfused = ""
 
     def absorb_activation(self) -> Activation:
-        if not (spelling := self.context.activations.get(self.result)):
+        spelling = self.context.activations.get(self.result)
+        if not spelling or not self._are_alone(spelling.nodes):
             return None
         self.absorb(str(spelling.activation), *spelling.nodes)
         return spelling.activation
 
-    def task(
-        self, what: str, depth: float, reads: tuple[str, ...], run: Callable[..., Any], **sides: int
-    ) -> Task:
-        what = f"{self.nodes[0].proto.op_type}, {what}"
-        return Task(self.nodes, reads, (self.result,), run, what, self.fusions, sides, depth)
+    def _are_alone(self, nodes: list[Node]) -> bool:
+        """Whether nothing else needs the result. If something does, the report will say so."""
+        others = [f"{x.op} {x.name}" for x in self.graph.readers[self.result] if x not in nodes]
+        others += ["the caller"] * (self.result in self.graph.outputs)
+        if others:
+            self._unfused = (
+                f"{nodes[-1].op} {nodes[-1].name} is apart, since {others[0]} also reads its input"
+            )
+        return not others
+
+    def task(self, what: str, depth: float, reads: tuple[str, ...], run: Callable[..., Any]) -> Task:
+        """`depth` is the multiply-adds for each element of the result."""
+        return Task(
+            self.nodes,
+            reads,
+            (self.result,),
+            run,
+            what=f"{self.nodes[0].proto.op_type}, {what}",
+            count=lambda result, *_: result.size * depth,
+            fusions=self.fusions,
+            unfused=self._unfused,
+        )

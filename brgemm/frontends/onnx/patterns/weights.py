@@ -60,7 +60,7 @@ def read(graph: Graph, name: str, *, transposed: bool) -> Weights:
     values = required(graph, name, "its weights are")
     if values.ndim != 2:
         raise UnsupportedError(f"its weights are {values.ndim}-D")
-    return Weights((name, transposed), values.T if transposed else values)
+    return Weights((graph.key(name), transposed), values.T if transposed else values)
 
 
 def _keeps_values(graph: Graph, node: Node) -> bool:
@@ -80,9 +80,9 @@ def _dequantized(graph: Graph, node: Node, transposed: bool) -> Weights | None:
         zero_points = None
     stored = graph.dense.get(node.input(0))
     bits = 4 if stored is not None and stored.data_type in NIBBLES else 8
-    weights = Weights((node.writes[0], transposed), levels.T if transposed else levels, bits=bits)
-
     block, along_oc = node.attribute("block_size", 0), node.attribute("axis", 1) % 2 == transposed
+    key = *map(graph.key, node.reads), transposed, block, along_oc
+    weights = Weights(key, levels.T if transposed else levels, bits=bits)
     if scales.size == 1 or (along_oc and not block):
         return per_channel(weights, scales, zero_points)
     if along_oc or not block or block % GROUPS[-1]:
@@ -112,6 +112,17 @@ def _in_blocks(weights: Weights, block: int, scales: Array, zero_points: Array |
     return replace(weights, scales=scales[:, block_of_group], zero_points=zero_points, group=group)
 
 
+def of_batch_norm(graph: Graph, node: Node) -> tuple[Array, Array, Array]:
+    """The gain, the mean and the shift of `(x - mean) * gain + shift`, in float32."""
+    if len(node.writes) != 1 or node.attribute("training_mode"):
+        raise UnsupportedError("it is in training")
+    given = [required(graph, name, "its statistics are").astype(np.float32) for name in node.inputs[1:]]
+    weight, shift, mean, variance = given
+    if any(x.shape != (weight.size,) for x in given):
+        raise UnsupportedError("its statistics are not one for each channel")
+    return weight / np.sqrt(variance + np.float32(node.attribute("epsilon", 1e-5))), mean, shift
+
+
 def of_matmul_nbits(graph: Graph, node: Node) -> Weights:
     oc, ic, bits, block = (node.attribute(name, 4) for name in ("N", "K", "bits", "block_size"))
     if node.input(4) or node.attribute("weight_prepacked"):
@@ -136,5 +147,5 @@ def of_matmul_nbits(graph: Graph, node: Node) -> Weights:
     levels, scales = table(1, "weights", blocks * block)[:, :ic], table(2, "scales", blocks)
     middle = np.full((oc, blocks), 2 ** (bits - 1), np.uint8)
     zero_points = table(3, "zero points", blocks) if node.input(3) else middle
-    key = (*node.inputs[1:4], oc, ic, bits, block)
+    key = (*map(graph.key, filter(None, node.inputs[1:4])), oc, ic, bits, block)
     return _in_blocks(Weights(key, levels, bits=max(bits, 4)), block, scales, zero_points)

@@ -1,7 +1,7 @@
 """A model's graph as edges: who makes each value, who reads it, its type, and which values are constant."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -9,16 +9,19 @@ import onnx
 from onnx import helper, numpy_helper
 
 from brgemm.arrays import Array
-from brgemm.errors import InvalidArgumentError
+from brgemm.errors import InvalidArgumentError, UnsupportedError
+from brgemm.frontends.expressions import Made, is_number
 from brgemm.frontends.onnx.reading import inference, numpy_operators
 from brgemm.frontends.onnx.reading.model import NUMERIC, Model
-from brgemm.frontends.onnx.reading.node import STANDARD, Node
+from brgemm.frontends.onnx.reading.node import STANDARD, Node, outer_reads
 from brgemm.frontends.onnx.reading.wire import LARGE
+from brgemm.frontends.spellings import HARD_GATE
 
 RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # how the operators' names start
 # The longest chain that is walked again for each of its readers. Longer ones would take quadratic time.
 NEAR = 32
 MOST_FOLDED = 2**24  # bytes of large folded constants that are kept, as later ones may follow from them
+ROW_MEAN = "RowMean"  # in an expression, a ReduceMean that keeps the last axis, with a size of 1
 CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
@@ -54,18 +57,29 @@ def ancestors(names: Iterable[str], writer: Mapping[str, U], known: Collection[s
 
 
 class Graph:
-    """The nodes that the outputs depend on. `fed` names the initializers that the caller overrides."""
+    """The nodes that the outputs depend on. `fed` names the initializers that the caller overrides.
 
-    def __init__(self, model: Model, fed: Collection[str] = ()) -> None:
-        self.model, graph = model, model.proto.graph
+    With `within`, it is a branch of an If in another graph.
+    """
+
+    def __init__(
+        self, model: Model, fed: Collection[str] = (), within: "tuple[Graph, onnx.GraphProto] | None" = None
+    ) -> None:
+        self.model = model
+        graph = within[1] if within else model.proto.graph
         self.opset = max((o.version for o in model.proto.opset_import if o.domain in STANDARD), default=0)
         self.dense = {x.name: x for x in graph.initializer if x.name not in fed}  # and Constant nodes' values
         self.sparse = {x.values.name: x for x in graph.sparse_initializer if x.values.name not in fed}
         self.static = {*self.dense, *self.sparse}  # the values that are the same in every run
         self.inputs = {value.name: value for value in graph.input if value.name not in self.static}
-        self.outputs = dict.fromkeys(value.name for value in graph.output)
+        self.results = tuple(value.name for value in graph.output)
+        self.outputs = dict.fromkeys(self.results)  # each of those once
         self._functions = {(function.domain, function.name): function for function in model.proto.functions}
         self.writer: dict[str, Node] = {}
+        self._scope = object()
+        self._inherited: dict[str, Hashable] = {}  # the keys of outer constants
+        if within:
+            self._inherit(*within)
         for node in map(Node, graph.node):
             self._define(node)
         self.nodes = ancestors(self.outputs, self.writer)
@@ -77,10 +91,35 @@ class Graph:
         for name in (*self.readers, *self.outputs):
             if not self._defined(name):
                 raise InvalidArgumentError(f"the model reads {name!r}, which nothing defines")
-        self.types, self.known_to_onnx_runtime = inference.infer(self._outline())
+        self.types = inference.infer(self._outline())
         self._constants: dict[str, Array | None] = {"": None}  # None if NumPy cannot compute it
         self._large: deque[tuple[str, int]] = deque()  # some of those, oldest first, with their bytes
         self._large_bytes = 0
+
+    def _inherit(self, outer: "Graph", branch: onnx.GraphProto) -> None:
+        """Take over the outer constants that the branch needs. Other outer values become its inputs."""
+        names = dict.fromkeys(outer_reads(branch))
+        nodes = ancestors((name for name in names if name in outer.static), outer.writer)
+        for name in dict.fromkeys([*names, *(name for node in nodes for name in node.reads)]):
+            type = outer.types.get(name, inference.UNKNOWN)
+            if self._defined(name) or name in outer.sparse or not (name in outer.static or type.portable):
+                raise UnsupportedError(f"{name!r} cannot pass into its branches")
+            if name in outer.static:
+                self._inherited[name] = outer.key(name)
+            else:
+                self.inputs[name] = helper.make_value_info(name, type.portable)
+            if name in outer.dense:
+                self.dense[name] = outer.dense[name]
+                self.static.add(name)
+            elif name in self.inputs and type.shape:
+                element = type.portable.tensor_type.elem_type
+                self.inputs[name] = helper.make_tensor_value_info(name, element, type.shape)
+        for node in nodes:
+            self._define(node)
+
+    def key(self, name: str) -> Hashable:
+        """Equal for one constant in all of a model's graphs, whose branches may use a name for two."""
+        return self._inherited.get(name, (self._scope, name))
 
     def _defined(self, name: str) -> bool:
         return name in self.writer or name in self.inputs or name in self.static
@@ -137,22 +176,52 @@ class Graph:
         """Empty for a scalar, and if the rank is not known."""
         return self.types.get(name, inference.UNKNOWN).shape
 
-    def private(self, name: str, nodes: Collection[Node]) -> bool:
-        """Whether nothing but `nodes` needs this value."""
-        return name not in self.outputs and all(reader in nodes for reader in self.readers[name])
+    def is_enclosed(self, node: Node, nodes: Collection[Node]) -> bool:
+        """Whether only `nodes` need the node's results."""
+        return self.outputs.keys().isdisjoint(node.writes) and self.is_read_within(node, nodes)
+
+    def is_read_within(self, node: Node, nodes: Collection[Node]) -> bool:
+        """The same, but for the caller."""
+        return all(reader in nodes for name in node.writes for reader in self.readers[name])
 
     def needed(self, name: str) -> bool:
         return name in self.outputs or bool(self.readers[name])
-
-    def only_reader(self, name: str) -> Node | None:
-        readers = self.readers[name]
-        return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
     def does_nothing(self, node: Node) -> bool:
         if node.op == "Cast":
             before, after = self.dtype(node.input(0)), self.dtype(node.writes[0])
             return before is not None and after is not None and before == after
         return node.op == "Identity"
+
+    def _idle_before(self, name: str) -> list[Node]:
+        """The nodes that only pass a value on until it is this one, in order."""
+        idle: list[Node] = []
+        while len(idle) < NEAR and (node := self.writer.get(name)) and self.does_nothing(node):
+            idle.append(node)
+            name = node.input(0)
+        return idle[::-1]
+
+    def source(self, name: str) -> str:
+        """The value that this one is a copy of."""
+        idle = self._idle_before(name)
+        return idle[0].input(0) if idle else name
+
+    def made(self, name: str) -> Made | None:
+        """For an expression, in which Identity nodes, and Casts that change nothing, may stand anywhere."""
+        idle = self._idle_before(name)
+        node = self.writer.get(idle[0].input(0) if idle else name)
+        if not node or len(node.writes) != 1:
+            return None
+        if node.op == "ReduceMean" and node.attribute("keepdims", 1):
+            given = self.constant(node.input(1))
+            axes = node.attribute("axes") if given is None else given.tolist()
+            if axes in ([-1], [len(self.shape(node.input(0))) - 1]):
+                return Made(ROW_MEAN, node.inputs[:1], [node, *idle])
+        if node.op == "HardSigmoid":
+            line = np.float32([node.attribute("alpha", 0.2), node.attribute("beta", 0.5)])
+            if is_number(line[0], 1 / 6) and is_number(line[1], 0.5):
+                return Made(HARD_GATE, node.inputs, [node, *idle])
+        return Made(node.op, node.inputs, [node, *idle])
 
     def constant(self, name: str) -> Array | None:
         """An initializer or a Constant, or what NumPy makes of them."""

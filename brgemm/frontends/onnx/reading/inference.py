@@ -6,16 +6,29 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
-from onnxruntime.capi import onnxruntime_pybind11_state as native
 
+from brgemm.frontends.onnx.reading import stock
 from brgemm.frontends.onnx.reading.model import NUMERIC
+from brgemm.frontends.onnx.reading.node import INTERNAL, STANDARD
 from brgemm.frontends.onnx.reading.signature import Argument
 
-FATAL_ONLY = 4  # errors reach the caller as exceptions, so they need not be logged too
 # The types that ONNX Runtime both hands to Python and takes back.
 PORTABLE = re.compile(r"(seq\()?tensor\((float|float16|double|bool|string|u?int(?:8|16|32|64))\)\)?")
+# ONNX Runtime's own operators, which onnx does not know. Their results have the type of the first of these
+# inputs that is there. A model with any other such operator gets its types from ONNX Runtime.
+TYPED_AS = {
+    **dict.fromkeys(("FusedMatMul", "FusedGemm", "FusedConv", "MatMulNBits", "DynamicQuantizeMatMul"), (0,)),
+    **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), (0,)),
+    **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (0,)),
+    **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "SimplifiedLayerNormalization"), (0,)),
+    "DequantizeLinear": (1,),
+    "QuantizeLinear": (2,),
+    "MatMulIntegerToFloat": (2,),
+    "QGemm": (8, 1),
+}
+ANY_SHAPE = helper.make_tensor_value_info(f"{INTERNAL}shape", onnx.TensorProto.INT64, [None])
+STATISTIC = helper.make_tensor_value_info(f"{INTERNAL}statistic", onnx.TensorProto.FLOAT, None)
 
 
 @dataclass(frozen=True)
@@ -40,31 +53,44 @@ class Type:
 UNKNOWN = Type()
 
 
-def unstarted_session(model: bytes, options: Any = None) -> Any:
-    """A session that has checked a model and inferred its types, and has made no kernel."""
-    if options is None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = FATAL_ONLY
-        options.intra_op_num_threads = 1
-    return native.InferenceSession(options, model, False, False)
-
-
-def infer(outline: onnx.ModelProto) -> tuple[dict[str, Type], bool]:
-    """The types of a model's outputs, and whether ONNX Runtime gave them.
-
-    Only it knows its own operators, and only onnx may know a new opset. An invalid model has no types, so
-    nothing is taken from it.
-    """
+def infer(outline: onnx.ModelProto) -> dict[str, Type]:
+    """The types of a model's outputs. An invalid model has none, so nothing is taken from it."""
+    types = _by_onnx(outline)
+    if all(value.name in types for value in outline.graph.output):
+        return types
     try:
-        values = unstarted_session(outline.SerializeToString()).outputs_meta
-        return {value.name: Type.of(value) for value in values}, True
+        values = stock.unstarted_session(outline.SerializeToString(), stock.quiet_options()).outputs_meta
     except Exception:  # its exceptions have no base of their own
-        try:
-            graph = onnx.shape_inference.infer_shapes(outline, check_type=True, strict_mode=True).graph
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-            return {}, False
-        values = [Argument.of(value) for value in (*graph.output, *graph.value_info, *graph.input)]
-        values += [
-            Argument.of(helper.make_tensor_value_info(x.name, x.data_type, x.dims)) for x in graph.initializer
-        ]
-        return {value.name: Type.of(value) for value in values}, False
+        return types
+    return {value.name: Type.of(value) for value in values}
+
+
+def _by_onnx(outline: onnx.ModelProto) -> dict[str, Type]:
+    model = onnx.ModelProto()
+    model.CopyFrom(outline)
+    model.graph.input.extend([ANY_SHAPE, STATISTIC])
+    _make_standard(model.graph)
+    try:
+        graph = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+        return {}
+    constants = (helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in graph.initializer)
+    values = map(Argument.of, (*graph.output, *graph.value_info, *outline.graph.input, *constants))
+    return {value.name: Type.of(value) for value in values if "undefined" not in value.type}
+
+
+def _make_standard(graph: onnx.GraphProto) -> None:
+    """Replace each node of TYPED_AS by Reshapes, whose results have the same types."""
+    for place in reversed(range(len(graph.node))):
+        node = graph.node[place]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _make_standard(attribute.g)
+        is_own = node.domain == "com.microsoft" or (node.domain in STANDARD and "Simplified" in node.op_type)
+        inputs = dict(enumerate(node.input))
+        if is_own and (like := next(filter(None, map(inputs.get, TYPED_AS.get(node.op_type, ()))), None)):
+            sources = dict.fromkeys((1, 2), STATISTIC.name) if "Norm" in node.op_type else {}
+            results = [(sources.get(index, like), name) for index, name in enumerate(node.output) if name]
+            del graph.node[place]
+            for source, name in results:
+                graph.node.insert(place, helper.make_node("Reshape", [source, ANY_SHAPE.name], [name]))

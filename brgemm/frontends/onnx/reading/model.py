@@ -31,6 +31,10 @@ OVERRIDES_FROM = 4  # the IR version. Before it, every initializer had to be lis
 MAPPED_FROM = 2**20  # bytes of external data. A map keeps a file descriptor
 
 
+class UnreadableError(InvalidArgumentError):
+    """A tensor's data is missing or malformed, so ONNX Runtime could not run its node either."""
+
+
 @dataclass(frozen=True)
 class Model:
     proto: onnx.ModelProto
@@ -50,7 +54,7 @@ class Model:
             else:
                 values = numpy_helper.to_array(_holding(tensor, raw))
         except (OSError, KeyError, TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"the tensor {tensor.name!r} cannot be read: {error}") from error
+            raise UnreadableError(f"the tensor {tensor.name!r} cannot be read: {error}") from error
         return values.astype(NIBBLES[tensor.data_type]) if tensor.data_type in NIBBLES else values
 
     def whole(self, tensor: TensorProto) -> TensorProto:

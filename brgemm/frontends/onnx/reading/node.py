@@ -23,7 +23,7 @@ class Node:
         self.subgraphs: list[onnx.GraphProto] = [
             graph for a in proto.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)
         ]
-        outer = (name for graph in self.subgraphs for name in _outer_reads(graph))
+        outer = (name for graph in self.subgraphs for name in outer_reads(graph))
         self.reads: tuple[str, ...] = tuple(filter(None, dict.fromkeys([*self.inputs, *outer])))
 
     def input(self, index: int) -> str:
@@ -45,7 +45,8 @@ class Node:
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _outer_reads(graph: onnx.GraphProto) -> Iterator[str]:
+def outer_reads(graph: onnx.GraphProto) -> Iterator[str]:
+    """The values that a subgraph reads from the graphs round it."""
     nodes = [Node(proto) for proto in graph.node]
     local = {
         *(value.name for value in graph.input),

@@ -2,11 +2,12 @@
 
 An entry takes a node and gives a function of the node's inputs, with None for one that is left out.
 A result is a new array or a view, never an input itself: that is how a session tells what to copy.
+Those in VIEWS work on a program's values too.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from operator import methodcaller
+from operator import itemgetter, methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,7 +40,7 @@ def _flatten(node: Node) -> Function:
 
 
 def _transpose(node: Node) -> Function:
-    return methodcaller("transpose", node.attribute("perm"))
+    return methodcaller("transpose", *node.attribute("perm", ()))
 
 
 def _with_axes(function: Callable[[Array, Any], Array]) -> Callable[[Node], Function]:
@@ -54,7 +55,7 @@ def _with_axes(function: Callable[[Array, Any], Array]) -> Callable[[Node], Func
 
 def _squeeze(x: Array, axes: Sequence[int] | None) -> Array:
     distinct = {axis + x.ndim if -x.ndim <= axis < 0 else axis for axis in axes or ()}
-    return x.squeeze(tuple(distinct) or None).view()
+    return np.squeeze(x, tuple(distinct) or None)[...]
 
 
 def _shape(node: Node) -> Function:
@@ -75,7 +76,7 @@ def _gather(node: Node) -> Function:
     return gather
 
 
-def _range(start: int, end: int, step: int, size: int) -> slice:
+def _bounds(start: int, end: int, step: int, size: int) -> slice:
     if step >= 0:
         return slice(start, end, step)
     # ONNX starts no lower than the first element, and ONNX Runtime reads the largest ends as "all the way".
@@ -89,7 +90,7 @@ def _slice(node: Node) -> Function:
             axis = place if axes is None else int(axes[place])
             if index[axis] != slice(None):
                 raise ValueError(f"axis {axis} is named twice")
-            index[axis] = _range(start, end, 1 if steps is None else int(steps[place]), x.shape[axis])
+            index[axis] = _bounds(start, end, 1 if steps is None else int(steps[place]), x.shape[axis])
         return x[*index, ...]
 
     if len(node.inputs) > 1:
@@ -132,7 +133,7 @@ def _constant_of_shape(node: Node) -> Function:
 
 def _cast(node: Node) -> Function:
     to = node.attribute("to")
-    return lambda x: x.view() if x.dtype == NUMERIC[to] else x.astype(NUMERIC[to])
+    return lambda x: x[...] if x.dtype == NUMERIC[to] else x.astype(NUMERIC[to])
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -164,22 +165,24 @@ def _dequantize(node: Node) -> Function:
     return dequantize
 
 
+def _range(start: Array, limit: Array, delta: Array) -> Array:
+    if not delta.item():
+        raise ValueError("its step is 0")
+    count = math.ceil((limit.item() - start.item()) / delta.item())
+    return (start.item() + np.arange(count) * delta.item()).astype(start.dtype)
+
+
+def _triangle(node: Node) -> Function:
+    keep = np.triu if node.attribute("upper", 1) else np.tril
+    return lambda x, diagonal=None: keep(x, 0 if diagonal is None else diagonal.item())
+
+
 def _elementwise(function: Function) -> Callable[[Node], Function]:
     return lambda _: lambda *operands: np.asarray(function(*operands))
 
 
-ARITHMETIC = {
-    "Add": _elementwise(np.add),
-    "Sub": _elementwise(np.subtract),
-    "Mul": _elementwise(np.multiply),
-    "Div": _elementwise(_divide),
-    "Neg": _elementwise(np.negative),
-    "Sqrt": _elementwise(np.sqrt),
-    "Equal": _elementwise(np.equal),
-    "Where": _elementwise(np.where),
-}
-OPERATORS: dict[str, Callable[[Node], Function]] = {
-    "Identity": lambda _: np.ndarray.view,
+VIEWS: dict[str, Callable[[Node], Function]] = {
+    "Identity": lambda _: itemgetter(...),
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Transpose": _transpose,
@@ -188,11 +191,41 @@ OPERATORS: dict[str, Callable[[Node], Function]] = {
     "Expand": lambda _: _expand,
     "Slice": _slice,
     "Split": _split,
-    "Gather": _gather,
     "Concat": _concat,
     "Shape": _shape,
+}
+ELEMENTWISE: dict[str, Function] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": _divide,
+    "Neg": np.negative,
+    "Sqrt": np.sqrt,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "IsNaN": np.isnan,
+    "Where": np.where,
+    "Equal": np.equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Not": np.logical_not,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+}
+OPERATORS: dict[str, Callable[[Node], Function]] = {
+    **VIEWS,
+    **{op: _elementwise(function) for op, function in ELEMENTWISE.items()},
+    "Gather": _gather,
     "ConstantOfShape": _constant_of_shape,
+    "Range": lambda _: _range,
+    "Trilu": _triangle,
     "Cast": _cast,
     "DequantizeLinear": _dequantize,
-    **ARITHMETIC,
+}
+# The first of an operator's inputs whose numbers decide the shape of its result.
+SIZES_FROM = {
+    **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Split"), 1),
+    **dict.fromkeys(("ConstantOfShape", "Range"), 0),
 }

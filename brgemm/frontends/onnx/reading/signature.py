@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper
 
 from brgemm.errors import invalid
+from brgemm.frontends.onnx.reading import stock
 
 NO_VERSION = 2**63 - 1  # what ONNX Runtime gives for a model that states none
 
@@ -62,7 +62,7 @@ class Input:
         if self._dtype is None:
             return feed
         if type(feed) is np.ndarray and feed.shape == self._last_shape and feed.dtype is self._dtype:
-            return feed
+            return feed if feed.flags.aligned else feed.copy()
         name, shape = self.argument.name, self.argument.shape
         array = feed if type(feed) is np.ndarray else self._convert(feed)
         if array.dtype != self._dtype:
@@ -70,10 +70,10 @@ class Input:
         if shape and (array.ndim != len(shape) or any(array.shape[i] != size for i, size in self._sizes)):
             raise invalid(f"the shape of {name}", array.shape, f"must be {shape}")
         self._last_shape = array.shape
-        return array
+        return array if array.flags.aligned else array.copy()
 
     def _convert(self, feed: Any) -> Any:
-        if isinstance(feed, onnxruntime.OrtValue) and feed.is_tensor():
+        if stock.is_a(feed, "OrtValue") and feed.is_tensor():
             return feed.numpy()
         try:
             return np.asarray(feed, self._dtype if isinstance(feed, list) else None)

@@ -19,10 +19,11 @@ pytestmark = needs_kernels
 def alternating(between, count, **keywords):
     layers = " ".join(f"p{i} = MatMul(v{i}, w) {between.format(i=i, j=i + 1)}" for i in range(count))
     body = f"v0 = Identity(x) {layers} y = Identity(v{count})"
-    return model_of(body, w=floats(8, 8) / 3, stack=floats(1, 8, 8) / 3, **keywords)
+    return model_of(body, w=floats(8, 8) / 3, stack=floats(2, 8, 8) / 4, **keywords)
 
 
-HEAVY = "h{i} = MatMul(p{i}, stack) v{j} = ReduceSum<axes=[0], keepdims=0>(h{i})"
+EINSUM = 'Einsum<equation="ij,bjk->bik">'
+HEAVY = f"h{{i}} = {EINSUM}(p{{i}}, stack) v{{j}} = ReduceSum<axes=[0], keepdims=0>(h{{i}})"
 
 
 @pytest.mark.parametrize(
@@ -54,17 +55,26 @@ def test_only_a_pool_has_an_arena_and_it_does_not_spin(monkeypatch):
 
 @pytest.mark.parametrize("opset", [9, 12])
 def test_heavy_cuts_of_different_types_share_a_session(opset, remainder):
-    body = """a = MatMul(x, stack) i = ArgMax<axis=2>(a) p = MatMul(a, w)
-              c = MatMul(p, large) f = Cast<to=1>(i) d = Max(c, f) e = Less(p, a) q = MatMul(d, back)
-              g = MatMul(q, stack) k = Cast<to=1>(e) y = Max(g, k)"""
-    constants = {"stack": floats(2, 8, 8), "large": floats(2, 8, 300), "back": floats(300, 8) / 99}
-    model = model_of(body, "(float[n, 8] x) => (float[] y, int64[] i)", opset=opset, **constants)
+    def wide(y, x, weights):
+        return f"{y}1 = Cast<to=11>({x}) {y}2 = MatMul({y}1, {weights}) {y} = Cast<to=1>({y}2)"
+
+    body = f"""{wide("a", "x", "stack")} i = ArgMax<axis=2>(a) p = MatMul(a, w) {wide("c", "p", "large")}
+               f = Cast<to=1>(i) d = Max(c, f) e = Less(p, a) q = MatMul(d, back) {wide("g", "q", "stack")}
+               k = Cast<to=1>(e) y = Max(g, k)"""
+    constants = {"stack": floats(2, 8, 8, dtype=float), "large": floats(2, 8, 300, dtype=float)}
+    signature = "(float[n, 8] x) => (float[] y, int64[] i)"
+    model = model_of(body, signature, opset=opset, back=floats(300, 8) / 99, **constants)
     assert len(compare(model, threads=2, tolerance=2e-4).report.taken) == 2
     assert len(remainder) == (1 if opset > 10 else 3)
 
 
 def test_the_share_is_of_the_multiply_adds_once_there_has_been_a_run():
-    session = OnnxSession(model_of("p = MatMul(x, w) t = Transpose(p) y = MatMul(p, t)"))
+    session = OnnxSession(
+        model_of(
+            "p = MatMul(x, w) d = Cast<to=11>(p) t = Transpose(d) y = MatMul(d, t)",
+            "(float[n, 8] x) => (double[] y)",
+        )
+    )
     assert (session.report.share, session.report.share_of) == (1, "weights")
     session.run(None, {"x": floats(24, 8)})
     assert (session.report.share, session.report.share_of) == (8 / (8 + 24), "multiply-adds")

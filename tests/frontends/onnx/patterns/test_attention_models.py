@@ -58,7 +58,7 @@ def test_fewer_axes_and_a_row_that_is_all_padding(remainder):
     assert not remainder
 
 
-def test_onnx_runtime_gets_shapes_that_are_odd(remainder):
+def test_odd_shapes_run_node_by_node(remainder):
     feeds = (
         operands((8,), (8, 5), (5, 6), ()),
         operands(q=(1, 1, 4, 8)),
@@ -66,7 +66,7 @@ def test_onnx_runtime_gets_shapes_that_are_odd(remainder):
         operands(q=(2, 3, 0, 8)),
     )
     compare(model_of(PLAIN, QKV, **NUMBERS), *feeds)
-    assert remainder == [["Add", "Div", "MatMul", "MatMul", "Softmax"]]
+    assert not remainder
 
 
 @pytest.mark.parametrize(
@@ -77,9 +77,9 @@ def test_onnx_runtime_gets_shapes_that_are_odd(remainder):
         "a = Add(s, m) d = Div(a, root) p = Softmax(d)",
     ],
 )
-def test_a_lookalike_is_left(middle):
+def test_a_lookalike_is_two_products(middle):
     model = model_of(f"s = MatMul(q, k) {middle} y = MatMul(p, v)", QKV, **NUMBERS)
-    assert not compare(model, operands()).report.taken
+    assert [row.what for row in compare(model, operands()).report.taken] == 2 * ["MatMul, unpacked, float32"]
 
 
 def test_layers_round_a_softmax_stay_layers():

@@ -45,13 +45,15 @@ def test_any_padding(attributes, weights, remainder):
     ("tail", "fusions"),
     [
         ("r = LeakyRelu(c) y = Add(x, r)", "LeakyRelu(slope=0.01), add"),
-        ("r = Add(c, x) y = Relu(r)", "add"),
+        ("r = Add(c, x) y = Relu(r)", "add, relu"),
         ("r = BatchNormalization(c, b, b, b, v) s = Add(r, column) y = Relu(s)", "batch norm, bias, relu"),
-        ("y = Add(c, larger)", "add"),
+        ("y = HardSwish(c)", "hardswish"),
+        ("g = HardSigmoid<alpha=0.16666667>(c) y = Mul(g, c)", "hardswish"),
+        ("y = HardSigmoid<alpha=0.25>(c)", "HardSigmoid(alpha=0.25, beta=0.5)"),
     ],
 )
 def test_what_follows_is_fused(tail, fusions, target, remainder):
-    constants = {"v": abs(floats(4)) + 1, "column": floats(4, 1, 1), "larger": floats(3, 1, 1, 1, 1)}
+    constants = {"v": abs(floats(4)) + 1, "column": floats(4, 1, 1)}
     model = conv_model(f"c = Conv<pads=[1, 1, 1, 1]>(x, w, b) {tail}", **constants)
     assert fused(compare(model, *IMAGES, target=target)) == [fusions]
     assert not remainder
@@ -89,12 +91,21 @@ def test_a_qdq_convolution_runs_in_float():
     assert compare(model, *IMAGES, tolerance=1e-4).report.taken
 
 
-def test_a_depthwise_one_is_left_and_counted():
-    session = compare(
-        conv_model(
-            "c = Conv<group=4>(x, each) y = Conv(c, w)", each=floats(4, 1, 1, 1), w=floats(3, 4, 1, 1)
-        ),
-        *IMAGES,
-    )
-    assert [row.reason for row in session.report.left] == ["it is depthwise"]
+@pytest.mark.parametrize("target", BOTH)
+def test_a_mobile_block_with_a_split_and_an_excitation(target, remainder):
+    body = """d = Conv<group=4, pads=[1, 1, 1, 1]>(x, each) n = BatchNormalization(d, b, b, b, v)
+              r = Clip(n, zero, six) first, second = Split<axis=1, num_outputs=2>(r)
+              corner = Slice(x, starts, ends, axes) g = HardSigmoid(corner) m = Mul(r, g)
+              j = Concat<axis=1>(second, m, first) y = Conv(j, w)"""
+    constants = {"each": floats(4, 1, 3, 3), "w": floats(3, 8, 1, 1), "v": abs(floats(4)) + 1}
+    numbers = {"zero": 0.0, "six": 6.0, "starts": [0, 0], "ends": [1, 1], "axes": [2, 3]}
+    session = compare(conv_model(body, **constants, **numbers), *IMAGES, target=target)
+    assert fused(session) == ["batch norm, Clamp(lo=0.0, hi=6.0)"]
+    assert not remainder
+
+
+def test_a_3d_one_is_left_and_counted():
+    body = "u = Unsqueeze(x, axes) c = Conv(u, deep) s = Squeeze(c, axes) y = Conv(s, w)"
+    session = compare(conv_model(body, axes=[2], deep=floats(4, 4, 1, 1, 1), w=floats(12, 4, 1, 1)), *IMAGES)
+    assert [row.reason for row in session.report.left] == ["it is 3-D"]
     assert session.report.share == 3 / 4

@@ -84,9 +84,9 @@ def test_work_between_layers_needs_no_session(tail, remainder):
 
 
 @pytest.mark.parametrize(("opset", "axis"), [(12, ""), (13, "<axis=1>")])
-def test_a_softmax_over_other_axes_is_left(opset, axis, remainder):
+def test_a_softmax_over_other_axes(opset, axis, remainder):
     compare(norm_model(f"p = MatMul(x, w) y = Softmax{axis}(p)", opset=opset), *FEEDS)
-    assert remainder == [["Softmax"]]
+    assert not remainder
 
 
 def test_a_relu_between_onnx_runtimes_nodes_makes_no_cut(remainder):

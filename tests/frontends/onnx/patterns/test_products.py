@@ -23,8 +23,7 @@ pytestmark = needs_kernels
 @pytest.mark.parametrize("case", node_cases("gemm", "matmul", "matmulinteger"))
 def test_onnx_node_case(case, listed, remainder):
     report = run_node_case(case, listed=listed).report
-    ours = case.data_sets[0][0][1].ndim == 2
-    assert (len(report.taken), len(report.left), len(remainder)) == (ours, not ours, not ours)
+    assert (len(report.taken), len(report.left), len(remainder)) == (1, 0, 0)
 
 
 @pytest.mark.parametrize("constant", ["a", "w"])

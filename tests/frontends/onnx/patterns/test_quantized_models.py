@@ -43,7 +43,7 @@ def test_layers_share_a_quantiser(remainder):
     signature = "(float[n, 8] x) => (float[n, 8] y, float[n, 8] k)"
     session = compare(model_of(body, signature, w=w, v=v, wz=np.int8(0), ws=0.01))
     assert fused(session) == ["quantize, cast, mul", "quantize, cast, mul, add"]
-    assert remainder == [["Abs", "Sub"]]
+    assert remainder == [["Abs", "Mul", "Sub"]]
 
 
 @pytest.mark.parametrize("target", BOTH)

@@ -32,25 +32,6 @@ def _earliest_times(graph: Graph, tasks: Sequence[Task]) -> dict[Unit, int]:
     return times
 
 
-def fuse_sides(graph: Graph, tasks: Sequence[Task]) -> None:
-    """Add the gates and residuals that would not hold a task back: waiting could cost a session."""
-    times = _earliest_times(graph, tasks)
-    ready = {name: time for unit, time in times.items() for name in unit.writes}
-    claimed = {node for task in tasks if not task.cheap for node in task.nodes}
-    for task in tasks:
-        for op, place in task.sides.items():
-            node = graph.only_reader(result := task.writes[0])
-            if not node or node.op != op or node in claimed or len(node.reads) != 2:
-                continue
-            other = node.other_input(result)
-            if ready.get(other, 0) <= times.get(task, -1):
-                task.reads = (*task.reads[:place], other, *task.reads[place + 1 :])
-                task.writes = node.writes
-                task.nodes.append(node)
-                task.fusions.append(op.lower())
-                claimed.add(node)
-
-
 def schedule(graph: Graph, tasks: Sequence[Task]) -> list[Task | Cut]:
     """What to run, in order. Of two tasks that write a value, the later one in `tasks` counts."""
     times = _earliest_times(graph, tasks)

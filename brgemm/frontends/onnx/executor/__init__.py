@@ -1,1 +1,0 @@
-"""Puts tasks and cuts in order, and runs them."""

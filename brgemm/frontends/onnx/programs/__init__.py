@@ -1,0 +1,1 @@
+"""Puts tasks and cuts in order, and makes programs of the stretches between the cuts."""
