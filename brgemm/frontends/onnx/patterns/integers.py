@@ -1,35 +1,26 @@
 """Products of 8-bit src and 8-bit weights, whose sums are exact.
 
-They come in these forms:
-
-    dynamic   [DynamicQuantizeLinear]  MatMulInteger  [Cast to float  [Mul]  [Add]]
-              DynamicQuantizeMatMul or MatMulIntegerToFloat, which are the same in one node
-    static    DequantizeLinear of both operands, MatMul or Gemm  [activation]  [QuantizeLinear]
-              QLinearMatMul or QGemm, which are the same in one node
+DequantizeLinear of both operands, MatMul or Gemm  [activation]  [QuantizeLinear]
+QLinearMatMul or QGemm, which are the same in one node
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
-from brgemm.arrays import FLOAT32, Array
+from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.onnx.patterns import calling, elementwise, layers, weights
-from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task, Tensor
+from brgemm.frontends.onnx.patterns import layers, weights
+from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
 from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.primitives.rows.functions import quantize, quantize_dynamic, translate
+from brgemm.primitives.rows.functions import quantize
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 LONGEST_SUM = 2**31 // 255**2  # whatever zero point a run brings
-# The high byte of a zero point as int16: of a uint8, and of each int8.
-NO_SIGN = np.zeros(1, np.uint8)
-SIGNS = bytes([0] * 128 + [255] * 128)
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ def are_bytes(candidate: Weights) -> bool:
     return fits and candidate.bits == 8 and not candidate.group
 
 
-def _weights(graph: Graph, name: str, scale: str, zero_point: str, *, transposed: bool = True) -> Weights:
+def read_bytes(graph: Graph, name: str, scale: str, zero_point: str, *, transposed: bool = True) -> Weights:
     found = weights.read(graph, name, transposed=transposed)
     if found.ic > LONGEST_SUM:
         raise UnsupportedError(f"a sum of more than {LONGEST_SUM} products can overflow int32")
@@ -90,111 +81,11 @@ def quantize_linear(context: Context, node: Node) -> list[Task]:
     return [Task([node], (x,), node.writes, run, cheap=True)]
 
 
-def dynamic_quantize_linear(context: Context, node: Node) -> list[Task]:
-    if context.graph.dtype(node.input(0)) != np.float32 or len(node.writes) != 3:
-        return []
-    elementwise.arithmetic(context, "Add", FLOAT32)  # which raises if the target has no kernels
-    return [Task([node], node.inputs, node.writes, partial(quantize_dynamic, **context.choices))]
-
-
-def _dynamic_layer(
-    context: Context, found: Weights, src: str, zero_point: str, **options: Any
-) -> Callable[..., Tensor]:
-    """It takes src, `mul`, `add` and src's zero point. With no name, src is `quantize_dynamic`'s."""
-    graph = context.graph
-    if (dtype := graph.dtype(src) if src else np.dtype(np.uint8)) is None:
-        raise UnsupportedError("its input is not int8 or uint8")
-    if any(size != 1 for size in graph.shape(zero_point)):
-        raise UnsupportedError("its input has a zero point for each row")
-    layer = layers.for_bytes(context, found, dtype, **options)
-    shifted, choices = calling.function(layer._shifted()), context.choices
-
-    def run(levels: Tensor, mul: Tensor, add: Tensor, zero: Tensor) -> Tensor:
-        if zero is None:
-            return layer(levels, mul=mul, add=add)
-        low = zero.reshape(1)
-        high = NO_SIGN if dtype == np.uint8 else translate(low, SIGNS, dtype.name, **choices)
-        return shifted(levels, mul, add, np.concatenate([low, high]))
-
-    return run
-
-
-def _noting_quantiser(chain: Chain, src: str) -> None:
-    if (node := chain.graph.writer.get(src)) and node.op == "DynamicQuantizeLinear":
-        chain.fusions.insert(0, "quantize")
-
-
-def _with_scales(context: Context, run: Callable[..., Tensor], scales: Any) -> Callable[..., Tensor]:
-    """It takes src, src's scale, its zero point and a bias. `scales` are the weights'."""
-    multiply, row = elementwise.arithmetic(context, "Mul", FLOAT32), np.array(scales, FLOAT32)
-    return lambda levels, scale, zero, bias: run(levels, multiply(scale, row), bias, zero)
-
-
-def _absorb_scales(chain: Chain, oc: int) -> tuple[str, Array] | None:
-    """A Mul by the product of one number and the weights' scales. Gives that number's name, and those."""
-    graph = chain.graph
-    if not (node := chain.next("Mul")):
-        return None
-    product = graph.writer.get(node.other_input(chain.result))
-    for scale, name in (product.inputs, product.inputs[::-1]) if product and product.op == "Mul" else ():
-        source, scales = graph.writer.get(scale), graph.constant(name)
-        if (
-            source
-            and source.op == "DynamicQuantizeLinear"
-            and scales is not None
-            and scales.shape in ((), (1,), (oc,))
-        ):
-            chain.absorb("mul", node)
-            return scale, np.broadcast_to(scales, oc)
-    return None
-
-
-def matmul_integer(context: Context, node: Node) -> list[Task]:
-    graph, src, zero_point, chain = context.graph, node.input(0), node.input(2), Chain(context, node)
-    found = _weights(graph, node.input(1), scale="", zero_point=node.input(3))
-    cast = chain.next("Cast")
-    to_float = cast is not None and cast.attribute("to") == TensorProto.FLOAT
-    if cast and to_float:
-        chain.absorb("cast", cast)
-    _noting_quantiser(chain, src)
-    run = _dynamic_layer(context, found, src, zero_point, scale=1.0 if to_float else None)
-    if not to_float or not (scaled := _absorb_scales(chain, found.oc)):
-        return [chain.task(str(found), found.ic, (src, "", "", zero_point), run)]
-    (scale, scales), bias = scaled, ""
-    if (add := chain.next("Add")) and graph.shape(name := add.other_input(chain.result)) == (found.oc,):
-        bias = name
-        chain.absorb("add", add)
-    return [
-        chain.task(str(found), found.ic, (src, scale, zero_point, bias), _with_scales(context, run, scales))
-    ]
-
-
-def matmul_integer_to_float(context: Context, node: Node) -> list[Task]:
-    src, name, scale, wei_scale, zero_point, wei_zero_point, bias = map(node.input, range(7))
-    if context.graph.dtype(node.writes[0]) != np.float32:
-        raise UnsupportedError("its result is not float32")
-    found, chain = _weights(context.graph, name, wei_scale, wei_zero_point), Chain(context, node)
-    _noting_quantiser(chain, src)
-    run = _with_scales(context, _dynamic_layer(context, found, src, zero_point, scale=1.0), found.scales)
-    return [chain.task(str(found), found.ic, (src, scale, zero_point, bias), run)]
-
-
-def dynamic_quantize_matmul(context: Context, node: Node) -> list[Task]:
-    src, name, wei_scale, wei_zero_point, bias = map(node.input, range(5))
-    found, choices = _weights(context.graph, name, wei_scale, wei_zero_point), context.choices
-    multiply = _with_scales(context, _dynamic_layer(context, found, "", "", scale=1.0), found.scales)
-
-    def run(src: Tensor, bias: Tensor) -> Tensor:
-        return multiply(*quantize_dynamic(src, **choices), bias)
-
-    return [Chain(context, node).task(str(found), found.ic, (src, bias), run)]
-
-
 def qlinear_matmul(context: Context, node: Node) -> list[Task]:
     """QLinearMatMul, and QGemm, which has an int32 bias between the weights and the result's scale."""
     graph, is_gemm = context.graph, node.op != "QLinearMatMul"
     result_scale, result_zero_point = map(node.input, (7, 8) if is_gemm else (6, 7))
-    found = _weights(graph, *map(node.input, (3, 4, 5)), transposed=not node.attribute("transB"))
+    found = read_bytes(graph, *map(node.input, (3, 4, 5)), transposed=not node.attribute("transB"))
     src = _quantized(graph, *map(node.input, (0, 1, 2)))
     result = _quantized(graph, node.writes[0], result_scale, result_zero_point)
     if not src or (result_scale and not result):
