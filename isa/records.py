@@ -9,7 +9,7 @@ import inspect
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self, TypeAlias, get_args
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, get_args
 
 from brgemm.isa.ir import BYTES, Function, Int, Operand, Value, Variable
 
@@ -17,6 +17,7 @@ Word: TypeAlias = Annotated[Variable, "i64"]
 Pointer: TypeAlias = Annotated[Variable, "ptr"]
 Float: TypeAlias = Annotated[Variable, "float"]
 WORD = 8  # bytes
+T = TypeVar("T")
 
 
 class Words:
@@ -123,7 +124,7 @@ class Signature:
         return dict(cls._types)
 
     @classmethod
-    def ordered(cls, **arguments: int) -> list[int]:
+    def ordered(cls, **arguments: T) -> list[T]:
         """The arguments of a call from Python."""
         _require_names(cls, cls._types, arguments)
         return [arguments[name] for name in cls._types]

@@ -16,6 +16,7 @@ from brgemm.primitives.rows import inventory as rows
 from brgemm.primitives.weights import embedding
 from brgemm.runtime import job
 from brgemm.runtime.guest import Server
+from brgemm.runtime.script import RunScript
 from brgemm.runtime.steps import RunSteps
 
 
@@ -31,6 +32,7 @@ def runtime(target: Target) -> set[Routine]:
         *job.ROUTINES,
         *job.THREAD_ROUTINES,
         RunSteps(),
+        RunScript(),
         *embedding.routines(target),
         *server,
     }

@@ -264,7 +264,8 @@ def _program(settings: Settings) -> None:
     src, wei = _draw("float32", mb, ic), _draw("float32", ic, ic)
     layer = brgemm.InnerProduct(wei, **settings)
     run = brgemm.program(lambda x: (x + layer(brgemm.activate(layer(x), "relu"))).T - 1)
-    _compare("program", run(src), (src + _product(np.maximum(_product(src, wei), 0), wei)).T - 1)
+    for _ in range(2):  # the second call takes a shortcut
+        _compare("program", run(src), (src + _product(np.maximum(_product(src, wei), 0), wei)).T - 1)
 
 
 def _levels(settings: Settings) -> None:

@@ -2,23 +2,22 @@
 
 import dis
 import functools
-import operator
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 # Their names are not watched.
 LIBRARIES = {*sys.stdlib_module_names, "brgemm", "numpy", "torch"} - {"__main__"}
+UNBOUND = object()  # the meaning of a global name that is built in, or is not bound yet
 
 
 class Closure:
     """What the global and enclosing names mean now, in a function and in the others that it names."""
 
     def __init__(self, function: object) -> None:
-        self._readers: list[Callable[[], object]] = []
-        self._objects: list[object] = []
+        self.names: list[tuple[dict[str, Any], str, object]] = []  # with their namespaces and meanings
+        self.cells: list[tuple[CellType, object]] = []
         pending, seen = [function], set()
         while pending:
             item = pending.pop()
@@ -40,18 +39,21 @@ class Closure:
             return [*methods, vars(item).get("__wrapped__")] if hasattr(item, "__dict__") else [*methods]
         if _is_library(item.__globals__.get("__name__")):
             return [getattr(item, "__wrapped__", None)]
-        start = len(self._objects)
-        readers = [functools.partial(item.__globals__.get, name) for name in _global_names(item.__code__)]
-        readers += [functools.partial(getattr, cell, "cell_contents") for cell in item.__closure__ or ()]
-        for reader in readers:
+        namespace = item.__globals__
+        names = [(namespace, name, namespace.get(name, UNBOUND)) for name in _global_names(item.__code__)]
+        cells = []
+        for cell in item.__closure__ or ():
             with suppress(ValueError):  # an enclosing name that is not bound yet
-                self._objects.append(reader())
-                self._readers.append(reader)
-        return self._objects[start:]
+                cells.append((cell, cell.cell_contents))
+        self.names += names
+        self.cells += cells
+        return [meaning for *_, meaning in (*names, *cells)]
 
     def has_changed(self) -> bool:
         try:
-            return not all(map(operator.is_, map(operator.call, self._readers), self._objects))
+            return any(cell.cell_contents is not meaning for cell, meaning in self.cells) or any(
+                namespace.get(name, UNBOUND) is not meaning for namespace, name, meaning in self.names
+            )
         except ValueError:  # one has been deleted
             return True
 

@@ -17,6 +17,7 @@ from brgemm.graph.checking import AnyOperation
 from brgemm.graph.closure import Closure
 from brgemm.graph.fusion import fuse
 from brgemm.graph.running import Executable, ExplainedProgram
+from brgemm.graph.shortcut import Shortcut, no_shortcut
 from brgemm.graph.tracing import Graph, Trace, is_array
 from brgemm.primitives.attention.cache import KVCache
 from brgemm.primitives.common import recording
@@ -50,10 +51,9 @@ def program(function: Function | None = None, threads: int | None = None, target
 
 @dataclass(frozen=True)
 class _Output:
-    """Stands in a function's result for one of the call's new arrays, or for one of its caches."""
+    """Stands in a function's result for one of `Executable.run`'s outputs."""
 
     number: int
-    is_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,11 @@ class _Traced:
     options: Options
     result: Any  # the function's, with `_Output`s
     executables: dict[Hashable, Executable] = field(default_factory=dict)
+
+    def filled(self, outputs: list[Any]) -> Any:
+        if type(self.result) is _Output:
+            return outputs[self.result.number]
+        return replaced(self.result, lambda x: outputs[x.number] if type(x) is _Output else x)
 
 
 class Program:
@@ -76,27 +81,29 @@ class Program:
         self._threads = Options.check(threads=threads, target=target or "numpy").threads
         self._traces: dict[Hashable, _Traced] = {}
         self._closure = Closure(None)
+        self._last: tuple[Shortcut, Any] = no_shortcut, None  # of the last call, with its trace
         # Operations with this program's options, by the id of the original, which is held too.
         self._adapted: dict[int, tuple[AnyOperation, AnyOperation]] = {}
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        shortcut, traced = self._last
+        if (outputs := shortcut((arguments, keywords))) is not None:
+            return traced.filled(outputs)
         if recording.thread.recorder:  # it becomes part of the program that calls it
             return self._function(*arguments, **keywords)
         given = Arguments(arguments, keywords)
         traced, executable = self._find(given, arguments, keywords)
-        results: list[Any] = executable.run(given.arrays, given.caches)
-        for index, result in enumerate(results):
+        if executable.has_run and not executable.shortcut:  # shapes that come only once would not repay it
+            threads, planned = self._threads, cpus.available(self._threads)
+            executable.learn((arguments, keywords), self._closure, lambda: cpus.available(threads) == planned)
+        own = executable.shortcut or no_shortcut
+        self._last = own, traced
+        if own is shortcut or (outputs := own((arguments, keywords))) is None:
+            outputs = executable.run(given.arrays, given.caches)
+        for index, result in enumerate(outputs[: len(traced.graph.results)]):
             if given.like is not None or result.dtype.kind == "V":
-                results[index] = arrays.returned(result, like=given.like)
-        if type(traced.result) is _Output and results:
-            return results[0]
-
-        def filled(item: Any) -> Any:
-            if not isinstance(item, _Output):
-                return item
-            return (given.caches + traced.graph.own_caches if item.is_cache else results)[item.number]
-
-        return replaced(traced.result, filled)
+                outputs[index] = arrays.returned(result, like=given.like)
+        return traced.filled(outputs)
 
     def explain(self, *arguments: Any, **keywords: Any) -> ExplainedProgram:
         """The steps of a call with these arguments, what was fused into each, their threads and the memory.
@@ -135,7 +142,7 @@ class Program:
 
         def output(item: Any) -> Any:
             if isinstance(item, KVCache):
-                return _Output(trace.cache_number(item), is_cache=True)
+                return _Output(-1 - trace.cache_number(item))
             if item is None or isinstance(item, numbers.Number | str | bytes | np.generic | np.dtype):
                 return item
             if not is_array(item):

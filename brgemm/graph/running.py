@@ -1,8 +1,9 @@
 """A lowered graph, ready to run on a call's arrays and caches."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from brgemm import arrays
 from brgemm.arrays import Array, address_of
 from brgemm.errors import InvalidArgumentError
 from brgemm.graph.checking import array_at
+from brgemm.graph.closure import Closure
 from brgemm.graph.lowering import Step, lower
+from brgemm.graph.shortcut import CallWriter, Shortcut, no_shortcut
 from brgemm.graph.tracing import Graph
 from brgemm.graph.views import Place
 from brgemm.primitives.attention.cache import KVCache, length_of, set_lengths
@@ -67,6 +70,9 @@ class Executable:
 
     def __init__(self, graph: Graph, argument_strides: Sequence[Sizes], options: Options) -> None:
         self._graph = graph
+        self._strides = argument_strides
+        self.has_run = False
+        self.shortcut: Shortcut | None = None  # until `learn`
         self._steps, self._arena = lower(graph, argument_strides, options)
         self._appended = [use.tokens for use in graph.caches]
         written = len(graph.written)
@@ -77,8 +83,11 @@ class Executable:
             arena=self._arena,
         )
 
-    def run(self, arguments: list[Array], caches: list[KVCache]) -> list[Array]:
-        """Gives the results. The caches grow only if all has gone well."""
+    def run(self, arguments: list[Array], caches: list[KVCache]) -> list[Any]:
+        """Gives the outputs: the results, and then the caches from last to first.
+
+        The caches grow only if all has gone well.
+        """
         graph = self._graph
         caches = caches + graph.own_caches
         if len(caches) > 1 and len(set(map(id, caches))) < len(caches):
@@ -93,7 +102,18 @@ class Executable:
         storage = [cache.storage for cache in caches]
         self._sequence.run([*results, *storage, *arguments, positions], self._run_in_python)
         set_lengths(caches, map(operator.add, lengths, self._appended))
-        return results
+        self.has_run = True
+        return [*results, *reversed(caches)]
+
+    def learn(self, given: Any, closure: Closure, suits: Callable[[], bool]) -> None:
+        """Make a shortcut for calls like the `given` one, if there can be one."""
+        self.shortcut = no_shortcut
+        script = self._sequence.new_script()
+        if script and (call := CallWriter(script, self._graph)).check(given, self._strides, closure):
+            outputs = call.allocate()
+            self._sequence.run_in(script)
+            call.grow_caches()
+            self.shortcut = self._sequence.finished(script, outputs, suits)
 
     def _run_in_python(self, index: int, bases: list[int]) -> None:
         def array(place: Place) -> Array:

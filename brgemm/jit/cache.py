@@ -29,7 +29,7 @@ GENERATOR_SOURCES = (
     "integers.py",
     *(f"jit/{name}.py" for name in ("compiler", "linker", "routine")),
     *(f"runtime/{name}.py" for name in ("guest", "limits", "lookup", "machine", "operands")),
-    *(f"runtime/{name}.py" for name in ("pinning", "pool", "shares", "steps")),
+    *(f"runtime/{name}.py" for name in ("pinning", "pool", "script", "shares", "steps")),
 )
 _usable: set[tuple[Routine, Isa]] = set()
 

@@ -12,7 +12,8 @@ import numpy as np
 from brgemm.runtime.lookup import Interpreter
 
 METH_O = 0x0008  # a function of one argument
-PYARRAY_NEW_FROM_DESCR = 94  # its place in NumPy's table of functions, in versions 1 and 2
+PYARRAY_NEW_FROM_DESCR = 94  # places in NumPy's table of functions, in versions 1 and 2
+PYARRAY_NEW_LIKE_ARRAY = 277
 # What os.environ keeps its bytes in. Its own `get` would take a tenth of a small call.
 ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 _THREADS_KEY = b"BRGEMM_NUM_THREADS"
@@ -32,32 +33,36 @@ def _c_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def _address(name: str) -> int | None:
-    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
+@functools.cache
+def c_address(name: str) -> int:
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 
-def _numpy_function(index: int) -> int | None:
+def _numpy_function(index: int) -> int:
     get_pointer = _c_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     table = get_pointer(importlib.import_module(_MULTIARRAY)._ARRAY_API, None)
-    return ctypes.c_void_p.from_address(table + index * ctypes.sizeof(ctypes.c_void_p)).value
+    return ctypes.c_void_p.from_address(table + index * ctypes.sizeof(ctypes.c_void_p)).value or 0
 
 
+NEW_LIKE_ARRAY = _numpy_function(PYARRAY_NEW_LIKE_ARRAY)
 ADDRESSES = Interpreter.pack(
     tuple_head=tuple.__basicsize__,
     none=id(None),
     true=id(True),
     ndarray=id(np.ndarray),
-    incref=_address("Py_IncRef"),
-    decref=_address("Py_DecRef"),
-    call_function=_address("PyObject_CallFunction"),
-    release_gil=_address("PyEval_SaveThread"),
-    take_gil=_address("PyEval_RestoreThread"),
+    incref=c_address("Py_IncRef"),
+    decref=c_address("Py_DecRef"),
+    call=c_address("PyObject_CallNoArgs"),
+    clear_error=c_address("PyErr_Clear"),
+    call_function=c_address("PyObject_CallFunction"),
+    release_gil=c_address("PyEval_SaveThread"),
+    take_gil=c_address("PyEval_RestoreThread"),
     new_array=_numpy_function(PYARRAY_NEW_FROM_DESCR),
-    dict_item=_address("PyDict_GetItem"),
-    hash=_address("PyObject_Hash"),
+    dict_item=c_address("PyDict_GetItem"),
+    hash=c_address("PyObject_Hash"),
     environment=id(ENVIRONMENT),
     threads_key=id(_THREADS_KEY),
-    current_cpu=_address("sched_getcpu"),
+    current_cpu=c_address("sched_getcpu"),
 )
 _new_function = _c_function(
     "PyCFunction_NewEx", ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p

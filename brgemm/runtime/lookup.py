@@ -17,9 +17,10 @@ from brgemm.runtime.pool import Control
 from brgemm.runtime.shares import DONE, EnterArguments, JobHeader
 
 ONE = MOST_OPERANDS * ArrayHeader.SIZE // WORD  # the index of the word after the headers, which holds 1
-WRITEABLE = 0x400  # NumPy's flag
+ALIGNED, WRITEABLE = 0x100, 0x400  # NumPy's flags
 TYPE_OFFSET = -WORD  # of an object's type, from the end of its head
 LETTERS_OFFSET = WORD  # of a dtype's kind, character and byte order, from the end of its head
+LETTERS = 0xFFFFFF
 HASH_PRIME = 0x100000001B3
 MASK_BYTES = 1024  # of CPU affinity: as many CPUs as Linux supports
 ONE_INTEGER = ord("L")  # a format for PyObject_CallFunction, with its closing zero
@@ -46,6 +47,8 @@ class Interpreter(Struct):
     ndarray: Word
     incref: Word  # Py_IncRef
     decref: Word  # Py_DecRef
+    call: Word  # PyObject_CallNoArgs
+    clear_error: Word  # PyErr_Clear
     call_function: Word  # PyObject_CallFunction
     release_gil: Word  # PyEval_SaveThread
     take_gil: Word  # PyEval_RestoreThread
@@ -168,7 +171,7 @@ class _Lookup:
             array = NumpyArray(body)
             ndim = array.ndim & 0xFFFFFFFF
             with f.when((ndim < MOST_AXES + 1) & ((position > 0) | (array.flags & WRITEABLE).ne(0))):
-                letters = (array.dtype + self.object_head + LETTERS_OFFSET).load() & 0xFFFFFF
+                letters = (array.dtype + self.object_head + LETTERS_OFFSET).load() & LETTERS
                 record = (letters & 0xFF).eq(ord("V"))
                 header.kind.set(f.where(record, array.dtype.cast("ptrtoint", "i64"), letters))
                 header.data.set(array.data)
@@ -230,12 +233,12 @@ class _Lookup:
         f, python, job = self.f, self.python, JobHeader(entry.job)
         control, ready = Control(job.pool), f.variable(entry.brief.ne(0))
         # Python counts the CPUs, and starts and places the workers. It need not, while nothing has changed.
-        circumstances, cpu = f.variable(job.circumstances), f.variable(control.placed_for)
+        digest, cpu = f.variable(job.circumstances), f.variable(control.placed_for)
         with f.when(entry.counts_cpus.ne(0)):
-            circumstances.set(self._circumstances(control))
-            with f.when((job.threads > 1) & control.team().eq(0)):
-                cpu.set(f.call("i32", python.current_cpu).cast("sext", "i64"))
-            ready.set(ready & circumstances.eq(job.circumstances) & cpu.eq(control.placed_for))
+            digest_now, cpu_now = circumstances(self.isa, python, control, job.threads)
+            digest.set(digest_now)
+            cpu.set(cpu_now)
+            ready.set(ready & digest.eq(job.circumstances) & cpu.eq(control.placed_for))
         with f.when(ready):
             ready.set(control.spare_busy.atomic("xchg", 1).eq(0))
 
@@ -254,23 +257,10 @@ class _Lookup:
                 f.leave(0)
             done.set(answer.eq(python.true))
             with f.when(done):
-                job.circumstances.set(circumstances)
+                job.circumstances.set(digest)
                 control.placed_for.set(cpu)
             f.call("void", python.decref, answer)
         return done
-
-    def _circumstances(self, control: Control) -> Value:
-        """A hash of all that decides how many threads a call may use, and which."""
-        f, python = self.f, self.python
-        digest = f.variable(control.generation * HASH_PRIME ^ control.team())
-        setting = f.call("i64", python.dict_item, python.environment, python.threads_key)
-        with f.when(setting.ne(0)):
-            digest.set(digest * HASH_PRIME ^ f.call("i64", python.hash, setting))
-        mask = f.stack(f"[{MASK_BYTES} x i8]", WORD)
-        filled = f.call("i64", control.syscall, self.isa.backend.sched_getaffinity, 0, MASK_BYTES, mask)
-        with f.loop(filled, WORD) as offset:
-            digest.set(digest * HASH_PRIME ^ (mask + offset).load())
-        return digest.get()
 
     def _run_in_spare(self, entry: Entry, job: JobHeader, done: Variable) -> None:
         f, control, thread = self.f, Control(job.pool), self.f.variable(0)
@@ -283,3 +273,20 @@ class _Lookup:
         with f.when(thread.ne(0)):
             f.call("void", self.python.take_gil, thread)
         done.set(status.eq(DONE))
+
+
+def circumstances(isa: Isa, python: Interpreter, control: Control, threads: Value) -> tuple[Value, Value]:
+    """A hash of all that decides how many threads a call may use; and the CPU to place its workers for."""
+    f = threads.f
+    digest = f.variable(control.generation * HASH_PRIME ^ control.team())
+    setting = f.call("i64", python.dict_item, python.environment, python.threads_key)
+    with f.when(setting.ne(0)):
+        digest.set(digest * HASH_PRIME ^ f.call("i64", python.hash, setting))
+    mask = f.stack(f"[{MASK_BYTES} x i8]", WORD)
+    filled = f.call("i64", control.syscall, isa.backend.sched_getaffinity, 0, MASK_BYTES, mask)
+    with f.loop(filled, WORD) as offset:
+        digest.set(digest * HASH_PRIME ^ (mask + offset).load())
+    cpu = f.variable(control.placed_for)
+    with f.when((threads > 1) & control.team().eq(0)):
+        cpu.set(f.call("i32", python.current_cpu).cast("sext", "i64"))
+    return digest.get(), cpu.get()

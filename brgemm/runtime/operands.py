@@ -1,6 +1,8 @@
 """A call's operands, as generated code sees them. The first is the output."""
 
-from typing import Annotated
+from typing import Annotated, Any
+
+import numpy as np
 
 from brgemm.arrays import Array
 from brgemm.isa.ir import Value
@@ -31,12 +33,8 @@ class ArrayHeader(Struct):
 
     def copy(self, source: "ArrayHeader", data: Value) -> None:
         """Make this like another, but for its address."""
+        self.address.store(source.address.load(f"<{self.SIZE} x i8>"))
         self.data.set(data)
-        self.itemsize.set(source.itemsize)
-        self.ndim.set(source.ndim)
-        with self.address.f.loop(source.ndim.get()) as axis:
-            self.sizes[axis].set(source.sizes[axis])
-            self.strides[axis].set(source.strides[axis])
 
     def extent(self) -> tuple[Value, Value, Value]:
         """The first byte that may be touched, the byte after the last, and whether any is misaligned."""
@@ -52,9 +50,10 @@ class ArrayHeader(Struct):
 
 def kind_of(array: Array) -> int:
     """An unpickled array has a dtype object of its own, so a plain type is known by its letters."""
-    dtype = array.dtype
-    if dtype.kind == "V":
-        return id(dtype)
+    return id(array.dtype) if array.dtype.kind == "V" else letters_of(array.dtype)
+
+
+def letters_of(dtype: np.dtype[Any]) -> int:
     return int.from_bytes((dtype.kind + dtype.char + dtype.byteorder).encode(), "little")
 
 

@@ -5,7 +5,7 @@ A call's workspace holds a `Cursor`, the address of each base, the jobs' own wor
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,16 @@ from brgemm.arrays import Array, address_of
 from brgemm.integers import round_up
 from brgemm.isa.records import WORD
 from brgemm.isa.targets import PAGE
-from brgemm.runtime.job import Job, Space, run_slices
+from brgemm.runtime.job import UNLIMITED, Job, Space, run_slices
 from brgemm.runtime.machine import Machine
-from brgemm.runtime.native import Native
-from brgemm.runtime.steps import STEP_BYTES, Cursor, RunSteps
+from brgemm.runtime.native import SPARE_BYTES, Native
+from brgemm.runtime.pool import Control
+from brgemm.runtime.script_writer import Answer, ScriptWriter
+from brgemm.runtime.shares import DONE
+from brgemm.runtime.steps import STEP_BYTES, Cursor, RunSteps, RunStepsArguments
 
 NOWHERE, ARENA, FIRST_ARRAY = range(3)  # the numbers of the bases. The call's arrays come last
+SCRIPT_SLICES = 8  # the most work in a script, which Ctrl-C cannot enter
 
 
 class Reference(NamedTuple):
@@ -50,6 +54,8 @@ class JobSequence:
         jobs = self._choose_machine([step.job for step in steps if step])
         self.threads = max((job.work.threads for job in jobs), default=1)
         self.scratch = max((job.space_bytes for job in jobs), default=0)
+        self._work = sum(step.job.work.multiply_adds // step.job.work.threads for step in steps if step)
+        self._counts_cpus = any(job.cpus for job in jobs)
         self._written = written
         self._first_fixed = FIRST_ARRAY + arrays
         self._fixed: dict[int, tuple[int, Array]] = {}  # by id, with the base's number
@@ -119,3 +125,49 @@ class JobSequence:
             arguments = self._run_steps, steps, count, start, start + self._jobs_at
             done = run_slices(lambda size: machine.call(*arguments, budget << size))
         return count if done else int(memory[:WORD].view(np.int64)[0])
+
+    def new_script(self) -> ScriptWriter | None:
+        """One whose first words are the bases; or None unless the steps are native, brief and small."""
+        if not isinstance(self._machine, Native) or not all(self.native) or self._space_bytes > SPARE_BYTES:
+            return None
+        if self._work > SCRIPT_SLICES * self._isa.backend.first_slice:
+            return None
+        script = ScriptWriter(reserved=self._first_fixed)
+        pause_key = script.load(self._machine.pool_address + Control.offset("pause_key"))
+        script.call("pthread_getspecific", pause_key, expected=0)
+        return script
+
+    def run_in(self, script: ScriptWriter) -> None:
+        """Add the steps to a script that has set the bases of the call's arrays."""
+        assert self._machine
+        spare = script.load(self._machine.pool_address + Control.offset("spare"))
+        script.value(spare + self._arena_at, into=ARENA)
+        cursor = script.address(Answer(NOWHERE)) + -Cursor.SIZE
+        script.call("memset", cursor, 0, Cursor.SIZE)
+        arguments: list[Answer | int] = RunStepsArguments.ordered(
+            steps=address_of(self._mapped[-1]),
+            count=len(self.native),
+            cursor=cursor,
+            space=spare + self._jobs_at,
+            budget=UNLIMITED,
+        )
+        script.constant(self)
+        thread = script.call("PyEval_SaveThread")
+        status = script.call(self._run_steps, *arguments)
+        script.call("PyEval_RestoreThread", thread)
+        script.value(status, expected=DONE)
+
+    def finished(
+        self, script: ScriptWriter, result: Answer, suits: Callable[[], bool]
+    ) -> Callable[[Any], Any]:
+        """The script's function. `suits` says whether there are as many CPUs as the jobs were planned for."""
+
+        def recheck() -> bool:
+            assert self._machine
+            if as_planned := suits():
+                self._machine.start_threads(self.threads, self._isa)
+            return as_planned
+
+        return script.finish(
+            result, self._isa, threads=self.threads, recheck=recheck if self._counts_cpus else None
+        )
