@@ -9,6 +9,8 @@ from types import ModuleType
 NEW_PATHS = {
     "brgemm.activations": "brgemm.kernels.micro.activations",
     "brgemm.descriptor": "brgemm.kernels.micro.descriptor",
+    "brgemm.frontends.torch.mixin": "brgemm.frontends.torch.legacy",
+    "brgemm.frontends.torch.sites": "brgemm.frontends.torch.records",
     "brgemm.kernels.activations": "brgemm.kernels.micro.activations",
     "brgemm.kernels.descriptor": "brgemm.kernels.micro.descriptor",
     "brgemm.primitives.layer": "brgemm.primitives.gemm.layer",

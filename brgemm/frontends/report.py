@@ -65,6 +65,7 @@ class Report:
     time_in_cuts: float | None = field(
         default=None, compare=False
     )  # its share of all runs, once there are any
+    time_left: float | None = field(default=None, compare=False)  # the part of the calls' time not taken
 
     def __repr__(self) -> str:
         rows = [
@@ -85,6 +86,8 @@ class Report:
             total += f"; {len(self.cuts)} cut{'s' * (len(self.cuts) > 1)}"
         if self.time_in_cuts is not None:
             total += f", with {math.ceil(self.time_in_cuts * 100)}% of the time"
+        if self.time_left is not None:
+            total += f"; {self.time_left:.0%} of the time spent elsewhere"
         return "\n".join([*_table(rows), total])
 
 

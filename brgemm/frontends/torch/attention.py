@@ -4,13 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from brgemm.frontends.torch import threads
-from brgemm.frontends.torch.operands import MASK_TYPES, new, read
-from brgemm.frontends.torch.sites import FASTER, Declined, Site
+from brgemm.frontends.torch import internals
+from brgemm.frontends.torch.operands import MASK_TYPES, new, new_like, read
+from brgemm.frontends.torch.records import ATTENTION, FASTER, Declined, Site
 from brgemm.primitives.attention.function import attention
-
-ATTENTION = "attention"  # the kind of record
-HEADS_INSIDE = (0, 2, 1, 3)  # the order in memory of (batch, heads, queries, depth), as projections give it
 
 
 def attend(
@@ -44,10 +41,18 @@ def attend(
         if is_causal or mask.ndim < 2 or attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
             raise Declined("its mask is of a kind that versions of PyTorch treat differently")
 
-    # As in PyTorch, the result lies as the query does, which spares the caller's next transposition a copy.
-    inside = alike and q.ndim == 4 and q.strides[1] < q.strides[2] and q.shape[-1] == v.shape[-1]
-    result, out = new((*leading, q.shape[-2], v.shape[-1]), query.dtype, HEADS_INSIDE if inside else None)
-    count, target = threads.count(site), site.settings.target
-    attention(q, k, v, mask, causal=is_causal, scale=scale, out=out, threads=count, target=target, impl="jit")
+    shape = (*leading, q.shape[-2], v.shape[-1])
+    # PyTorch's flash attention lays its result out as the query, and its plain attention contiguously.
+    choice = query, key, value, attn_mask, 0.0, is_causal
+    if (
+        query.is_contiguous()
+        or internals.attention_backend(*choice, enable_gqa=enable_gqa) != internals.FLASH
+    ):
+        result, out = new(shape, query.dtype)
+    elif shape == q.shape and internals.self_test().flash_follows_query:
+        result, out = new_like(query)
+    else:
+        raise Declined("the layout of PyTorch's result is not known")
+    attention(q, k, v, mask, causal=is_causal, scale=scale, out=out, **site.options())
     site.note(ATTENTION, (q.size + out.size) * k.shape[-2])
     return result

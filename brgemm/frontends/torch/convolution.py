@@ -3,16 +3,15 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from brgemm.frontends.torch import packed, threads
-from brgemm.frontends.torch.layers import CONVOLUTION, Recipe, Window
-from brgemm.frontends.torch.operands import new, read, read_bias
-from brgemm.frontends.torch.sites import FASTER, Declined, Site
+from brgemm.frontends.torch import packed
+from brgemm.frontends.torch.internals import has_channels_last
+from brgemm.frontends.torch.layers import Recipe, Window
+from brgemm.frontends.torch.operands import new, read, read_beside
+from brgemm.frontends.torch.records import CONVOLUTION, FASTER, Declined, Site
 
-CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_LAST = {4: (0, 2, 3, 1), 3: (1, 2, 0)}  # the order of the axes in memory, by their number
 
 
 def convolve(
@@ -29,7 +28,7 @@ def convolve(
     """Along so many spatial `axes`."""
     if not site.scalar_peer:
         raise Declined(FASTER)
-    src, shift = read(input), read_bias(bias, input)
+    src, shift = read(input), read_beside(bias, input, weight.shape[:1])
     if weight.ndim != axes + 2 or weight.dtype is not input.dtype:
         raise Declined("its weight does not suit its input")
     window = Window.of(axes, stride, padding, dilation, groups)
@@ -38,12 +37,16 @@ def convolve(
         layer = use.layer(site, shift)
     else:  # a computed weight, as under weight_norm. Packing it is little beside the convolution
         layer = Recipe.of(weight, window, site.settings).pack(weight)
-        layer = layer.variant(bias=shift, threads=threads.count(site), activation=None)
+        layer = layer.variant(bias=shift, threads=site.threads(), activation=None)
 
     oc, *filter_shape = weight.shape
     shape = (*src.shape[: -axes - 1], oc, *window.result_sizes(src.shape[-axes:], filter_shape[1:]))
-    last = src.ndim == weight.ndim == 4 and (_has_channels_last(input) or _has_channels_last(weight))
-    result, out = new(shape, input.dtype, CHANNELS_LAST if last else None)
+    order = None
+    if axes == 2 and (
+        has_channels_last(input if src.ndim == 4 else input[None]) or has_channels_last(weight)
+    ):
+        order = CHANNELS_LAST[src.ndim]
+    result, out = new(shape, input.dtype, order)
     layer(src, out)
     multiply_adds = out.size * math.prod(filter_shape)
     if use:
@@ -52,8 +55,3 @@ def convolve(
     else:
         site.note(CONVOLUTION, multiply_adds)
     return result
-
-
-def _has_channels_last(tensor: Tensor) -> bool:
-    """PyTorch's own test, by which it lays out a result."""
-    return tensor.stride(1) <= tensor.stride(3) and suggest_memory_format(tensor) is torch.channels_last

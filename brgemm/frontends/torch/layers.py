@@ -9,14 +9,13 @@ from torch import Tensor
 
 from brgemm.errors import UnsupportedError
 from brgemm.frontends.torch.operands import FLOAT_TYPES, read
-from brgemm.frontends.torch.sites import Declined, Settings, describe
+from brgemm.frontends.torch.records import CONVOLUTION, PRODUCT, Declined, Settings, describe
 from brgemm.isa.capabilities import way_for
 from brgemm.primitives.convolution.layer import Convolution
 from brgemm.primitives.gemm.layer import InnerProduct
 from brgemm.runtime import selection
 
 Layer: TypeAlias = InnerProduct | Convolution
-PRODUCT, CONVOLUTION = "product", "convolution"  # kinds of record
 
 
 class Window(NamedTuple):

@@ -1,15 +1,17 @@
-"""Loads the offloaded models that 0.1.0 saved. brgemm/moved.py leads their pickles here.
+"""Loads the offloaded models that earlier releases saved. brgemm/moved.py leads their pickles here.
 
-Each linear layer and each fused block had a mixin class, and a layer kept its `Settings`.
+Their modules had a subclass made at run time, which a pickle rebuilt by calling a function.
 """
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from brgemm.frontends.torch import mixin, sites
+from brgemm.frontends.torch import attachment, records
+from brgemm.frontends.torch.released import Released
 
-# The mixins are only named. All of them come to the same thing now.
+# The first release's mixins are only named.
 Offloaded = Chain = Intermediate = Residual = Mlp = GatedMlp = NoFastPath = EncoderLayer = None
 
 
@@ -18,19 +20,25 @@ class Settings:
     target: str | None
 
 
-class _Loading(nn.Module):
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__class__ = type(self).__bases__[1]
-        old = state.pop("_settings", None)
-        state.pop("_packed", None)
-        self.__setstate__(state)
-        if old:
-            settings = sites.Settings(old.target, old.quantize)
-        else:  # a block, whose layers are loaded already
-            inner = filter(None, map(sites.site_of, self.modules()))
-            settings = sites.Settings(next((site.settings.target for site in inner), None))
-        mixin.install(self, sites.Site("", settings))
+def blank(kind: type[nn.Module]) -> nn.Module:
+    module = object.__new__(kind)
+    vars(module)["__setstate__"] = partial(_load, module)
+    return module
 
 
-def _blank(_: None, stock: type[nn.Module]) -> nn.Module:
-    return object.__new__(type(stock.__name__, (_Loading, stock), {}))
+def _blank(_: None, kind: type[nn.Module]) -> nn.Module:
+    return blank(kind)
+
+
+def _load(module: nn.Module, state: Any) -> None:
+    del vars(module)["__setstate__"]
+    module.__setstate__(state)  # type: ignore[no-untyped-call]
+    vars(module).pop("_packed", None)
+    if old := vars(module).pop("_settings", None):  # a layer of the first release
+        site = records.Site("", records.Settings(old.target, old.quantize))
+    else:  # one of its blocks has no site, and takes the target of its layers
+        inner = filter(None, map(records.site_of, module.modules()))
+        target = next((site.settings.target for site in inner), None)
+        site = records.site_of(module) or records.Site("", records.Settings(target))
+    site.holds_released = any(isinstance(x, Released) for x in module.parameters())
+    attachment.attach(module, site, enter=True)

@@ -1,8 +1,7 @@
 """`offload`: checks everything, then packs each weight, and gives each module its site."""
 
-from collections import Counter
+import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,21 +9,30 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from brgemm.errors import InvalidArgumentError, UnsupportedError, choice, invalid
-from brgemm.frontends.report import Report
-from brgemm.frontends.torch import memory, mixin, operands, packed, programs, rowwise, standins, tracing
-from brgemm.frontends.torch.layers import CONVOLUTION, PRODUCT, Recipe, Window
+from brgemm.errors import FallbackWarning, InvalidArgumentError, UnsupportedError, choice, invalid
+from brgemm.frontends.report import Left, Report
+from brgemm.frontends.torch import attachment, internals, operands, packed, writes
+from brgemm.frontends.torch.layers import Recipe, Window
 from brgemm.frontends.torch.packed import Owner, Role
+from brgemm.frontends.torch.records import (
+    CONVOLUTION,
+    FASTER,
+    ROOT,
+    Declined,
+    Settings,
+    Site,
+    Usage,
+    running,
+)
 from brgemm.frontends.torch.released import Contents, Released, restore
-from brgemm.frontends.torch.sites import FASTER, Declined, Settings, Site, describe, site_of
-from brgemm.frontends.torch.standins import stock_class
 from brgemm.frontends.torch.summary import LiveReport
-from brgemm.isa.capabilities import QUANTIZED, way_for
+from brgemm.isa.capabilities import QUANTIZED
 from brgemm.runtime import selection
 
 HEAD_NAMES = ("lm_head", "head", "classifier", "score")
 ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 TABLES = (nn.Embedding, nn.EmbeddingBag)
+IDLE = (nn.Identity, nn.Dropout)  # common modules that call nothing which is taken
 PROGRESS_DELAY = 1  # seconds before the bar shows
 
 
@@ -48,11 +56,7 @@ class _Weight(NamedTuple):
 
     @property
     def parameter(self) -> Tensor:
-        return self.module._parameters[self.name]  # type: ignore[return-value]
-
-    @property
-    def kind(self) -> str:
-        return CONVOLUTION if isinstance(self.role, Window) else PRODUCT
+        return self.module.get_parameter(self.name)
 
 
 def offload(
@@ -86,30 +90,39 @@ def offload(
             "model was offloaded with keep_weights=False, so its float weights are gone. Load it again"
         )
 
+    try:
+        internals.self_test()
+    except UnsupportedError as error:
+        warnings.warn(f"{error}. Nothing is taken", FallbackWarning, stacklevel=2)
+        return Report(left=(Left(ROOT, str(error)),), share=0.0)
+
     heads = set(_heads(model)) if settings.quantize == "int4" else set()
+    usage = Usage()
     sites = {
-        module: Site(name or "(model)", replace(settings, quantize="int8") if module in heads else settings)
+        module: Site(name or ROOT, replace(settings, quantize="int8") if module in heads else settings, usage)
         for name, module in model.named_modules()
     }
     weights = [weight for module, site in sites.items() for weight in _survey(module, site)]
     weights = [weight for weight in weights if _passes_trial(weight)]
 
     releasable = set() if keep_weights else _releasable(model, weights)
+    releasing = {weight.module for weight in releasable}
     for parameter in model.parameters():
         packed.forget(parameter)
     for module, site in sites.items():
-        mixin.uninstall(module)
-        if site.target.isa.arch and not mixin.obstacle(module):
-            mixin.install(module, site, wrap=module is model or _is_wrapped(module, sites))
-    sizes = [weight.parameter.numel() for weight in weights]
-    with _Progress(sum(sizes)) as bar:
-        for weight, size in zip(weights, sizes, strict=True):
-            _pack(weight, model, release=weight in releasable)
-            bar.update(size)
-    for module, site in sites.items():
-        if isinstance(module, mixin.Offloaded) and standins.is_harmless(stock_class(module).forward):
-            _foresee(module, site)
-    return LiveReport(list(sites.values()), counted=sites[model].scalar_peer)
+        attachment.detach(module)
+        if site.target.isa.arch and not attachment.obstacle(module):
+            site.holds_released = not releasing.isdisjoint(module.modules())
+            attachment.attach(module, site, enter=module is model or _is_entered(module, sites))
+    try:
+        with _Progress(sum(weight.parameter.numel() for weight in weights)) as bar:
+            # Releasing comes first, since a census for the others would keep the floats alive.
+            for weight in sorted(weights, key=releasable.__contains__, reverse=True):
+                _pack(weight, release=weight in releasable)
+                bar.update(weight.parameter.numel())
+    finally:
+        running.census = None
+    return LiveReport(list(sites.values()))
 
 
 def _settings(quantize: str | None, target: str | None, compute: str | None) -> Settings:
@@ -121,13 +134,17 @@ def _settings(quantize: str | None, target: str | None, compute: str | None) -> 
     return Settings(None if target is None else selection.requested(target), quantize, compute)
 
 
+def _own(module: nn.Module) -> dict[str, nn.Parameter]:
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
 def _heads(model: nn.Module) -> Iterator[Any]:
     """The output layers, where int4 costs the most accuracy."""
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, module in model.named_modules():
         if hasattr(module, "get_output_embeddings"):
             yield module.get_output_embeddings()
-        if module._parameters.get("weight") in tables or name.rpartition(".")[2] in HEAD_NAMES:
+        if _own(module).get("weight") in tables or name.rpartition(".")[2] in HEAD_NAMES:
             yield module
 
 
@@ -149,72 +166,47 @@ def _roles(module: nn.Module) -> dict[str, Role]:
     return {}
 
 
-def _is_wrapped(module: nn.Module, sites: dict[nn.Module, Site]) -> bool:
-    """Whether the module gets our `forward`. Every call of that costs a little, so it must have a use."""
-    site, stock = sites[module], stock_class(module)
-    is_pytorchs = stock.__module__.startswith("torch.nn.")
-    if is_pytorchs and stock.forward is nn.Module.forward:
-        return False  # a container
-    if site.scalar_peer:
-        return not is_pytorchs or bool(module._modules or site.records) or stock in rowwise.MODULES
-    may_be_formula = not is_pytorchs and not module._modules
-    return may_be_formula or any(PRODUCT in sites[part].records for part in module.modules())
+def _is_entered(module: nn.Module, sites: dict[nn.Module, Site]) -> bool:
+    """Whether the module's calls go through us. That costs a little, so it must have a use."""
+    if type(module).forward is nn.Module.forward or type(module) in IDLE:
+        return False
+    has_weights = any(sites[part].foreseen and not isinstance(part, TABLES) for part in module.modules())
+    return sites[module].scalar_peer or has_weights
+
+
+def _matrix_size(parameter: Tensor) -> int:
+    """0 for a vector, and for a table with a batch axis of 1 in front, which is there to be added."""
+    if nn.parameter.is_lazy(parameter) or parameter.ndim < 2 or (parameter.ndim > 2 and len(parameter) == 1):
+        return 0
+    return parameter.numel() if sum(size > 1 for size in parameter.shape) > 1 else 0
 
 
 def _survey(module: nn.Module, site: Site) -> Iterator[_Weight]:
-    """Fill in the site's records with what can be foreseen, and give the weights to pack."""
-    roles, reason = _roles(module), mixin.obstacle(module)
-    matrices = {
-        name: 0 if nn.parameter.is_lazy(x) else x.numel()
-        for name, x in module._parameters.items()
-        if x is not None
-        and (nn.parameter.is_lazy(x) or sum(size > 1 for size in x.shape) > 1 or name in roles)
-    }
-    is_quantised_layer = hasattr(module, "_packed_params") and hasattr(module, "weight")
+    """Fill in the site with what can be foreseen, and give the weights to pack."""
+    name, own, roles = type(module).__name__, _own(module), _roles(module)
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
-        return
+        return  # its module counts these
     if isinstance(module, TABLES):
-        site.record(PRODUCT).reason = f"{stock_class(module).__name__} is not a linear layer"
-    elif reason and (roles or matrices or is_quantised_layer):
-        record = site.record(PRODUCT)
-        record.reason, record.weights = reason, sum(matrices.values())
+        site.foreseen = f"{name} is not a linear layer"
+        return
+    obstacle = attachment.obstacle(module)
+    size = sum(x.numel() if key in roles and not obstacle else _matrix_size(x) for key, x in own.items())
+    if nn.utils.parametrize.is_parametrized(module):
+        size += sum(map(_matrix_size, module.get_submodule("parametrizations").parameters()))
+    if hasattr(module, internals.QUANTIZED_WEIGHTS) and callable(unpack := getattr(module, "weight", None)):
+        size += unpack().numel()
+    if not (size or roles):
+        return
+    site.weights = size
+    if obstacle:
+        site.foreseen = obstacle
     elif roles:
-        for name, role in roles.items():
-            weight = _Weight(module, site, name, role)
-            record = site.record(weight.kind)
-            record.weights += matrices.get(name, 0)
-            if name in matrices:
-                yield weight
-            else:
-                record.reason = "its weight is computed, not a parameter"
-    elif matrices:
-        is_convolution = isinstance(module, nn.modules.conv._ConvNd)
-        record, name = site.record(CONVOLUTION if is_convolution else PRODUCT), stock_class(module).__name__
-        record.reason = (
-            f"{name} has no kernel" if is_convolution else f"no product by {name}'s weights has been seen"
-        )
-        record.weights = sum(matrices.values())
-
-
-def _foresee(module: nn.Module, site: Site) -> None:
-    """Fill in the records of the module's program, if it will have one."""
-    parameters = list(module.parameters())
-    if any(not isinstance(x, Released) and operands.obstacle(x, "it") for x in parameters):
-        return
-    dtype = parameters[0].dtype if parameters else torch.float32
-    trace = tracing.trace(module, dtype)
-    modules = standins.locate(module, trace.parts)
-    if site.scalar_peer and not trace.steps and (kind := rowwise.MODULES.get(stock_class(module))):
-        site.record(kind).what = kind  # the function mode will take it
-    if not modules or programs.is_hooked(modules) or not programs.is_worthwhile(site, trace):
-        return
-    owners = [
-        site_of(modules[step.weight[0]]) for step in trace.steps if step.operation == PRODUCT and step.weight
-    ]
-    if all(owner and owner.record(PRODUCT).what for owner in owners):
-        with suppress(UnsupportedError):
-            way_for(site.target, describe(dtype), describe(dtype))
-            programs.foresee(site, trace, modules)
+        site.foreseen = "its weight is computed, not a parameter"  # unless it is packed
+        yield from (_Weight(module, site, key, role) for key, role in roles.items() if key in own)
+    elif hasattr(module, "transposed"):  # a convolution
+        site.foreseen = f"{name} has no kernel"
+    else:
+        site.foreseen = f"no product by {name}'s weights has been seen"
 
 
 def _passes_trial(weight: _Weight) -> bool:
@@ -223,9 +215,11 @@ def _passes_trial(weight: _Weight) -> bool:
     try:
         if reason := operands.obstacle(parameter, "its weight"):
             raise Declined(reason)
-        if weight.kind == CONVOLUTION and not site.scalar_peer:
+        if not site.target.isa.arch:
+            raise Declined(f"the target {site.target.name} has no kernels")
+        if isinstance(weight.role, Window) and not site.scalar_peer:
             raise Declined(f"{CONVOLUTION}: {FASTER}")
-        if weight.kind == PRODUCT and parameter.ndim != 2:
+        if isinstance(weight.role, bool) and parameter.ndim != 2:
             raise Declined("its weight is not a matrix")
         recipe = Recipe.of(parameter, weight.role, site.settings)
         if recipe.settings.quantize:
@@ -235,7 +229,7 @@ def _passes_trial(weight: _Weight) -> bool:
             except InvalidArgumentError:
                 recipe.pack(parameter)  # for a message with the right channel in it
     except Declined as error:
-        site.record(weight.kind).reason = str(error)
+        site.foreseen = str(error)
         return False
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{site.name}: {error}") from error
@@ -250,34 +244,45 @@ def _try_extremes(rows: Tensor, recipe: Recipe) -> None:
 
 
 def _releasable(model: nn.Module, weights: list[_Weight]) -> set[_Weight]:
-    """Those that are whole, and whose memory no other parameter or buffer of the model shares."""
-
-    def place(tensor: Tensor) -> tuple[int, int]:
-        return id(tensor.untyped_storage()), int(tensor.storage_offset())
-
-    tensors = [
-        x for module in model.modules() for x in (*module._parameters.values(), *module._buffers.values())
+    """Those whose memory no other tensor of the model shares."""
+    spans = [
+        _span(x)
+        for module in model.modules()
+        for x in (*_own(module).values(), *module.buffers(recurse=False), *vars(module).values())
+        if not operands.obstacle(x, "it")
     ]
-    users = Counter(place(x) for x in tensors if x is not None and not operands.obstacle(x, "it"))
-    return {weight for weight in weights if users[place(weight.parameter)] == 1}
+
+    def is_alone(start: int, stop: int) -> bool:
+        return sum(start < other_stop and other_start < stop for other_start, other_stop in spans) == 1
+
+    return {weight for weight in weights if is_alone(*_span(weight.parameter))}
 
 
-def _pack(weight: _Weight, model: nn.Module, *, release: bool) -> None:
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """The addresses between which a tensor lies."""
+    start = internals.storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _pack(weight: _Weight, *, release: bool) -> None:
     module, site, name, role = weight
-    parameter, record = weight.parameter, site.record(weight.kind)
     try:
         if release:
-            recipe = Recipe.of(parameter, role, site.settings)
-            layer = recipe.pack(parameter)
-            memory.page_out(parameter)
-            ghost = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-            contents = Contents(Recipe.of(ghost, role, site.settings), layer)
-            place = ghost.shape, ghost.stride(), 0
-            parameter = module._parameters[name] = restore(contents, place, True, parameter.requires_grad)  # type: ignore[assignment]
-            memory.trim()
-        if packed.prepare(Owner(site, name, parameter), role, model) is None:
-            record.reason = "its weight lies in memory that others can write, so it is not packed"
-        elif (bias := module._parameters.get("bias")) is not None:
-            record.nbytes["bias"] = bias.numel() * torch.float32.itemsize
+            module.register_parameter(name, _release(weight))
+            writes.trim()
+        use = packed.prepare(Owner(site, name, weight.parameter), role)
+        if use and (bias := _own(module).get("bias")) is not None:
+            use.record.nbytes["bias"] = bias.numel() * torch.float32.itemsize
     except Declined as error:
-        record.reason = str(error)
+        site.foreseen = str(error)
+
+
+def _release(weight: _Weight) -> Any:
+    """Pack a weight, and give the parameter that is to stand for it."""
+    parameter, settings = weight.parameter, weight.site.settings
+    layer = Recipe.of(parameter, weight.role, settings).pack(parameter)
+    writes.page_out(parameter)
+    ghost = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+    contents = Contents(Recipe.of(ghost, weight.role, settings), layer)
+    return restore(contents, (ghost.shape, ghost.stride(), 0), True, parameter.requires_grad)

@@ -7,19 +7,10 @@ import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, is_grad_enabled, nn
-from torch._C import (  # type: ignore[attr-defined]
-    _are_functorch_transforms_active,
-    _data_address,
-    _get_tracing_state,
-    _is_any_autocast_enabled,
-    _len_torch_dispatch_stack,
-)
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from brgemm.arrays import BFLOAT16, Array
-from brgemm.frontends.torch.sites import Declined
+from brgemm.frontends.torch.internals import empty_strided, storage_address
+from brgemm.frontends.torch.records import Declined
 from brgemm.tensors import FIRST_ADDRESS, MEMORY
 
 FLOAT_TYPES: dict[torch.dtype, np.dtype[Any]] = {
@@ -31,18 +22,6 @@ MASK_TYPES = FLOAT_TYPES | {torch.bool: np.dtype(np.bool_)}
 Sizes = tuple[int, ...]
 PLAIN = (Tensor, nn.Parameter)
 GRADIENTS = "the call needs gradients"
-
-
-def is_transformed() -> bool:
-    """Whether something needs to see PyTorch's own operators, or changes their meaning."""
-    return bool(
-        is_dynamo_compiling()
-        or _is_any_autocast_enabled()
-        or _get_tracing_state()
-        or _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack()
-        or forward_ad._current_level >= 0
-    )
 
 
 def obstacle(tensor: Any, name: str) -> str:
@@ -61,13 +40,13 @@ def obstacle(tensor: Any, name: str) -> str:
 def read(tensor: Any, types: dict[torch.dtype, np.dtype[Any]] = FLOAT_TYPES) -> Array:
     """An input of a call, as a view that is good until the call ends; or raises Declined.
 
-    Unlike `data_ptr`, this does not count as a write to the tensor. See memory.py.
+    Unlike `data_ptr`, this does not count as a write to the tensor. See writes.py.
     """
     if type(tensor) in PLAIN and tensor.is_cpu and not tensor.is_neg():
         if tensor.requires_grad and is_grad_enabled():
             raise Declined(GRADIENTS)
         try:
-            dtype, start = types[tensor.dtype], _data_address(tensor)
+            dtype, start = types[tensor.dtype], storage_address(tensor)
             size = dtype.itemsize
             strides = None if tensor.is_contiguous() else [step * size for step in tensor.stride()]
             offset = start + tensor.storage_offset() * size - FIRST_ADDRESS
@@ -78,20 +57,11 @@ def read(tensor: Any, types: dict[torch.dtype, np.dtype[Any]] = FLOAT_TYPES) -> 
     raise Declined(obstacle(tensor, "an input") or "an input has no memory")
 
 
-def read_contiguous(tensor: Tensor, dtype: np.dtype[Any]) -> Array | None:
-    """A quicker `read`, of a tensor like one that it has passed. None if this one is strided or empty."""
-    address = tensor.data_ptr()
-    if not address or not tensor.is_contiguous():
-        return None
-    return ndarray(tensor.shape, dtype, MEMORY, address - FIRST_ADDRESS)
-
-
-def read_bias(bias: Tensor | None, input: Tensor) -> Array | None:
-    if bias is None:
-        return None
-    if bias.dtype is not input.dtype or bias.ndim != 1:
-        raise Declined("its bias is not a vector of its input's type")
-    return read(bias)
+def read_beside(tensor: Tensor | None, input: Tensor, shape: Sizes) -> Array | None:
+    """A bias or a gain, if there is one."""
+    if tensor is not None and (tensor.dtype is not input.dtype or tensor.shape != shape):
+        raise Declined("its bias or gain does not suit its input")
+    return None if tensor is None else read(tensor)
 
 
 @functools.lru_cache(1024)
@@ -108,5 +78,13 @@ def _layout(shape: Sizes, dtype: torch.dtype, order: Sizes | None) -> tuple[Size
 def new(shape: Sizes, dtype: torch.dtype, order: Sizes | None = None) -> tuple[Tensor, Array]:
     """A result, and a view to write it through. `order` lists its axes as they lie, the outermost first."""
     strides, numpy_type, byte_strides = _layout(shape, dtype, order)
-    tensor = _empty_strided_cpu(shape, strides, dtype)  # `torch.empty` takes several times as long
+    tensor = empty_strided(shape, strides, dtype)
     return tensor, ndarray(shape, numpy_type, MEMORY, tensor.data_ptr() - FIRST_ADDRESS, byte_strides)
+
+
+def new_like(input: Tensor) -> tuple[Tensor, Array]:
+    """The same, laid out as the results of PyTorch's element-wise operators are."""
+    if input.is_contiguous():
+        return new(tuple(input.shape), input.dtype)
+    result = torch.empty_like(input)
+    return result, read(result)

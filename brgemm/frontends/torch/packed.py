@@ -1,25 +1,26 @@
 """Packed copies of a model's weights, found from whichever view of a parameter an operation is given."""
 
+import itertools
 import math
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled, nn
-from torch._C import _is_cow_tensor  # type: ignore[attr-defined]
 
 from brgemm.arrays import Array
 from brgemm.errors import BrgemmError
-from brgemm.frontends.torch import memory, threads
+from brgemm.frontends.torch import writes
+from brgemm.frontends.torch.internals import base_of, is_marked
 from brgemm.frontends.torch.layers import Layer, Recipe, Window
 from brgemm.frontends.torch.operands import GRADIENTS, PLAIN, obstacle
+from brgemm.frontends.torch.records import Declined, Record, Site, running, site_of
 from brgemm.frontends.torch.released import Released
-from brgemm.frontends.torch.sites import Declined, Record, Site, running, site_of
-from brgemm.kernels.micro.activations import Activation
 
 MOST_COPIES = 3  # of a storage, in all its packed views. Further views are multiplied as they lie
+COPIES = "_brgemm_copies"  # an attribute of a storage, or of a released weight's contents
+UNWATCHED = "its weight lies in memory that others can write, so it is neither packed nor quantised"
 Role: TypeAlias = bool | Window  # for a matrix, whether it is (IC, OC); or a convolution's window
 _packing = threading.RLock()
 os.register_at_fork(
@@ -31,16 +32,18 @@ class Use:
     """One site's way to multiply by one view of a parameter."""
 
     def __init__(self, packed: Layer, recipe: Recipe, record: Record) -> None:
-        self.packed, self.record, self.oc = packed, record, recipe.shape[0]
-        self._layers: dict[tuple[int, Activation], tuple[bytes | None, Layer]] = {}
+        self.packed = packed
+        self.record = record
+        self.oc = recipe.shape[0]
+        self._layers: dict[int, tuple[bytes | None, Layer]] = {}  # by PyTorch's thread count
 
-    def layer(self, site: Site, bias: Array | None, activation: Activation = None) -> Any:
+    def layer(self, site: Site, bias: Array | None) -> Any:
         """For this thread. A bias is small, and may be computed, so its values are compared."""
-        key, stamp = (get_num_threads(), activation), None if bias is None else bias.tobytes()
-        known = self._layers.get(key)
+        stamp = None if bias is None else bias.tobytes()
+        known = self._layers.get(get_num_threads())
         if known is None or known[0] != stamp:
-            layer = self.packed.variant(bias=bias, threads=threads.count(site), activation=activation)
-            known = self._layers[key] = stamp, layer
+            layer = self.packed.variant(bias=bias, threads=site.threads(), activation=None)
+            known = self._layers[get_num_threads()] = stamp, layer
         return known[1]
 
 
@@ -48,10 +51,10 @@ class Copies:
     """All that was packed from one storage. The storage holds it, so they are freed together."""
 
     def __init__(self) -> None:
-        self.marked = False  # see memory.py
+        self.watched = False
+        self.holders = math.inf  # when watching last failed. It is tried again once there are fewer
         self.layers: dict[Recipe, Layer] = {}
-        # A string says why there is no kernel, and None that the view is not packed.
-        self.uses: dict[tuple[Any, ...], Use | str | None] = {}
+        self.uses: dict[tuple[Any, ...], Use | str] = {}  # a string says why there is no kernel
 
 
 class Owner(NamedTuple):
@@ -60,127 +63,114 @@ class Owner(NamedTuple):
     parameter: Tensor
 
 
-def find(site: Site, weight: Any, role: Role, module: nn.Module | None = None) -> Use | None:
-    """How to multiply by `weight`, which is packed if need be. None unless it is a parameter that can be.
-
-    It is first looked for in `module`, or else in the running one.
-    """
+def find(site: Site, weight: Any, role: Role) -> Use | None:
+    """How to multiply by `weight`, which is packed if need be. None unless it is a parameter that can be."""
     kind = type(weight)
-    if kind is Released:
-        copies = weight.contents.__dict__.get("_brgemm_copies")
-    elif kind in PLAIN and weight.layout is torch.strided and not weight.is_neg():
-        copies = weight.untyped_storage().__dict__.get("_brgemm_copies")
-        if copies is not None and copies.marked and not _is_cow_tensor(weight):
-            copies = None
-    else:
+    if kind is not Released and (kind not in PLAIN or weight.layout is not torch.strided or weight.is_neg()):
         raise Declined(obstacle(weight, "its weight"))
     if weight.requires_grad and is_grad_enabled():
         raise Declined(GRADIENTS)
 
+    copies = _good_copies(weight)
     key = (site, role, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype)
-    try:
-        use = copies.uses[key]
-    except (AttributeError, KeyError):
+    use = copies.uses.get(key) if copies else None
+    if use is None:
         with _packing:
-            use = _first_use(weight, role, key, running.modules[-1] if module is None else module)
-    if type(use) is str:
+            use = _first_use(weight, role, key)
+    if isinstance(use, str):
         raise Declined(use)
-    return use  # type: ignore[no-any-return]
+    return use
 
 
 def forget(parameter: Tensor) -> None:
-    """Drop whatever was packed from this parameter's storage."""
+    """Drop whatever was packed from this parameter's storage, and stop watching it."""
     if not obstacle(parameter, "it"):
-        vars(parameter.untyped_storage())["_brgemm_copies"] = Copies()
+        vars(parameter.untyped_storage()).pop(COPIES, None)
+        writes.unwatch(parameter.untyped_storage())
 
 
-def prepare(owner: Owner, role: Role, model: nn.Module) -> Use | None:
+def prepare(owner: Owner, role: Role) -> Use | None:
     """Pack a whole parameter ahead of its first call. Raises Declined if there is no kernel for it."""
     with _packing:
-        return _pack(owner, owner.parameter, role, model)
+        return _pack(owner, owner.parameter, role)
 
 
-def _first_use(weight: Tensor, role: Role, key: tuple[Any, ...], module: nn.Module) -> Use | str | None:
+def _home(tensor: Any) -> object:
+    """What holds a tensor's values."""
+    return tensor.contents if type(tensor) is Released else tensor.untyped_storage()
+
+
+def _good_copies(tensor: Tensor) -> Copies | None:
+    copies: Copies | None = _home(tensor).__dict__.get(COPIES)
+    return None if copies and copies.watched and not is_marked(tensor) else copies
+
+
+def _copies(parameter: Tensor) -> Copies:
+    copies = vars(_home(parameter))[COPIES] = _good_copies(parameter) or Copies()
+    return copies
+
+
+def _first_use(weight: Tensor, role: Role, key: tuple[Any, ...]) -> Use | str | None:
     if type(weight) is not Released and (reason := obstacle(weight, "its weight")):
         return reason
-    owner = _owner(weight, module)
+    owner = _owner(weight)
     if owner is None:
         return None
     use: Use | str | None
     try:
-        use = _pack(owner, weight, role, running.modules[0])
+        use = _pack(owner, weight, role)
     except (BrgemmError, Declined) as error:
         use = str(error)
-    copies = _copies(owner.parameter)
-    if use is not None or not copies.layers:
-        copies.uses[key] = use
+    if use is not None:
+        _copies(owner.parameter).uses[key] = use
     return use
 
 
-def _pack(owner: Owner, view: Tensor, role: Role, model: nn.Module) -> Use | None:
-    parameter, recipe = owner.parameter, Recipe.of(view, role, owner.site.settings)
-    quantized = bool(recipe.settings.quantize)
-    if type(parameter) is not Released and not _watch(parameter, model, quantized=quantized):
+def _pack(owner: Owner, view: Tensor, role: Role) -> Use | None:
+    parameter = owner.parameter
+    recipe = Recipe.of(view, role, owner.site.settings)
+    record = owner.site.record(recipe.kind)
+    if type(parameter) is not Released and not _watch(parameter, view):
+        record.declined = UNWATCHED
+        record.nbytes.clear()
         return None
-    copies, record = _copies(parameter), owner.site.record(recipe.kind)
+    copies = _copies(parameter)
     if recipe not in copies.layers:
-        stored = parameter.untyped_storage().nbytes() // parameter.itemsize
+        is_released = type(parameter) is Released
+        stored = parameter.numel() if is_released else parameter.untyped_storage().nbytes() // view.itemsize
         if sum(math.prod(other.shape) for other in copies.layers) > MOST_COPIES * stored:
             return None
-        if type(parameter) is not Released:
-            layer = recipe.pack(parameter)
-        elif recipe == parameter.contents.recipe:
-            layer = parameter.contents.layer
-        else:
-            layer = recipe.pack(parameter.contents.values())
+        layer = parameter.contents.pack(recipe) if type(parameter) is Released else recipe.pack(parameter)
         copies.layers[recipe] = layer
         record.nbytes[owner.name, recipe.offset, recipe.shape] = layer.nbytes
+        record.declined = ""
     if not record.ran or view is parameter:
         record.what = recipe.describe()
     return Use(copies.layers[recipe], recipe, record)
 
 
-def _copies(parameter: Tensor) -> Copies:
-    """Those that are still good."""
-    holder = vars(parameter.contents if type(parameter) is Released else parameter.untyped_storage())
-    copies: Copies | None = holder.get("_brgemm_copies")
-    if copies is None or (copies.marked and not _is_cow_tensor(parameter)):
-        copies = holder["_brgemm_copies"] = Copies()
-    return copies
-
-
-def _watch(parameter: Tensor, model: nn.Module, *, quantized: bool) -> bool:
+def _watch(parameter: Tensor, view: Tensor) -> bool:
     """Arrange to learn of the next write. False if that cannot be, so that a copy could go stale."""
-    copies = _copies(parameter)
-    if not copies.marked and not memory.mark_unchanged(parameter):
-        # NumPy or another process may write to foreign memory, so it is read on every call, if that will do.
-        if parameter.untyped_storage().is_shared() or not (quantized or memory.is_private_file(parameter)):
-            return False
-        memory.move(parameter, (x for x in model.parameters() if not obstacle(x, "it")))
-        memory.mark_unchanged(parameter)
-        copies = _copies(parameter)
-    copies.marked = True
-    return True
+    copies, holders = _copies(parameter), writes.holders(parameter)
+    if not copies.watched and holders < copies.holders:
+        if writes.watch(parameter, view):
+            copies = _copies(parameter)  # of its new storage, if it has moved
+            copies.watched = True
+        else:
+            copies.holders = holders
+    return copies.watched
 
 
-def _owner(weight: Tensor, likely: nn.Module) -> Owner | None:
-    """The parameter that `weight` is a view of, in the `likely` module or else anywhere in the model."""
-
-    def home(tensor: Tensor) -> object:
-        if type(tensor) is Released:
-            return tensor.contents
-        return None if obstacle(tensor, "it") else tensor.untyped_storage()
-
-    def candidates() -> Iterator[nn.Module]:
-        yield likely
-        # Activations come here on every call, and must not cost a search.
-        base = weight if weight._base is None else weight._base
-        if isinstance(base, nn.Parameter) or "_brgemm_copies" in vars(wanted):
-            yield from running.modules[0].modules()
-
-    wanted = home(weight)
-    for module in candidates():
-        for name, parameter in module._parameters.items():
-            if parameter is not None and home(parameter) is wanted and (site := site_of(module)):
+def _owner(weight: Tensor) -> Owner | None:
+    """The parameter that `weight` is a view of, in the running module or else anywhere in the model."""
+    home = _home(weight)
+    modules = [running.calls[-1][0]]
+    # Activations come here on every call, and must not cost a search.
+    if isinstance(weight, nn.Parameter) or isinstance(base_of(weight), nn.Parameter) or COPIES in vars(home):
+        modules = itertools.chain(modules, running.calls[0][0].modules())  # type: ignore[assignment]
+    for module in modules:
+        for name, parameter in module.named_parameters(recurse=False):
+            is_readable = isinstance(parameter, Released) or not obstacle(parameter, "it")
+            if is_readable and _home(parameter) is home and (site := site_of(module)):
                 return Owner(site, name, parameter)
     return None

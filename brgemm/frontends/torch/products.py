@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from brgemm.frontends.torch import packed, threads
-from brgemm.frontends.torch.layers import PRODUCT
-from brgemm.frontends.torch.operands import new, read, read_bias
+from brgemm.frontends.torch import internals, packed
+from brgemm.frontends.torch.operands import new, read, read_beside
+from brgemm.frontends.torch.records import FASTER, PRODUCT, Declined, Site
 from brgemm.frontends.torch.released import Released
-from brgemm.frontends.torch.sites import FASTER, Declined, Site
 from brgemm.primitives.gemm.inner_product import inner_product
 from brgemm.primitives.gemm.matmul import matmul as batched_matmul
 
 # Multiply-adds. A product with nothing packed is planned for each new shape, which costs about this many.
 LEAST_UNPACKED = 1 << 15
+GROUPED_ROW_BYTES = 16  # to which a grouped product aligns its rows
 
 
 def linear(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -60,7 +60,9 @@ def matmul(site: Site, input: Tensor, other: Tensor) -> Tensor:
     ):
         if other.ndim == 1:
             return _product(site, other, input, None, transposed=False)
-        return _product(site, other.mT, input, None, transposed=False).mT.contiguous()
+        return _product(site, other.mT, input, None, transposed=False).mT.clone(
+            memory_format=torch.contiguous_format
+        )
     if other.ndim == 2:
         return _product(site, input, other, None, transposed=True)
 
@@ -72,7 +74,7 @@ def matmul(site: Site, input: Tensor, other: Tensor) -> Tensor:
     _require_size(left.size * right.shape[-1])
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     result, out = new((*batch, left.shape[-2], right.shape[-1]), input.dtype)
-    batched_matmul(left, right, out=out, threads=threads.count(site), target=site.settings.target, impl="jit")
+    batched_matmul(left, right, out=out, **site.options())
     site.note("matmul", out.size * left.shape[-1])
     return result
 
@@ -83,6 +85,8 @@ def grouped_mm(
     """A mixture of experts: the rows up to each offset meet one matrix of `mat2`."""
     if (input.ndim, mat2.ndim) != (2, 3) or offs is None or len(offs) != len(mat2) or bias is not out_dtype:
         raise Declined("it is not rows in groups, each with a matrix")
+    if mat2.shape[-1] * input.itemsize % GROUPED_ROW_BYTES:
+        raise Declined("PyTorch pads the rows of its result")
     read(input)
     result = input.new_zeros(len(input), mat2.shape[-1])
     for expert, (start, stop) in enumerate(pairwise([0, *offs.tolist()])):
@@ -91,8 +95,9 @@ def grouped_mm(
     return result
 
 
-def einsum(site: Site, equation: str, first: Tensor, second: Tensor) -> Tensor:
+def einsum(site: Site, equation: str, *operands: Any) -> Tensor:
     """Takes the equations that are one product, once the axes are reordered and merged."""
+    first, second = listed(operands)
     terms, _, output = equation.replace(" ", "").partition("->")
     left, right = terms.split(",")
     if "..." in left and "..." not in right:  # its axes are given digits for letters
@@ -103,13 +108,13 @@ def einsum(site: Site, equation: str, first: Tensor, second: Tensor) -> Tensor:
     rows, columns = ([axis for axis in output if axis not in term] for term in (right, left))
     summed = [axis for axis in left if axis not in output]
     if (
-        not (output and summed)
+        not (output and any(sizes[axis] > 1 for axis in summed))
         or [sorted(left), sorted(right)] != [sorted(batch + summed + own) for own in (rows, columns)]
         or len(sizes) != len(batch + summed + rows + columns)
         or first.shape != tuple(sizes[axis] for axis in left)
     ):
         raise Declined("it is not a plain product")
-    if not site.scalar_peer and second.ndim != 2:
+    if not site.scalar_peer and 2 not in (first.ndim, second.ndim):
         raise Declined(FASTER)
 
     def matrices(tensor: Tensor, term: str, *groups: list[str]) -> Tensor:
@@ -118,8 +123,21 @@ def einsum(site: Site, equation: str, first: Tensor, second: Tensor) -> Tensor:
         return ordered.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
 
     result = matmul(site, matrices(first, left, rows, summed), matrices(second, right, summed, columns))
-    order = batch + rows + columns
-    return result.view([sizes[axis] for axis in order]).permute([order.index(axis) for axis in output])
+    ours = batch + rows + columns
+    result = result.view([sizes[axis] for axis in ours])
+
+    # The order in which PyTorch's own product would lay the axes out. Those of size 1 count as columns.
+    batch, rows = ([axis for axis in group if sizes[axis] > 1] for group in (batch, rows))
+    columns = [axis for axis in output if axis not in batch + rows]
+    swap = rows and columns and output.index(columns[-1]) < output.index(rows[0])
+    order = batch + (columns + rows if swap and internals.self_test().einsum_swaps else rows + columns)
+    flat = result.permute([ours.index(axis) for axis in order]).contiguous().view(-1)
+    return flat.view([sizes[axis] for axis in order]).permute([order.index(axis) for axis in output])
+
+
+def listed(operands: Any) -> Any:
+    """`einsum`'s operands, which may come in one list."""
+    return operands[0] if isinstance(operands[0], list | tuple) else operands
 
 
 def _is_packed(site: Site, weight: Tensor, transposed: bool) -> bool:
@@ -136,7 +154,7 @@ def _product(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None, *, 
     use = packed.find(site, weight, transposed)
     if use is None:
         return _unpacked(site, input, weight.T if transposed else weight, bias)
-    layer = use.layer(site, read_bias(bias, input))
+    layer = use.layer(site, read_beside(bias, input, (use.oc,)))
     result, out = new((*src.shape[:-1], use.oc), input.dtype)
     layer(src, out)
     record = use.record
@@ -153,8 +171,7 @@ def _unpacked(site: Site, input: Tensor, weight: Tensor, bias: Tensor | None) ->
     src, wei = read(input), read(weight)
     _require_size(src.size * len(wei))
     result, out = new((*src.shape[:-1], len(wei)), input.dtype)
-    options: dict[str, Any] = {"threads": threads.count(site), "target": site.settings.target, "impl": "jit"}
-    inner_product(src, wei, read_bias(bias, input), out=out, **options)
+    inner_product(src, wei, read_beside(bias, input, wei.shape[:1]), out=out, **site.options())
     site.note(PRODUCT, src.size * len(wei))
     return result
 
@@ -165,6 +182,8 @@ def _scaled_sum(site: Site, input: Tensor, left: Tensor, right: Tensor, beta: An
     shape = (*left.shape[:-1], right.shape[-1])
     if input.dtype is not left.dtype or np.broadcast_shapes(input.shape, shape) != shape:
         raise Declined("its addend does not suit the product")
+    if alpha == 0:
+        raise Declined("with an alpha of 0, PyTorch may not read the matrices")
     if left.dtype is not torch.float32 and alpha != 1:
         raise Declined("its product might overflow before it is scaled")
     result = matmul(site, left, right)

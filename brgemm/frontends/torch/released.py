@@ -1,14 +1,16 @@
 """What stands in a model for a weight whose floats `keep_weights=False` has released."""
 
 import pickle
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from brgemm import tensors
 from brgemm.errors import UnsupportedError
+from brgemm.frontends.torch import internals
+from brgemm.frontends.torch.internals import tree_leaves, tree_map_only
 from brgemm.frontends.torch.layers import Layer, Recipe
 
 
@@ -25,6 +27,10 @@ class Contents:
         self.recipe.locate(flat).copy_(weights)
         return flat
 
+    def pack(self, recipe: Recipe) -> Layer:
+        """The layer for all of the weight, or for a view of it."""
+        return self.layer if recipe == self.recipe else recipe.pack(self.values())
+
     def __getstate__(self) -> tuple[Recipe, Tensor]:
         # torch.save stores a tensor as it is, where it would swell bytes by half.
         return self.recipe, torch.frombuffer(bytearray(pickle.dumps(self.layer)), dtype=torch.uint8)
@@ -37,15 +43,15 @@ class Released(Tensor):
     """It has the weight's shape and type, and so have its views. Reading gives dequantised values."""
 
     contents: Contents
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.no_torch_function
 
     @staticmethod
     def __new__(cls: Any, contents: Contents, shape: Any, strides: Any, offset: Any) -> "Released":
-        # A view of a normal tensor must be normal too, even in inference mode.
-        with torch.inference_mode(False):
-            tensor: Released = Tensor._make_wrapper_subclass(
-                cls, shape, strides, offset, dtype=contents.recipe.dtype, device=torch.device("cpu")
-            )
+        # It only says that it is on the CPU. Otherwise `other.data = self` would take its null address.
+        kind = {"dtype": contents.recipe.dtype, "device": "meta", "dispatch_device": True}
+        with torch.inference_mode(False):  # a view of a normal tensor must be normal too
+            tensor: Released = internals.make_wrapper(cls, shape, strides, offset, **kind)
+        internals.forbid_address(tensor)  # or C++ would hand out a null pointer
         tensor.contents = contents
         return tensor
 
@@ -58,8 +64,10 @@ class Released(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.prim.device.default:
+            return torch.device("cpu")
         kwargs = kwargs or {}
-        for index, argument in enumerate(func._schema.arguments):
+        for index, argument in enumerate(internals.schema_of(func).arguments):
             given = args[index] if index < len(args) else kwargs.get(argument.name)
             if argument.alias_info and argument.alias_info.is_write and cls in map(type, tree_leaves(given)):
                 _refuse_change()
@@ -96,8 +104,27 @@ class Released(Tensor):
         array.flags.writeable = False
         return array
 
+    # These two would go by the device that it really has.
+    new: Any = property(lambda self: torch.empty(0, dtype=self.dtype, device="cpu").new)
+    new_tensor: Any = property(lambda self: self.new().new_tensor)
+
     def tolist(self) -> Any:
         return self.dequantized().tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse_memory()
+
+    def untyped_storage(self) -> NoReturn:
+        _refuse_memory()
+
+    def data_ptr(self) -> NoReturn:
+        _refuse_memory()
+
+    def share_memory_(self) -> "Released":
+        return self  # it never changes, so another process's copy is as good
+
+    def is_shared(self) -> bool:
+        return False
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return restore, (self.contents, self.place, isinstance(self, nn.Parameter), self.requires_grad)
@@ -113,6 +140,37 @@ def restore(contents: Contents, place: tuple[Any, ...], is_parameter: bool, requ
     tensor = Released(contents, *place)
     with torch.inference_mode(False):
         return nn.Parameter(tensor, requires_grad) if is_parameter else tensor
+
+
+def _released(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    named = module.named_parameters(remove_duplicate=False)
+    return ((name, x) for name, x in named if isinstance(x, Released))
+
+
+def with_values(state: dict[str, Any]) -> dict[str, Any]:
+    """A `state_dict`, with values in place of released weights. `keep_vars` keeps the parameters."""
+    for name, value in state.items():
+        if type(value) is Released and not isinstance(value, nn.Parameter):
+            state[name] = value.dequantized()
+    return state
+
+
+def check_loading(module: nn.Module, state: Any, strict: bool = True, assign: bool = False, **_: Any) -> None:
+    """Refuse a `load_state_dict` that would fail halfway."""
+    if not assign and any(name in state for name, _ in _released(module)):
+        _refuse_change()
+
+
+def check_conversion(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Refuse a `to` that would fail halfway."""
+    if any(convert(weight) is not weight for _, weight in _released(module)):
+        _refuse_change()
+
+
+def _refuse_memory() -> NoReturn:
+    raise UnsupportedError(
+        "this weight has no memory: offload(keep_weights=False) released it. clone() gives its values"
+    )
 
 
 def _refuse_change() -> NoReturn:

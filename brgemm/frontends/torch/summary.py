@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from brgemm.frontends.report import Fusion, Left, Report, Taken
-from brgemm.frontends.torch.sites import FUSION, Site
+from brgemm.frontends.report import Left, Report, Taken
+from brgemm.frontends.torch.records import CONVOLUTION, PRODUCT, ROOT, Record, Site
+
+LIVE = "taken", "left", "nbytes", "share", "share_of", "time_left"
 
 
 def _live(name: str) -> Any:
@@ -15,44 +17,37 @@ def _live(name: str) -> Any:
 class LiveReport(Report):
     """Before the model's first call, `taken` lists what is ready. From then on it lists what has run."""
 
-    _sites: Sequence[Site]
-    _counted: bool
-    taken, fusions, left, nbytes, share, share_of = (_live(field.name) for field in fields(Report))
+    _sites: Sequence[Site]  # the root's first
+    taken, left, nbytes, share, share_of, time_left = map(_live, LIVE)
 
-    def __init__(self, sites: Sequence[Site], *, counted: bool) -> None:
-        """`counted` says that the function mode sees every call, so that multiply-adds can be counted."""
-        vars(self).update(_sites=sites, _counted=counted)
+    def __init__(self, sites: Sequence[Site]) -> None:
+        vars(self)["_sites"] = sites
 
     def snapshot(self) -> Report:
         """The report as it stands now."""
-        called = any(site.called for site in self._sites)
-        taken, fusions, left, records = [], [], [], []
-        for site in self._sites:
-            for kind, record in list(site.records.items()):  # another thread may be adding to them
-                records.append(record)
-                if kind.startswith(FUSION):
-                    fusions += [Fusion(site.name, record.what)] if record.ran or not called else []
-                elif record.ran or (record.what and not called and not record.absorbed):
+        sites, usage = self._sites, self._sites[0].usage
+        called = bool(usage.seconds or usage.unseen or any(any(_multiply_adds(site)) for site in sites))
+        taken, nbytes = [], 0
+        left = [Left(ROOT, usage.unseen)] if usage.unseen else []
+        for site in sites:
+            for record in list(site.records.values()):  # another thread may be adding to them
+                nbytes += sum(record.nbytes.values())
+                if record.ran or (record.what and not called):
                     taken.append(Taken(site.name, record.what))
-                elif record.reason:
-                    left.append(Left(site.name, record.reason))
-                elif record.what and not record.absorbed:
-                    left.append(Left(site.name, "it is ready, but has not run"))
+                if record.declined or (called and record.what and not record.ran):
+                    left.append(Left(site.name, record.declined or "it is ready, but has not run"))
+            if site.foreseen and not any(x.what or x.declined for x in _by_weights(site)):
+                left.append(Left(site.name, site.foreseen))
 
-        by_multiply_adds = called and self._counted
-        if by_multiply_adds:
-            part = sum(record.taken for record in records)
-            whole = part + sum(record.left for record in records)
-        else:
-            part = sum(record.weights for record in records if record.ran or (record.what and not called))
-            whole = sum(record.weights for record in records)
+        # Elsewhere the function mode does not see every call, so multiply-adds cannot be counted.
+        counted = called and sites[0].scalar_peer
         return Report(
             taken=tuple(taken),
-            fusions=tuple(fusions),
             left=tuple(left),
-            nbytes=sum(sum(record.nbytes.values()) for record in records),
-            share=part / whole if whole else None,
-            share_of="multiply-adds" if by_multiply_adds else "weights",
+            nbytes=nbytes,
+            share=_share_of_multiply_adds(sites) if counted else _share_of_weights(sites, called),
+            share_of="multiply-adds" if counted else "weights",
+            time_left=max(0, 1 - usage.seconds_taken / usage.seconds) if usage.seconds else None,
         )
 
     def __repr__(self) -> str:
@@ -67,3 +62,36 @@ class LiveReport(Report):
     def __reduce__(self) -> tuple[Any, ...]:
         now = self.snapshot()
         return Report, tuple(getattr(now, field.name) for field in fields(now))
+
+
+def _by_weights(site: Site) -> list[Record]:
+    return [site.records[kind] for kind in (PRODUCT, CONVOLUTION) if kind in site.records]
+
+
+def _multiply_adds(site: Site) -> tuple[int, int]:
+    """Those by the site's weights that were taken, and those that were left."""
+    return sum(x.taken for x in _by_weights(site)), sum(x.left for x in _by_weights(site))
+
+
+def _share_of_weights(sites: Sequence[Site], called: bool) -> float | None:
+    """Weights that PyTorch has also multiplied by count in part."""
+    part, whole = 0.0, sum(site.weights for site in sites)
+    for site in sites:
+        taken, left = _multiply_adds(site)
+        if taken:
+            part += site.weights * taken / (taken + left)
+        elif not called and any(record.what for record in _by_weights(site)):
+            part += site.weights
+    return part / whole if whole else None
+
+
+def _share_of_multiply_adds(sites: Sequence[Site]) -> float | None:
+    """Weights that no product was seen to use count as left, and as used as much as the others."""
+    records = [record for site in sites for record in list(site.records.values())]
+    taken = sum(record.taken for record in records)
+    seen = taken + sum(record.left for record in records)
+    weights = sum(site.weights for site in sites)
+    unseen_weights = sum(site.weights for site in sites if not any(_multiply_adds(site)))
+    if not seen:
+        return 0.0 if weights else None
+    return taken / seen * (1 - unseen_weights / weights if weights else 1)

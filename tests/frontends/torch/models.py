@@ -23,8 +23,8 @@ def aten(names):
 
 PRODUCTS = aten("linear addmm mm _transformer_encoder_layer_fwd _native_multi_head_attention")
 ARITHMETIC = PRODUCTS | aten(
-    "convolution scaled_dot_product_attention layer_norm rms_norm batch_norm rsqrt "
-    "relu relu_ gelu silu tanh sigmoid erf leaky_relu hardtanh relu6"
+    "convolution scaled_dot_product_attention layer_norm rms_norm batch_norm "
+    "relu relu_ gelu silu tanh sigmoid leaky_relu hardtanh relu6 hardswish hardsigmoid_"
 )
 SMALL = {
     "vocab_size": 96,

@@ -74,7 +74,7 @@ def _samples():
 @pytest.mark.download
 def test_whisper_transcribes_the_same(monkeypatch):
     # QEMU would take many minutes, so this machine's kernels take all that RVV's would.
-    monkeypatch.setattr("brgemm.frontends.torch.sites.SCALAR_ARCHES", [brgemm.host().isa.arch])
+    monkeypatch.setattr("brgemm.frontends.torch.records.SCALAR_ARCHES", [brgemm.host().isa.arch])
     name = "openai/whisper-tiny"
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     features = transformers.AutoFeatureExtractor.from_pretrained(name)(_samples(), sampling_rate=16_000)

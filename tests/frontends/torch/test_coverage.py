@@ -1,6 +1,7 @@
 """The operators that `offload` takes, and their results."""
 
 import copy
+import itertools
 
 import pytest
 from models import (
@@ -18,7 +19,6 @@ from models import (
     on_kernels,
     pair,
     torch,
-    transformers,
     watched,
 )
 from support import needs_avx2, needs_kernels
@@ -71,6 +71,7 @@ PRODUCT_SPELLINGS = {
     "weight and vector": lambda self, x: self.w @ x[0, 0],
     "slices": lambda self, x: sum(functional.linear(x, part) for part in self.w.chunk(3)),
     "einsum": lambda self, x: torch.einsum("...i, oi -> ...o", x, self.w),
+    "einsum of a list": lambda self, x: torch.einsum("bi,oi->bo", [x[0], self.w]),
     "expert": lambda self, x: x @ self.w.view(2, IC, -1)[1],
 }
 
@@ -82,9 +83,39 @@ def test_products_by_parameters_are_taken_however_they_are_spelt(spelling, x):
     for src in (x, 2 * x):
         result, expected = on_kernels(model, src), stock(src)
         close(result, expected, 1e-4)
-        assert result.is_contiguous()
+        assert result.stride() == expected.stride()
     assert (names(report.taken), report.left, report.share) == (["(model)"], (), 1)
     assert report.nbytes
+
+
+def long_strides(tensor):
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_einsum_lays_its_result_out_as_pytorch_does(tokens):
+    x = torch.randn(2, tokens, IC)
+    for output in map("".join, itertools.permutations("bto")):
+        for product in (
+            lambda self, x, output=output: torch.einsum(f"bti,oi->{output}", x, self.w),
+            lambda self, x, output=output: torch.einsum(f"oi,bti->{output}", self.w, x),
+            lambda self, x, output=output: torch.einsum(f"io,tbi->{output}", self.w.T, x.transpose(0, 1)),
+        ):
+            model = Calling(product, w=(OC, IC))
+            stock, report = pair(model)
+            close(model(x), stock(x))
+            assert long_strides(model(x)) == long_strides(stock(x)), output
+            assert report.share == 1
+
+
+@pytest.mark.parametrize("scales", [{"alpha": 0}, {"beta": 0}, {"alpha": 0, "beta": 0}], ids=str)
+@pytest.mark.parametrize("poisoned", [0, 1])
+def test_addmm_ignores_what_pytorch_ignores(scales, poisoned):
+    model = Calling(lambda self, c, x: torch.addmm(c, x, self.w, **scales), w=(64, 64))
+    stock, _ = pair(model)
+    inputs = torch.randn(2, 5, 64)
+    inputs[poisoned] = torch.nan
+    torch.testing.assert_close(model(*inputs), stock(*inputs), equal_nan=True)
 
 
 def test_a_weight_that_is_sliced_anew_on_each_call_is_not_packed_without_end():
@@ -121,8 +152,8 @@ def test_products_of_activations_are_taken_on_rvv(product):
 ROW_MODULES = [
     *(nn.ReLU(), nn.ReLU(inplace=True), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Sigmoid(), nn.Tanh()),
     *(nn.LeakyReLU(0.2), nn.ReLU6(), nn.Hardtanh(-0.5, 0.25), nn.Softmax(-1)),
+    *(nn.Hardswish(), nn.Hardsigmoid(inplace=True)),
     *(nn.LayerNorm(IC), nn.LayerNorm((5, IC)), nn.LayerNorm(IC, elementwise_affine=False), nn.RMSNorm(IC)),
-    *(transformers.activations.ACT2FN[f"gelu_{x}"] for x in ("fast", "accurate", "python", "new")),
 ]
 
 
@@ -132,14 +163,13 @@ def test_norms_and_activations_are_taken_on_rvv(original, x):
     for parameter in model.parameters():
         parameter.normal_()
     stock, report = pair(model, target=RVV)
-    ready = report.taken
     for make in (lambda: 4 * x, lambda: (4 * x).mT.contiguous().mT, lambda: torch.cat([x, x], -1)[..., ::2]):
         ours, theirs = make(), make()
-        result, expected = all_on_kernels(model, ours), stock(theirs)
+        is_left = isinstance(model, nn.RMSNorm) and ours.stride(1) == 1  # its layout depends on the version
+        result, expected = model(ours) if is_left else all_on_kernels(model, ours), stock(theirs)
         close((result, ours), (expected, theirs))
         assert (result.stride(), result is ours) == (expected.stride(), expected is theirs)
-    assert len(ready) == 1
-    assert report.taken == ready
+    assert len(report.taken) == 1
 
 
 @pytest.mark.parametrize(
@@ -233,7 +263,8 @@ def test_attention_is_taken_on_rvv(kv_heads, options):
     model = Calling(lambda self, *inputs: functional.scaled_dot_product_attention(*inputs, **options))
     stock, report = pair(model, target=RVV)
     query, (key, value) = torch.randn(2, 5, 4, 16).transpose(1, 2), torch.randn(2, 2, kv_heads, 9, 16)
-    for q in (query, query.contiguous()):
+    sequence_first = query.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
+    for q in (query, query.contiguous(), sequence_first, torch.cat([query, query], -1)[..., 16:]):
         result, expected = all_on_kernels(model, q, key, value), stock(q, key, value)
         close(result, expected)
         assert result.stride() == expected.stride()

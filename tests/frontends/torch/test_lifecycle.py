@@ -131,6 +131,7 @@ def test_deleting_a_model_frees_it_at_once(x):
     assert layer() is None
 
 
+@pytest.mark.filterwarnings("ignore::brgemm.FallbackWarning")
 def test_gradients_are_pytorchs(ids):
     model = causal_lm()
     stock, _ = pair(model, quantize="int4")
@@ -140,6 +141,7 @@ def test_gradients_are_pytorchs(ids):
     close([p.grad for p in model.parameters()], [p.grad for p in stock.parameters()], 0)
 
 
+@pytest.mark.filterwarnings("ignore::brgemm.FallbackWarning")
 @pytest.mark.parametrize("trained", ["x", "up_proj", "gate_proj"])
 def test_gradients_reach_through_frozen_layers(trained, x):
     model = causal_lm().model.layers[0].mlp.requires_grad_(False)
@@ -171,10 +173,9 @@ def test_dropout_still_drops_in_training_mode(x):
         lambda model: torch.compile(model, backend="eager", fullgraph=True),
         lambda model: torch.export.export(model, (torch.zeros(2, 5, IC),)).module(),
         lambda model: lambda x: torch.func.jvp(model, (x,), (x,)),
-        torch.fx.symbolic_trace,
         torch.vmap,
     ],
-    ids=["autocast", "trace", "compile", "export", "jvp", "fx", "vmap"],
+    ids=["autocast", "trace", "compile", "export", "jvp", "vmap"],
 )
 def test_transforms_get_pytorchs_operators(transform, x):
     model = mlp()

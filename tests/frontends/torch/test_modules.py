@@ -101,6 +101,13 @@ def test_transformer_encoder_does_not_skip_what_was_taken(padded, options, x):
     assert {f"layers.{i}.{part}" for i in (0, 1) for part in parts} <= set(names(report.taken))
 
 
+@pytest.mark.parametrize("mask", [None, nn.Transformer.generate_square_subsequent_mask(5)])
+def test_a_causal_hint_means_what_it_means_to_stock(mask, x):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(IC, 2, OC, batch_first=True), 2)
+    stock, _ = pair(model)
+    close(on_kernels(model, x, mask, is_causal=True), stock(x, mask, is_causal=True))
+
+
 @pytest.mark.parametrize("need_weights", [True, False])
 @pytest.mark.parametrize("options", [{}, {"kdim": 8, "vdim": 8}, {"add_bias_kv": True}], ids=str)
 def test_multihead_attention(need_weights, options, x):

@@ -44,16 +44,14 @@ def test_int4_keeps_the_head_at_int8(ids):
 @pytest.mark.parametrize("keep_weights", [True, False])
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_int8_compute(quantize, keep_weights, x):
-    model = mlp()
+    model = mlp(nn.ReLU())
     first, second = (
-        brgemm.InnerProduct(
-            layer.weight, layer.bias, quantize=quantize, compute="int8", activation=activation
-        )
-        for layer, activation in ((model[0], "gelu"), (model[2], None))
+        brgemm.InnerProduct(layer.weight, layer.bias, quantize=quantize, compute="int8")
+        for layer in (model[0], model[2])
     )
     report = offload(model, quantize, compute=" INT8 ", keep_weights=keep_weights)
     for each in (model, reloaded(model)):
-        close(on_kernels(each, x), second(first(x)), 0)
+        close(on_kernels(each, x), second(first(x).relu()), 0)
     assert "int8 compute" in report.taken[0].what
 
 
@@ -69,9 +67,8 @@ def test_report_prints_a_table_and_counts_the_memory():
     assert report.nbytes == brgemm.InnerProduct(model[1].weight, model[1].bias, target=RVV).nbytes
     assert str(report).splitlines() == [
         "taken  1  512 -> 768, float32",
-        "taken  2  relu",
         "left   0  Embedding is not a linear layer",
-        "2 taken, 0 fused, 1 left; 1.6 MB of packed weights; 100% of the weights taken",
+        "1 taken, 0 fused, 1 left; 1.6 MB of packed weights; 100% of the weights taken",
     ]
 
 
@@ -89,8 +86,27 @@ def test_report_claims_only_what_ran(x):
     report = offload(model, target=RVV)
     model(x)
     assert (names(report.taken), names(report.left)) == (["used"], ["(model)", "read", "idle"])
-    assert (report.share, report.share_of) == (IC / (IC + OC), "multiply-adds")
+    assert report.share_of == "multiply-adds"
+    assert 0 < report.share < IC / (IC + OC)  # less, since two layers' weights were never seen
+    assert 0 < report.time_left < 1
     assert pickle.loads(pickle.dumps(report)) == report
+
+
+def test_the_share_counts_weights_that_kernels_never_saw(x):
+    model = Calling(lambda self, x: self.recurrent(self.linear(x))[0])
+    model.linear, model.recurrent = nn.Linear(IC, IC), nn.GRU(IC, IC)
+    for target in (None, RVV):
+        report = offload(model, target=target)
+        model(x)
+        assert (names(report.left), report.share) == (["recurrent"], pytest.approx(1 / 7))
+
+
+def test_another_compilers_calls_are_not_reported_as_taken(x):
+    model = mlp()
+    report = offload(model, "int4")
+    torch.compile(model, backend="eager")(x)
+    assert (report.taken, report.share) == ((), 0)
+    assert "torch.compile" in str(report)
 
 
 def test_a_long_offload_shows_progress_on_a_terminal_only(monkeypatch):

@@ -1,11 +1,7 @@
 """Pretrained models agree with stock PyTorch."""
 
 import pytest
-from models import (
-    on_kernels,
-    torch,
-    transformers,
-)
+from models import RVV, all_on_kernels, close, on_kernels, reloaded, torch, transformers
 from support import needs_kernels
 
 from brgemm import offload
@@ -44,3 +40,39 @@ def test_smollm2():
     assert torch.equal(on_kernels(model.generate, **prompt), text)
     offload(model, "int8")
     assert abs((on_kernels(model, ids, labels=ids).loss - loss).exp() - 1) < 0.01
+
+
+@pytest.mark.download
+def test_a_sentence_transformer_encodes_and_is_saved(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    model = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    expected = model.encode(SENTENCES)
+    offload(model)
+    close(on_kernels(model.encode, SENTENCES), expected)
+    close(on_kernels(reloaded(model).encode, SENTENCES), expected)
+    model.save(str(tmp_path))
+    close(library.SentenceTransformer(str(tmp_path)).encode(SENTENCES), expected)
+
+
+@pytest.mark.download
+def test_a_lora_is_merged_into_a_checkpoints_weights():
+    peft = pytest.importorskip("peft")
+    ids = torch.arange(100, 108)[None]
+    base = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).eval()
+    expected = model(ids)[0]
+    offload(model)
+    close(on_kernels(model, ids)[0], expected, 1e-4)
+    close(on_kernels(model.merge_and_unload(), ids)[0], expected, 1e-4)
+
+
+@pytest.mark.download
+def test_a_resnet_of_timms():
+    model = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True).eval()
+    image = torch.randn(1, 3, 64, 64)
+    expected = model(image)
+    offload(model)
+    close(on_kernels(model, image), expected, 1e-4)
+    report = offload(model, target=RVV)
+    close(all_on_kernels(model, image), expected, 1e-4)
+    assert report.share == 1

@@ -2,7 +2,10 @@
 
 import copy
 import weakref
+from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 from models import IC, OC, causal_lm, close, mlp, nn, on_kernels, reloaded, torch
 from support import needs_kernels
@@ -75,6 +78,8 @@ def test_gradients_use_the_dequantised_values(x):
         lambda model: setattr(model[0].weight, "data", torch.zeros(OC, IC)),
         lambda model: torch.add(torch.zeros(OC, IC), 1, out=model[0].weight.data),
         lambda model: model.load_state_dict({"0.weight": torch.zeros(OC, IC)}, strict=False),
+        lambda model: model.load_state_dict({"0.bias": torch.ones(OC), "2.weight": torch.eye(IC)}, False),
+        lambda model: model.load_state_dict(mlp().state_dict()),
         lambda model: offload(model, target="numpy"),
         offload,
         lambda model: model.double(),
@@ -86,6 +91,48 @@ def test_a_change_is_refused(change, x):
     with pytest.raises((brgemm.BrgemmError, RuntimeError), match="keep_weights"):
         change(model)
     close(on_kernels(model.to("cpu").float(), x), twin(x), 0)
+
+
+READINGS = {
+    "numpy": lambda weight: torch.tensor(weight.detach().numpy()),
+    "asarray": lambda weight: torch.tensor(np.asarray(weight.data)),
+    "dlpack": lambda weight: torch.tensor(np.from_dlpack(weight.detach())),
+    "to_dlpack": lambda weight: torch.from_dlpack(torch.to_dlpack(weight.detach())),
+    "shared": lambda weight: weight.share_memory_().clone(),
+    "storage": lambda weight: torch.empty(0).set_(weight.untyped_storage(), 0, weight.shape).clone(),
+    "set_": lambda weight: torch.empty(0).set_(weight.detach()).clone(),
+    "data": lambda weight: setattr(other := torch.empty(0), "data", weight) or other.clone(),
+    "bits": lambda weight: weight.detach().view(torch.int32).view(torch.float32),
+    "as_tensor": lambda weight: torch.as_tensor(weight, dtype=torch.float64).float(),
+    "new parameter": lambda weight: nn.Parameter(weight.detach()) * 1,
+    "pickled for a worker": lambda weight: ForkingPickler.loads(ForkingPickler.dumps(weight)).clone(),
+    "as an input": lambda weight: torch.as_tensor(brgemm.matmul(weight, torch.eye(IC))),
+    "as weights": lambda weight: torch.from_numpy(brgemm.InnerProduct(weight).dequantize()),
+}
+
+
+@pytest.mark.parametrize("reading", READINGS)
+def test_any_reading_gives_the_values_or_an_error(reading):
+    layer = nn.Linear(IC, OC)
+    expected = layer.weight.detach().clone()
+    offload(layer, keep_weights=False)
+    with suppress(brgemm.BrgemmError, RuntimeError):
+        close(READINGS[reading](layer.weight), expected, 0)
+    close(layer.share_memory().weight * 1, expected, 0)
+
+
+def test_a_released_weight_is_on_the_cpu():
+    layer = nn.Linear(IC, OC)
+    offload(layer, keep_weights=False)
+    weight = layer.weight
+    made = weight.new(2), weight.new_tensor([1]), weight.new_ones(2), torch.ones(2).to(weight), weight[[0, 2]]
+    assert all(each.is_cpu and not each.is_meta for each in (weight, weight.T, *made))
+
+
+def test_other_compilers_leave_released_layers_on_kernels(x):
+    model = mlp()
+    offload(model, "int4", keep_weights=False)
+    close(torch.compile(model, backend="eager")(x), model(x), 0)
 
 
 def test_biases_can_still_change(x):

@@ -135,6 +135,65 @@ def test_a_weight_in_numpys_memory_stays_there(x):
     close(model(x), by_hand(model, x))
 
 
+LOANS = {
+    "numpy": lambda weight: weight.detach().numpy(),
+    "numpy, of a row": lambda weight: np.asarray(weight.data[3]),
+    "dlpack": lambda weight: np.from_dlpack(weight.detach()),
+    "dlpack, back to PyTorch": lambda weight: torch.from_dlpack(weight.detach()),
+    "numpy, back to PyTorch": lambda weight: torch.from_numpy(weight.detach().numpy()),
+}
+
+
+@pytest.mark.parametrize("lent_first", [True, False])
+@pytest.mark.parametrize("loan", LOANS)
+def test_a_weight_whose_memory_is_lent_is_never_stale(loan, lent_first, x):
+    model = mlp()
+    view = LOANS[loan](model[0].weight) if lent_first else None
+    report = offload(model)
+    view = view if lent_first else LOANS[loan](model[0].weight)
+    for value in (0.5, -0.25):
+        model(x)
+        view[...] = value
+        assert model[0].weight[3, 0] == value
+        close(model(x), by_hand(model, x), 1e-4)
+    assert "others can write" in str(report)
+    del view
+    close(on_kernels(model, x), by_hand(model, x), 1e-4)
+
+
+def test_a_mapped_weight_keeps_its_aliases(x, tmp_path):
+    model = mapped(mlp(), tmp_path)
+    model.register_buffer("transposed", model[0].weight.detach().T)
+    state, row = model.state_dict(), model[0].weight.data[2]
+    offload(model)
+    on_kernels(model, x)
+    state["0.weight"].fill_(0.5)
+    row.fill_(2)
+    assert model.transposed[0, :3].tolist() == model[0].weight[:3, 0].tolist() == [0.5, 0.5, 2]
+    close(on_kernels(model, x), by_hand(model, x), 1e-4)
+
+
+@pytest.mark.parametrize("undone", [True, False])
+def test_a_storage_can_be_freed_and_filled_again(undone, x):
+    model = mlp()
+    offload(model)
+    if undone:
+        offload(model, target="numpy")
+    storage = model[0].weight.untyped_storage()
+    storage.resize_(0)
+    storage.resize_(model[0].weight.nbytes)
+    model.load_state_dict(mlp().state_dict())
+    close(model(x), by_hand(model, x))
+
+
+def test_the_report_tells_when_weights_have_moved_to_shared_memory(x):
+    model = mlp()
+    report = offload(model, "int4")
+    close(model.share_memory()(x), by_hand(model, x))
+    assert (report.taken, report.nbytes, report.share) == ((), 0, 0)
+    assert "others can write" in report.left[0].reason
+
+
 def test_lora_is_merged_and_swapped(x, tmp_path):
     peft = pytest.importorskip("peft")
     from peft.utils.hotswap import hotswap_adapter
