@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from brgemm.frontends.onnx.ort.cuts import is_product, products_within
 from brgemm.frontends.onnx.patterns.search import Findings
+from brgemm.frontends.onnx.patterns.tasks import Task
 from brgemm.frontends.onnx.reading import numpy_operators
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
@@ -21,7 +22,7 @@ RISC_V_LEAD = 8  # about how many times longer ONNX Runtime's scalar code takes 
 
 
 def describe(top: Findings, stock_threads: int) -> Report:
-    tasks, left, cuts = [], [], []
+    tasks, left, cuts = list[Task](), list[Left](), list[Cut]()
     for findings in top.everywhere():
         graph = findings.context.graph
         place = {node: index for index, node in enumerate(graph.nodes)}

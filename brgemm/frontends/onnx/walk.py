@@ -33,7 +33,7 @@ class Call(NamedTuple):
     writes: tuple[str, ...]
     kind: Kind = Kind.PYTHON
     frozen: tuple[str, ...] = ()
-    count: Callable[..., float] | None = None
+    counter: Callable[..., float] | None = None
     only: "Callable[[tuple[str, ...]], Sequence[Call]] | None" = None
 
 
@@ -63,7 +63,7 @@ class _PlacedCall(NamedTuple):
     run: Callable[..., Any]
     pick: Callable[[list[Any]], Sequence[Any]]  # its operands, from the values
     place: int | slice  # of the result, or of several
-    count: Callable[..., float] | None
+    counter: Callable[..., float] | None
     cleared: tuple[int, ...]  # the places of values that are dead after it
     name: str
 
@@ -105,7 +105,7 @@ class Walk:
             places.update((name, first + index) for index, name in enumerate(call.writes))
             place = first if len(call.writes) == 1 else slice(first, first + len(call.writes))
         cleared += [places[name] for name in dead.intersection(call.writes)]
-        return _PlacedCall(call.run, pick, place, call.count, tuple(cleared), call.name)
+        return _PlacedCall(call.run, pick, place, call.counter, tuple(cleared), call.name)
 
     def run(self, *given: Any) -> Any:
         values, multiply_adds = [*given, *self._rest], 0.0

@@ -216,8 +216,8 @@ class _Spelt:
         q, k, v = operands[self._q], operands[self._k], operands[self._v]
         k = k.swapaxes(-1, -2) if self._transposed else k
         mask = None
-        for place in self._masks:
-            mask = operands[place] if mask is None else mask.astype(np.float32) + operands[place]
+        for term in map(operands.__getitem__, self._masks):
+            mask = term if mask is None else mask.astype(np.float32) + term
         if not self._is_reshaped:
             require(self._suits(q, k, v))
             return self._attend(q, k, v, mask, self._scale(operands))

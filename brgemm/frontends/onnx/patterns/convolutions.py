@@ -131,7 +131,7 @@ def convolution(context: Context, node: Node) -> list[Task]:
             _same_padding, reach=_reach(window, dilation), stride=stride, upper=mode == "SAME_UPPER"
         )
         padding = ((0, 0),) * len(window)
-        sizes = (
+        sizes: Any = (
             window if max(stride) == 1 else graph.shape(node.input(0))[2:]
         )  # at a stride of 1, any will do
         if sizes and None not in sizes:

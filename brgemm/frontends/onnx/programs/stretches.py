@@ -225,7 +225,7 @@ class Stretch:
             with doubts.collected_in(probes):
                 made = walk.run(*operands)
             label()
-            values = []
+            values: list[Any] = []
             for x in made if len(self._writes) > 1 else [made]:
                 results.append(len(values) if isinstance(x, Value) else x.view())  # a caller gets a copy
                 values += [x] if isinstance(x, Value) else []

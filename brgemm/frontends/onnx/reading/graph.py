@@ -106,14 +106,14 @@ class Graph:
                 raise UnsupportedError(f"{name!r} cannot pass into its branches")
             if name in outer.static:
                 self._inherited[name] = outer.key(name)
+            elif type.portable and type.shape:
+                element = type.portable.tensor_type.elem_type
+                self.inputs[name] = helper.make_tensor_value_info(name, element, type.shape)
             else:
-                self.inputs[name] = helper.make_value_info(name, type.portable)
+                self.inputs[name] = onnx.ValueInfoProto(name=name, type=type.portable)
             if name in outer.dense:
                 self.dense[name] = outer.dense[name]
                 self.static.add(name)
-            elif name in self.inputs and type.shape:
-                element = type.portable.tensor_type.elem_type
-                self.inputs[name] = helper.make_tensor_value_info(name, element, type.shape)
         for node in nodes:
             self._define(node)
 
@@ -218,7 +218,7 @@ class Graph:
             if axes in ([-1], [len(self.shape(node.input(0))) - 1]):
                 return Made(ROW_MEAN, node.inputs[:1], [node, *idle])
         if node.op == "HardSigmoid":
-            line = np.float32([node.attribute("alpha", 0.2), node.attribute("beta", 0.5)])
+            line = np.array([node.attribute("alpha", 0.2), node.attribute("beta", 0.5)], np.float32)
             if is_number(line[0], 1 / 6) and is_number(line[1], 0.5):
                 return Made(HARD_GATE, node.inputs, [node, *idle])
         return Made(node.op, node.inputs, [node, *idle])

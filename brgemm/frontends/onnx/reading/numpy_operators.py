@@ -165,7 +165,7 @@ def _dequantize(node: Node) -> Function:
     return dequantize
 
 
-def _range(start: Array, limit: Array, delta: Array) -> Array:
+def _range(start: Array, limit: Array, delta: Array) -> Any:
     if not delta.item():
         raise ValueError("its step is 0")
     count = math.ceil((limit.item() - start.item()) / delta.item())
