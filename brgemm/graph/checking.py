@@ -1,8 +1,8 @@
 """Runs operations' own checks on stand-ins, to learn their results and bind their jobs with nothing run."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,22 +12,32 @@ from brgemm.primitives.common.operation import Operation
 from brgemm.runtime.fallbacks import Fallback
 from brgemm.runtime.job import Job
 from brgemm.runtime.operands import header
-from brgemm.strides import Sizes
+from brgemm.strides import Sizes, dense
 from brgemm.tensors import FIRST_ADDRESS, MEMORY
 
+T = TypeVar("T")
 AnyOperation: TypeAlias = Operation[Any, Any]
 FROM_VALUES = Fallback("its checks read the values of an operand", requested=False)
 COPIES = Fallback("an operand must be copied or converted first", requested=False)
 
 
-def key_of(operation: AnyOperation, operands: Sequence[Hashable]) -> Hashable | None:
-    """What identical layers share. None if the call holds a list, or an array that is no operand."""
-    key = operation.kind(), *operands
-    try:
-        hash(key)
-    except TypeError:
-        return None
-    return key
+class Shared(Generic[T]):
+    """What identical layers have in common, made once for all calls with equal operations and operands."""
+
+    def __init__(self, make: Callable[[AnyOperation, Sequence[Any], bool], T]) -> None:
+        self._make = make
+        self._made: dict[Hashable, T] = {}
+
+    def get(self, operation: AnyOperation, given: Sequence[Any], keys: Sequence[Hashable]) -> T:
+        """`make` is told if there is a key. A list has none, nor has an array that is no operand."""
+        key = operation.kind(), *keys
+        try:
+            found = self._made.get(key)
+        except TypeError:
+            return self._make(operation, given, False)
+        if found is None:
+            found = self._made[key] = self._make(operation, given, True)
+        return found
 
 
 def literal(item: Any) -> Any:
@@ -70,15 +80,16 @@ class Checked:
     """One call, which stands for all whose operands lie alike. `given` has places where a call has arrays.
 
     Attributes:
+        best_strides: Of the result, if only other operations will see it.
         offsets: For each given input that the driver reads in place, by position: where it starts to.
         copied: The positions of those that it does not.
         from_values: The checks must be made on each call.
     """
 
-    def __init__(self, operation: AnyOperation, given: Sequence[Any], *, has_key: bool) -> None:
+    def __init__(self, operation: AnyOperation, given: Sequence[Any], has_key: bool) -> None:
         stand_ins = [_stand_in(x) for x in given]
         self.call = operation.check(*stand_ins)
-        self.order = operation.best_order(self.call)
+        self.best_strides = dense(self.call.shape, self.call.dtype.itemsize, operation.best_order(self.call))
         self.offsets: dict[int, int] = {}
         self.copied: list[int] = []
         self._operation = operation

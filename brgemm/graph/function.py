@@ -163,13 +163,10 @@ class Program:
         if not options.named and len(named) == 1:
             options = Options.check(threads=self._threads, target=named.pop())
         adapted: dict[int, tuple[AnyOperation, AnyOperation]] = {}
+        wanted_for = functools.cache(functools.partial(self._wanted, options))
         for node in graph.nodes:
-            operation, own = node.operation, node.operation.options
-            moves = options.named and own.named != options.named and (self._target or not own.named)
-            threads = min(filter(None, (own.threads, self._threads)), default=None)
-            if moves or threads != own.threads:
-                where = options if moves else own
-                wanted = replace(own, target=where.target, named=where.named, threads=threads)
+            operation = node.operation
+            if wanted := wanted_for(operation.options):
                 known = adapted.get(id(operation)) or self._adapted.get(id(operation))
                 if not known or known[1].options != wanted:
                     known = operation, operation.with_options(wanted)
@@ -177,6 +174,15 @@ class Program:
                 node.operation = known[1]
         self._adapted = adapted
         return options
+
+    def _wanted(self, options: Options, own: Options) -> Options | None:
+        """In place of an operation's `own`; or None if those suit the program's."""
+        moves = options.named and own.named != options.named and (self._target or not own.named)
+        threads = min(filter(None, (own.threads, self._threads)), default=None)
+        if not moves and threads == own.threads:
+            return None
+        where = options if moves else own
+        return replace(own, target=where.target, named=where.named, threads=threads)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, whose `self` is a constant."""

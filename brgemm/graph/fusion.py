@@ -37,7 +37,8 @@ class _Fusion:
             if node.result.root in self._uses:
                 self.needed.append(node)
                 for operand in node.given[1:]:
-                    self._use(operand)
+                    if operand is not None:
+                        self._use(operand)
         self.needed.reverse()
 
     def _use(self, operand: Any) -> None:

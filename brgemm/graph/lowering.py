@@ -13,7 +13,7 @@ import numpy as np
 
 from brgemm import arrays, strides
 from brgemm.graph import views
-from brgemm.graph.checking import COPIES, AnyOperation, Bound, Checked, key_of, literal
+from brgemm.graph.checking import COPIES, AnyOperation, Bound, Checked, Shared, literal
 from brgemm.graph.memory import Lifetime, plan_arena
 from brgemm.graph.tracing import Graph, Node
 from brgemm.graph.values import Value
@@ -63,7 +63,7 @@ class _Lowering:
     def __init__(self, graph: Graph, argument_strides: Sequence[Sizes], options: Options) -> None:
         self.steps: list[Step] = []
         self._options = options
-        self._checked: dict[Hashable, Checked] = {}
+        self._checked = Shared(Checked)
         self._places = {
             value: Place(Buffer(array), 0, array.shape, array.strides, array.dtype)
             for value, array in graph.constants.items()
@@ -138,21 +138,24 @@ class _Lowering:
         call = checked.call
         if given[0] is None:
             assert node is not None
-            usual = _fresh(call.shape, call.dtype, checked.order)
-            as_if_called = _fresh(call.shape, call.dtype, call.order)
-            choices = [self._home(node.result, usual) or usual, usual, as_if_called]
-            given[0] = next((place for place in choices if checked.bind(place.strides)), usual)
+            given[0] = self._result_place(node.result, checked)
         bound = checked.bind(given[0].strides) or Bound(COPIES if call.multiply_adds else EMPTY)
         if 0 not in call.shape:
             self.steps.append(Step(operation, given, checked, bound, node))
         place: Place = given[0]
         return place
 
+    def _result_place(self, value: Value, checked: Checked) -> Place:
+        call = checked.call
+        buffer = Buffer(ARENA, math.prod(call.shape) * call.dtype.itemsize)
+        usual = Place(buffer, 0, call.shape, checked.best_strides, call.dtype)
+        if (home := self._home(value, usual)) and checked.bind(home.strides):
+            return home
+        return usual if checked.bind(usual.strides) else _fresh(call.shape, call.dtype, call.order)
+
     def _check(self, operation: AnyOperation, given: list[Any]) -> Checked:
-        key = key_of(operation, [_signature(x) if isinstance(x, Place) else literal(x) for x in given])
-        if key is None or key not in self._checked:
-            self._checked[key] = Checked(operation, given, has_key=key is not None)
-        return self._checked[key]
+        keys = [x if x is None else _signature(x) if type(x) is Place else literal(x) for x in given]
+        return self._checked.get(operation, given, keys)
 
     def _made_readable(
         self, operation: AnyOperation, given: list[Any], position: int, checked: Checked

@@ -1,6 +1,6 @@
 """Records what a function does with values, as a graph."""
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from brgemm import arrays, tensors
 from brgemm.arrays import Array
 from brgemm.errors import TraceError
-from brgemm.graph.checking import AnyOperation, key_of, literal
+from brgemm.graph.checking import AnyOperation, Shared, literal
 from brgemm.graph.values import Value
 from brgemm.graph.views import Strided
 from brgemm.primitives.attention.cache import KVCache
@@ -74,7 +74,7 @@ class Trace(Recorder):
         self._known: dict[int, tuple[object, Value]] = {}  # arrays, by id
         self._cache_numbers: dict[int, tuple[KVCache, int]] = {}  # by id
         self._positions: dict[tuple[int, int], Value] = {}
-        self._results: dict[Hashable, tuple[Sizes, np.dtype[Any]]] = {}
+        self._results = Shared(self._result_of)
 
     def argument(self, array: Array) -> Value:
         self.graph.arguments.append(Value(self, array.shape, array.dtype))
@@ -128,17 +128,21 @@ class Trace(Recorder):
         self.graph.nodes.append(Node(Copy(self.options), (destination, part), destination, self.labels))
 
     def record(self, operation: AnyOperation, given: tuple[Any, ...]) -> Value:
-        given = tuple([self.value_of(x) if is_array(x) else x for x in given])
+        given = tuple([x if x is None or not is_array(x) else self.value_of(x) for x in given])
         out = given[0]
         if out is not None and not any(out is use.storage for use in self.graph.caches):
             raise TraceError.here("a program's operations take no out=: use their results")
-        key = key_of(operation, [(x.shape, x.dtype) if isinstance(x, Value) else literal(x) for x in given])
-        if key is None or key not in self._results:
-            call = operation.check(*[self._stand_in(x) if isinstance(x, Value) else x for x in given])
-            self._results[key] = call.shape, call.dtype
-        result = Value(self, *self._results[key], computed=True) if out is None else out
+        keys = [x if x is None else (x.shape, x.dtype) if type(x) is Value else literal(x) for x in given]
+        shape, dtype = self._results.get(operation, given, keys)
+        result = Value(self, shape, dtype, computed=True) if out is None else out
         self.graph.nodes.append(Node(operation, given, result, self.labels))
         return result
+
+    def _result_of(
+        self, operation: AnyOperation, given: Sequence[Any], _: bool
+    ) -> tuple[Sizes, np.dtype[Any]]:
+        call = operation.check(*[self._stand_in(x) if isinstance(x, Value) else x for x in given])
+        return call.shape, call.dtype
 
     def _stand_in(self, value: Value) -> Array:
         constants = self.graph.constants
@@ -169,9 +173,10 @@ def label(*names: str) -> None:
 
 def is_array(item: object) -> bool:
     """Whether it has memory that could change, as numbers have not. Or it stands for such."""
-    if item is None or isinstance(item, np.generic):
-        return False
-    return isinstance(item, Value | np.ndarray | memoryview) or any(hasattr(item, x) for x in _PROTOCOLS)
+    if isinstance(item, _ARRAYS):
+        return True
+    return not isinstance(item, np.generic) and any(hasattr(item, x) for x in _PROTOCOLS)
 
 
+_ARRAYS = Value, np.ndarray, memoryview
 _PROTOCOLS = "__dlpack__", "__array__", "__array_interface__"

@@ -58,7 +58,7 @@ class JobSequence:
         self._counts_cpus = any(job.cpus for job in jobs)
         self._written = written
         self._first_fixed = FIRST_ARRAY + arrays
-        self._fixed: dict[int, tuple[int, Array]] = {}  # by id, with the base's number
+        self._fixed: dict[int, tuple[tuple[int, int], Array]] = {}  # by id, with where each starts
         self.native = [step is not None and step.job in jobs for step in steps]
 
         words = np.zeros((len(steps), STEP_BYTES // WORD), np.int64)
@@ -96,10 +96,12 @@ class JobSequence:
         return words
 
     def _location(self, array: Array, offset: int) -> tuple[int, int]:
-        number, _ = self._fixed.setdefault(id(array), (self._first_fixed + len(self._fixed), array))
-        return (
-            (NOWHERE, address_of(array) + offset) if isinstance(self._machine, Native) else (number, offset)
-        )
+        if (known := self._fixed.get(id(array))) is None:
+            is_here = isinstance(self._machine, Native)
+            start = (NOWHERE, address_of(array)) if is_here else (self._first_fixed + len(self._fixed), 0)
+            known = self._fixed[id(array)] = start, array
+        (base, distance), _ = known
+        return base, distance + offset
 
     def run(self, arrays: list[Array], in_python: Callable[[int, list[int]], None]) -> None:
         """`in_python` runs a step, given its index and the address of each base."""
