@@ -101,7 +101,8 @@ class _Passes:
         peak = f.call("float", "@llvm.vector.reduce.fmax", peaks)
 
         def weight(x: Value) -> Value:
-            return f.where(x - peak < LEAST_EXPONENT, 0.0, activations._exp(x - peak))
+            below = x.like(peak) - x
+            return f.where(below > -LEAST_EXPONENT, 0.0, activations.decay(below))
 
         kept = self.out.types == ("float32",)  # in 16 bits they would be rounded twice
         scale = f.value(1, "float") / self._sum(weight, kept=kept)

@@ -1,7 +1,7 @@
 """Activations. Each is one function, which both emits vector code and computes on NumPy arrays.
 
-They select with comparisons, never with min or max, which would lose a NaN. The smooth ones are written
-round a term that vanishes for large |x| and is cut off there, which gives exact limits at infinity.
+They select with comparisons, since min and max would lose a NaN. The smooth ones are written round a term
+that vanishes for large |x| and is cut off there, which gives exact limits at infinity.
 """
 
 import math
@@ -93,18 +93,29 @@ def power_of_two(whole: Value) -> Value:
     return (whole.cast("bitcast", "i32") << 23).cast("bitcast", "float")
 
 
-def _exp(x: X) -> X:
-    """For -87 < x <= 0."""
-    if not isinstance(x, Value):
-        return np.exp(x)
-    power = x * math.log2(math.e)
+def decay(a: X) -> X:
+    """exp(-a), for 0 <= a < 87."""
+    if not isinstance(a, Value):
+        return np.exp(-a)
+    power = a * -math.log2(math.e)
     whole = power + ROUNDER
     return _polynomial(power - (whole - ROUNDER), EXP2) * power_of_two(whole)
 
 
 def _logistic_tail(a: X) -> X:
-    e = _exp(a * -1.0)
-    return e / (e + 1.0)
+    """e / (1 + e), with no division, which on RVV cores takes as long as 40 multiplications.
+
+    That is y / (1 - t), for a t within 1/3 of 0. And 1 / (1 - t) is (1 + t)(1 + t**2)(1 + t**4) and so on.
+    """
+    e = decay(a)
+    if not isinstance(e, Value):
+        return e / (e + 1.0)
+    y = e * (2 / 3)
+    t = 1 / 3 - y
+    for _ in range(4):
+        y = y.f.call(y.type, "@llvm.fma", y, t, y)
+        t = t * t
+    return y
 
 
 def _normal_tail(a: X) -> X:
@@ -142,8 +153,9 @@ def _gated(tail: Callable[[X], X], cutoff: float, wide_cutoff: float) -> Callabl
 
     def gated(x: X, *_: X) -> X:
         a, wide = abs(x), isinstance(x, np.ndarray) and x.itemsize > 4
-        a = _where(a < (wide_cutoff if wide else cutoff), a, 0.0)
-        return _relu(x) - a * tail(a)
+        a = _where(a >= (wide_cutoff if wide else cutoff), 0.0, a)  # a NaN stays in this
+        above = x.f.call(x.type, "@llvm.maxnum", x, x.like(0.0)) if isinstance(x, Value) else _relu(x)
+        return above - a * tail(a)
 
     return gated
 
@@ -154,7 +166,8 @@ def _tanh_tail(a: X) -> X:
 
 def _sigmoid(x: X, *_: X) -> X:
     a = abs(x)
-    tail = _where(a > 86.0, 0.0, _logistic_tail(a))
+    e = decay(a)
+    tail = _where(a > 86.0, 0.0, e / (e + 1.0))  # a division gives exactly 1/2 at 0
     return _where(x > 0.0, 1.0 - tail, tail)
 
 
