@@ -115,7 +115,8 @@ class _Lowering:
             assert child.view is not None
             seen = child.view.apply(usual)
             if seen is None:
-                seen = _fresh(child.shape, child.dtype)
+                seen = child.view.apply(_fresh(value.shape, value.dtype, _order_for(usual, child.shape)))
+                assert seen is not None
                 home: Place | None = self._home(child, seen) or seen
             else:
                 home = self._home(child, seen)

@@ -241,12 +241,12 @@ def _concatenate(given: Sequence[Any], axis: int | None = 0) -> Value:
     dtype = types.pop() if len(types) == 1 else np.result_type(*types - {arrays.BFLOAT16}, np.float32)
     shape = list(parts[0].shape)
     shape[axis] = sum(x.shape[axis] for x in parts)
-    whole, start = Value(owner, tuple(shape), dtype), 0
-    for part in _rejoined(parts, axis):
-        stop = start + part.shape[axis]
+    whole, parts = Value(owner, tuple(shape), dtype), list(_rejoined(parts, axis))
+    spans = itertools.pairwise(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
+    # The whole lies as the first part to be copied does, so that is the largest.
+    for part, span in sorted(zip(parts, spans, strict=True), key=lambda pair: -pair[0].size):
         same = part if part.dtype == dtype else part.astype(dtype)
-        owner.write(same, whole[(*[slice(None)] * axis, slice(start, stop))])
-        start = stop
+        owner.write(same, whole[(*[slice(None)] * axis, slice(*span))])
     return whole
 
 

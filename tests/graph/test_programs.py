@@ -169,6 +169,18 @@ def test_the_pieces_of_a_split_are_not_copied_to_be_joined_again():
         )
 
 
+def test_images_keep_their_channels_last_through_a_shuffle_and_a_border():
+    conv, x = brgemm.Convolution(ints(6, 3, 1, 1)), ints(2, 3, 4, 5)
+
+    def function(x):
+        y = conv(x).reshape(2, 2, 3, 4, 5).swapaxes(1, 2).reshape(2, 6, 4, 5)
+        return brgemm.max_pool(np.concatenate([np.zeros((2, 6, 1, 5), "f"), y[..., ::-1]], axis=2), 2)
+
+    *_, pooling = program(function).executable(x)._steps
+    assert pooling.given[1].strides[1] == x.itemsize
+    assert_exact(program(function)(x), function(x))
+
+
 def test_the_arena_is_reused_from_layer_to_layer():
     block, x = Block(), floats(16, 24)
 
