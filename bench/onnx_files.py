@@ -1,12 +1,20 @@
-"""Writes the ONNX files that the benchmarks run, from published models.
+"""Writes the ONNX files that the benchmarks run.
 
-python bench/onnx_files.py FOLDER [NAME ...]
+    python bench/onnx_files.py FOLDER [NAME ...]
+
+Most come from published models. A name such as yolov8nx160 is a network of networks.py with random weights,
+for images of that side, and yolov8nx160-int8 is the same after ONNX Runtime's static quantisation. Beside
+each of these is a file with an image and the results for it.
 """
 
+import re
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 from onnx import helper
@@ -15,6 +23,8 @@ MINILM, MINILM_WIDTH = "Xenova/all-MiniLM-L6-v2", 384
 STATES, RESULT = (f"/encoder/layer.{i}/output/LayerNorm/Add_1_output_0" for i in (0, 1))
 MASK = "/Mul_output_0"
 WHISPER_TOKENS = 100
+SEEDED = re.compile(r"(resnet18|mobilenetv2|mobilenetv3|yolov8n)x(\d+)(-int8)?")
+METERED = "mobilenetv2x128", "resnet18x96", "yolov8nx160"
 
 
 def minilm_layer(path, file="model"):
@@ -51,44 +61,45 @@ def whisper_layer(path):
     export(layer, (1, WHISPER_TOKENS, layer.embed_dim), path, attention_mask=None)
 
 
-def resnet18(path):
+def from_timm(network, repository, path):
+    import networks
     from safetensors.torch import load_file
-    from torch import nn
 
-    class Block(nn.Module):
-        def __init__(self, ic, oc):
-            super().__init__()
-            stride = oc // ic
-            self.conv1, self.bn1 = nn.Conv2d(ic, oc, 3, stride, 1, bias=False), nn.BatchNorm2d(oc)
-            self.conv2, self.bn2 = nn.Conv2d(oc, oc, 3, 1, 1, bias=False), nn.BatchNorm2d(oc)
-            narrowing = nn.Conv2d(ic, oc, 1, stride, bias=False), nn.BatchNorm2d(oc)
-            self.downsample = nn.Sequential(*narrowing if stride > 1 else ())
-
-        def forward(self, x):
-            return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
-
-    parts = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64)}
-    parts |= {"relu": nn.ReLU(), "maxpool": nn.MaxPool2d(3, 2, 1)}
-    for number, (ic, oc) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
-        parts[f"layer{number}"] = nn.Sequential(Block(ic, oc), Block(oc, oc))
-    parts |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": nn.Linear(512, 1000)}
-    model = nn.Sequential()
-    for name, part in parts.items():
-        model.add_module(name, part)
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    model = networks.NETWORKS[network]()
+    model.load_state_dict(load_file(hf_hub_download(repository, "model.safetensors")))
     export(model, (1, 3, 224, 224), path)
+
+
+def seeded(path):
+    import networks
+    from onnxruntime import InferenceSession, quantization
+
+    network, side, int8 = SEEDED.fullmatch(path.stem).groups()
+    image = np.random.default_rng(0).standard_normal((1, 3, int(side), int(side)), np.float32)
+    export(networks.seeded(network), image.shape, path)
+    results = InferenceSession(path).run(None, {"x": image})
+    tolerance = 1e-4
+    if int8:
+        images = SimpleNamespace(get_next=partial(next, iter([{"x": image}]), None))
+        quantization.quantize_static(path, path, images, per_channel=True)
+        pairs = zip(InferenceSession(path).run(None, {"x": image}), results, strict=True)
+        # One rounding that goes the other way changes many later ones, so the float results are the standard.
+        tolerance = 1.5 * max(np.linalg.norm(got - exact) / np.linalg.norm(exact) for got, exact in pairs)
+    np.savez(path.with_suffix(".npz"), image, tolerance, *results)
 
 
 FILES = {
     "minilm-layer": minilm_layer,
     "minilm-layer-quantised": lambda path: minilm_layer(path, "model_quantized"),
     "whisper-layer": whisper_layer,
-    "resnet18": resnet18,
+    "resnet18": partial(from_timm, "resnet18", "timm/resnet18.a1_in1k"),
+    "mobilenetv3": partial(from_timm, "mobilenetv3", "timm/mobilenetv3_small_100.lamb_in1k"),
+    **dict.fromkeys([*METERED, *(f"{name}-int8" for name in METERED)], seeded),
 }
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= FILES.keys():
+    if len(sys.argv) < 2 or not all(name in FILES or SEEDED.fullmatch(name) for name in sys.argv[2:]):
         sys.exit(f"{__doc__}\nThe names are {', '.join(FILES)}.")
     Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     for name in sys.argv[2:] or FILES:
-        FILES[name](Path(sys.argv[1], f"{name}.onnx"))
+        FILES.get(name, seeded)(Path(sys.argv[1], f"{name}.onnx"))

@@ -1,6 +1,6 @@
 """Stock ONNX Runtime against OnnxSession on this machine: MiniLM, ResNet-18 and a Piper voice.
 
-    python bench/onnx_models.py [--only speed|accuracy|memory] [--threads 1 2] [--seconds 2]
+    python bench/onnx_models.py [--only speed|accuracy|memory] [--networks] [--threads 1 2] [--seconds 2]
 
 The models are downloaded from Hugging Face. The two sessions take turns, so that they meet the same noise,
 and each time is that of the fastest call.
@@ -27,6 +27,7 @@ from brgemm.cli.timing import interleaved
 MINILM = "Xenova/all-MiniLM-L6-v2"
 FILES = {"f32": "model", "quantised": "model_quantized"}
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+NETWORKS = "mobilenetv2x224", "resnet18x224", "yolov8nx640"
 TOKENS = (1, 16, 64, 256)
 TURN_SECONDS = 0.25
 SETTLE_SECONDS = 0.1  # for the stock session's idle threads to stop spinning
@@ -56,12 +57,12 @@ def minilm_feeds(tokens):
     return feeds_for(ids, np.ones_like(ids))
 
 
-def resnet18(folder):
+def network(folder, name):
     """Its path, and an image of noise."""
-    subprocess.run(
-        [sys.executable, Path(__file__).with_name("onnx_files.py"), folder, "resnet18"], check=True
-    )
-    return f"{folder}/resnet18.onnx", {"x": np.random.default_rng(0).standard_normal((1, 3, 224, 224), "f")}
+    subprocess.run([sys.executable, Path(__file__).with_name("onnx_files.py"), folder, name], check=True)
+    path = f"{folder}/{name}.onnx"
+    shape = onnxruntime.InferenceSession(path).get_inputs()[0].shape
+    return path, {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
 def piper():
@@ -149,14 +150,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=("speed", "accuracy", "memory"))
     parser.add_argument("--minilm", action="store_true", help="leave the other models out")
+    parser.add_argument("--networks", action="store_true", help="run three vision networks instead")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=2, help="for each figure")
     args = parser.parse_args()
     print(f"{brgemm.host()}, ONNX Runtime {onnxruntime.__version__}")
     with tempfile.TemporaryDirectory() as folder:
-        models = {f"MiniLM {kind}": (download(file), minilm_feeds(64)) for kind, file in FILES.items()}
-        if not args.minilm:
-            models |= {"ResNet-18": resnet18(folder), "Piper": piper()}
+        if args.networks:
+            models = {name: network(folder, name) for name in NETWORKS}
+        else:
+            models = {f"MiniLM {kind}": (download(file), minilm_feeds(64)) for kind, file in FILES.items()}
+        if not (args.minilm or args.networks):
+            models |= {"ResNet-18": network(folder, "resnet18"), "Piper": piper()}
         if args.only in (None, "accuracy"):
             report_accuracy(models, max(args.threads))
         if args.only in (None, "memory"):

@@ -1,4 +1,4 @@
-"""The riscv64 side of the meter for block-quantised layers, convolution and attention.
+"""The riscv64 side of the meter for block-quantised layers, convolution, attention and networks.
 
 Each runner meters one call, checks its result against float64, and exits if it is wrong.
 """
@@ -8,7 +8,7 @@ import sys
 from functools import partial
 
 import numpy as np
-from shapes import sizes
+from shapes import NETWORKS, sizes
 from subjects import THREADS, meter, ok, pointer
 
 rng = np.random.default_rng(0)
@@ -52,18 +52,23 @@ def quantised(kind, shape):
     check(partial(layer, src, out=out), src, out, lambda: exact(src), 0.01)
 
 
-def convolution(library, shape):
-    """Padded to keep the size at stride 1. XNNPACK gets its own layout, and brgemm gets PyTorch's."""
+def convolution(library, shape, depthwise):
+    """Padded to keep the size at stride 1. Channels are last, but for brgemm's dense convolutions."""
     ic, oc, ih, iw, kh, kw, stride = sizes(shape, "ic oc ih iw kh kw s")
     oh, ow = (ih - 1) // stride + 1, (iw - 1) // stride + 1
-    src, wei, bias, out = floats(1, ic, ih, iw), floats(oc, ic, kh, kw), floats(oc), floats(1, oc, oh, ow)
+    groups = ic if depthwise else 1
+    src, out = floats(1, ic, ih, iw), floats(1, oc, oh, ow)
+    wei, bias = floats(oc, ic // groups, kh, kw), floats(oc)
+    if depthwise or library != "brgemm":
+        src, wei, out = (np.moveaxis(np.moveaxis(x, 1, 3).copy(), 3, 1) for x in (src, wei, out))
     if library == "brgemm":
         import brgemm
 
-        layer = brgemm.Convolution(wei, bias, stride=stride, padding=(kh // 2, kw // 2), threads=THREADS)
+        layer = brgemm.Convolution(
+            wei, bias, stride=stride, padding=(kh // 2, kw // 2), groups=groups, threads=THREADS
+        )
         call = partial(layer, src, out=out)
     else:
-        src, wei, out = (np.moveaxis(np.moveaxis(x, 1, 3).copy(), 3, 1) for x in (src, wei, out))
         lib, op, n = C.CDLL("libXNNPACK.so.0.20241108"), C.c_void_p(), C.c_size_t
         ok(lib.xnn_initialize(None))
         ok(
@@ -98,6 +103,8 @@ def convolution(library, shape):
     def expected():
         padded = np.pad(src[0].astype(float), ((0, 0), (kh // 2,) * 2, (kw // 2,) * 2))
         windows = np.lib.stride_tricks.sliding_window_view(padded, (kh, kw), (1, 2))[:, ::stride, ::stride]
+        if depthwise:
+            return np.einsum("cyxij,cij->cyx", windows, wei[:, 0]) + bias[:, None, None]
         return np.tensordot(wei, windows, ((1, 2, 3), (0, 3, 4))) + bias[:, None, None]
 
     check(call, src, out, expected, 1e-5)
@@ -118,10 +125,28 @@ def attention(shape):
     check(partial(brgemm.attention, q, k, v, out=out, threads=THREADS), q, out, expected, 1e-5)
 
 
+def network(name):
+    """Through OnnxSession, with the channels first in the image and in the results."""
+    import brgemm
+
+    path = NETWORKS / f"{name}.onnx"
+    if not path.exists():
+        sys.exit(f"first run: python bench/onnx_files.py {NETWORKS} {name}")
+    image, tolerance, *expected = np.load(path.with_suffix(".npz")).values()
+    session = brgemm.OnnxSession(path, threads=THREADS)
+    feeds, results = {"x": -image}, []
+    meter(lambda: results.append(session.run(None, feeds)), lambda: np.copyto(feeds["x"], image))
+    for got, want in zip(results[-1], expected, strict=True):
+        if not np.linalg.norm(got - want) <= tolerance * np.linalg.norm(want):
+            sys.exit("the result is wrong")
+
+
 def run(subject, shape):
     library, kind = subject.rsplit("-", 1)
-    if kind == "conv":
-        convolution(library, shape)
+    if kind in ("conv", "depthwise"):
+        convolution(library, shape, depthwise=kind == "depthwise")
+    elif kind == "network":
+        network(shape)
     elif kind == "attention":
         attention(shape)
     elif kind == "decoder":

@@ -331,7 +331,7 @@ def test_minilm(file, bench, remainder):
 
 @pytest.mark.download
 def test_a_cnn_and_a_voice(bench, tmp_path):
-    for path, feeds in (bench["resnet18"](tmp_path), bench["piper"]()):
+    for path, feeds in (bench["network"](tmp_path, "resnet18"), bench["piper"]()):
         difference, share = bench["agreement"](path, feeds)
         assert difference < 1e-3
         assert share > 0.95
