@@ -15,8 +15,6 @@ from brgemm.frontends.onnx.walk import Tally
 from brgemm.frontends.report import Cut, Fusion, Left, Report, Taken, Unfused
 from brgemm.graph.running import ExplainedStep
 
-# Operators that do no work worth a row, whatever constants they read.
-MOVING = (*numpy_operators.OPERATORS, "Pad")
 AS_NODES = {"gate": "mul", "residual": "add"}  # a program's words
 RISC_V_LEAD = 8  # about how many times longer ONNX Runtime's scalar code takes for a product
 
@@ -104,7 +102,7 @@ def _left(graph: Graph, reasons: Mapping[Node, str], taken: Collection[Node]) ->
             yield Left(node.name, reasons[node])
         elif inside := products_within(graph, node):
             yield from (Left(inner.name, f"it is inside the {node.op} {node.name}") for inner in inside)
-        elif is_product(node) or (node.op not in MOVING and _count_weights(graph, node)):
+        elif is_product(node) or (node.op not in numpy_operators.OPERATORS and _count_weights(graph, node)):
             yield Left(node.name, f"no pattern starts with {node.op}")
 
 

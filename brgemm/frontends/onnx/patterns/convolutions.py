@@ -96,14 +96,14 @@ def _describe(values: Array, groups: int = 1) -> str:
     return f"{group_ic * groups} -> {oc}, {' x '.join(map(str, window))}, {values.dtype}"
 
 
-def _stated_padding(node: Node, rank: int) -> Padding:
+def stated_padding(node: Node, rank: int) -> Padding:
     pads = node.attribute("pads", [0] * 2 * rank) if node.attribute("auto_pad") != "VALID" else [0] * 2 * rank
     if len(pads) != 2 * rank:
         raise UnsupportedError(f"it has {len(pads)} pads")
     return tuple(zip(pads[:rank], pads[rank:], strict=True))
 
 
-def _same_padding(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[int], upper: bool) -> Padding:
+def same_padding(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[int], upper: bool) -> Padding:
     """That gives an output for every `stride` inputs. `upper` puts an odd one at the end."""
     padding = []
     for size, span, step in zip(sizes, reach, stride, strict=True):
@@ -125,10 +125,10 @@ def convolution(context: Context, node: Node) -> list[Task]:
     if not len(window) == len(stride) == len(dilation):
         raise UnsupportedError("its strides or dilations do not suit its weights")
 
-    padding, pad_for = _stated_padding(node, len(window)), None
+    padding, pad_for = stated_padding(node, len(window)), None
     if (mode := node.attribute("auto_pad", "")).startswith("SAME"):
         pad_for = partial(
-            _same_padding, reach=_reach(window, dilation), stride=stride, upper=mode == "SAME_UPPER"
+            same_padding, reach=_reach(window, dilation), stride=stride, upper=mode == "SAME_UPPER"
         )
         padding = ((0, 0),) * len(window)
         sizes: Any = (
@@ -168,7 +168,7 @@ def transposed(context: Context, node: Node) -> list[Task]:
     oc, ic, *window = filters.values.shape
     rank = len(window)
     stride, extra = node.attribute("strides", [1] * rank), node.attribute("output_padding", [0] * rank)
-    padding = _stated_padding(node, rank)
+    padding = stated_padding(node, rank)
     if not rank == len(stride) == len(extra) or min(stride) < 1 or min(*extra, *map(min, padding)) < 0:
         raise UnsupportedError("its strides or its padding do not suit its weights")
     if math.prod(stride) > MOST_PHASES or any(more >= step for more, step in zip(extra, stride, strict=True)):

@@ -18,6 +18,7 @@ from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
 from brgemm.primitives.rows.functions import quantize
+from brgemm.primitives.rows.levels import Levels
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 LONGEST_SUM = 2**31 // 255**2  # whatever zero point a run brings
@@ -32,8 +33,12 @@ class Quantized:
     scale: np.float32
     zero_point: int
 
+    @property
+    def levels(self) -> Levels:
+        return Levels(self.dtype.name, float(self.scale), self.zero_point)
 
-def _quantized(graph: Graph, name: str, scale: str, zero_point: str) -> Quantized | None:
+
+def quantized(graph: Graph, name: str, scale: str, zero_point: str) -> Quantized | None:
     """None unless these are bytes, with one constant scale above zero and one zero point."""
     dtype, factor = graph.dtype(name), graph.scalar(scale)
     zero = graph.scalar(zero_point) if zero_point else 0
@@ -47,7 +52,7 @@ def dequantized(graph: Graph, name: str) -> Quantized | None:
     node = graph.writer.get(name)
     if not node or node.op != "DequantizeLinear" or graph.dtype(name) != np.float32:
         return None
-    return _quantized(graph, node.input(0), node.input(1), node.input(2))
+    return quantized(graph, node.input(0), node.input(1), node.input(2))
 
 
 def are_bytes(candidate: Weights) -> bool:
@@ -69,7 +74,7 @@ def read_bytes(graph: Graph, name: str, scale: str, zero_point: str, *, transpos
 def quantize_linear(context: Context, node: Node) -> list[Task]:
     """One that no product has taken in."""
     graph, x = context.graph, node.input(0)
-    result = _quantized(graph, node.writes[0], node.input(1), node.input(2))
+    result = quantized(graph, node.writes[0], node.input(1), node.input(2))
     if (
         not result
         or not graph.dtype(x) == graph.dtype(node.input(1)) == np.float32
@@ -86,8 +91,8 @@ def qlinear_matmul(context: Context, node: Node) -> list[Task]:
     graph, is_gemm = context.graph, node.op != "QLinearMatMul"
     result_scale, result_zero_point = map(node.input, (7, 8) if is_gemm else (6, 7))
     found = read_bytes(graph, *map(node.input, (3, 4, 5)), transposed=not node.attribute("transB"))
-    src = _quantized(graph, *map(node.input, (0, 1, 2)))
-    result = _quantized(graph, node.writes[0], result_scale, result_zero_point)
+    src = quantized(graph, *map(node.input, (0, 1, 2)))
+    result = quantized(graph, node.writes[0], result_scale, result_zero_point)
     if not src or (result_scale and not result):
         raise UnsupportedError("its input or its result lacks one constant scale and zero point")
     bias = weights.required(graph, node.input(6), "its C is") if is_gemm and node.input(6) else None
@@ -110,7 +115,7 @@ def static_task(chain: Chain, src: Quantized, found: Weights, bias: Array | None
     result = None
     # The result's scale joins the others, ahead of the activation. Only ReLU is indifferent to that.
     if options.get("activation") in (None, "relu") and (node := chain.next("QuantizeLinear")):
-        result = _quantized(chain.graph, node.writes[0], node.input(1), node.input(2))
+        result = quantized(chain.graph, node.writes[0], node.input(1), node.input(2))
         if result:
             chain.absorb("quantize", node)
     return _static_task(chain, src, found, scales, result, bias, **options)

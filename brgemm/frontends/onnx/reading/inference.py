@@ -22,6 +22,7 @@ TYPED_AS = {
     **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), (0,)),
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (0,)),
     **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "SimplifiedLayerNormalization"), (0,)),
+    **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), (0,)),
     "DequantizeLinear": (1,),
     "QuantizeLinear": (2,),
     "MatMulIntegerToFloat": (2,),
