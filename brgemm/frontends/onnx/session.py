@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 
 from brgemm.errors import (
@@ -50,7 +49,8 @@ LACKING = {  # InferenceSession's other methods
 class _Prepared(NamedTuple):
     run: Callable[[tuple[str, ...], dict[str, Any]], list[Any]]
     report: Callable[[], Report]
-    tally: Tally | None  # None if ONNX Runtime runs the model as it is
+    is_ours: bool  # or else ONNX Runtime runs the model as it is
+    timed: Tally | None = None  # if there are cuts
 
 
 class OnnxSession:
@@ -113,7 +113,7 @@ class OnnxSession:
         self._known_outputs = frozenset(self._output_names)
         self._metadata = Metadata.of(model.proto)
         # Packing has copied the weights, so the model is kept only if it may have to be cut afresh.
-        self._model = model.in_memory() if self._defaults and self._prepared.tally else None
+        self._model = model.in_memory() if self._defaults and self._prepared.is_ours else None
         self._overridden = frozenset[str](), self._prepared
 
     def _prepare(self, graph: Graph) -> _Prepared:
@@ -132,14 +132,14 @@ class OnnxSession:
                     runner, context = Runner(findings, given, stock_threads), findings.context
                     first = summary.describe(findings, stock_threads)
                     report = partial(summary.after_runs, first, context.tally, context.steps)
-                    return _Prepared(runner.run, report, context.tally)
+                    return _Prepared(runner.run, report, True, context.tally if first.cuts else None)
                 except BrgemmError as error:
                     obstacle = str(error)
             del findings  # with its layers
         stock.module(need=f"the whole model, since {obstacle}")
         run = sessions.whole(graph.model, given, self._options.threads)
         whole = summary.nothing_taken(graph, reasons, obstacle)
-        return _Prepared(run, lambda: whole, tally=None)
+        return _Prepared(run, lambda: whole, is_ours=False)
 
     def _search(self, graph: Graph) -> tuple[search.Findings, int]:
         """Also gives ONNX Runtime's threads. They are either all the kernels' or all its own."""
@@ -176,11 +176,11 @@ class OnnxSession:
         feeds[RUN_OPTIONS] = run_options
         if run_options is not None and run_options.terminate:
             raise ExecutionError("the run was stopped by run_options.terminate")
+        if not prepared.timed:
+            return prepared.run(names, feeds)
         start = time.perf_counter()
-        with np.errstate(all="ignore"):
-            results = prepared.run(names, feeds)
-        if prepared.tally:
-            prepared.tally.seconds += time.perf_counter() - start
+        results = prepared.run(names, feeds)
+        prepared.timed.seconds += time.perf_counter() - start
         return results
 
     def run_with_ort_values(

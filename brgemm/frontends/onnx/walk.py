@@ -9,6 +9,8 @@ from enum import Enum, auto
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from brgemm.errors import BrgemmError, ExecutionError, InvalidArgumentError
 from brgemm.frontends.onnx.reading.node import INTERNAL
 
@@ -89,6 +91,9 @@ class Walk:
         self._rest = [constants[name] if name else None for name in fixed]  # the values after the reads
         self._tally = tally
         self._calls = [self._placed(call, dead_after.pop()) for call in calls]
+        self.gives_many = len(writes) > 1
+        # NumPy must not warn of NaN. Saying so is not cheap, and a program has no need.
+        self._is_quiet = not any(call.name for call in calls)
         self._results = itemgetter(*map(self._places.__getitem__, writes))
 
     def _placed(self, call: Call, dead: set[str]) -> _PlacedCall:
@@ -108,6 +113,12 @@ class Walk:
         return _PlacedCall(call.run, pick, place, call.counter, tuple(cleared), call.name)
 
     def run(self, *given: Any) -> Any:
+        if self._is_quiet:
+            return self._run(given)
+        with np.errstate(all="ignore"):
+            return self._run(given)
+
+    def _run(self, given: tuple[Any, ...]) -> Any:
         values, multiply_adds = [*given, *self._rest], 0.0
         try:
             for run, pick, result_place, count, cleared, name in self._calls:  # noqa: B007

@@ -117,6 +117,7 @@ def spelt_out(context: Context, last: Node) -> list[Task]:
     reads = tuple(dict.fromkeys(x for node in match.nodes for x in node.reads if x not in inner))
     prepared, masks = _masks(match, f"{INTERNAL}{last.writes[0]}/mask")
     all_reads = tuple(dict.fromkeys([*reads, *masks]))
+    has_where = any(node.op == "Where" for node in match.nodes)
     spelt = _Spelt(
         places={role: all_reads.index(name) for role, name in match.values.items()},
         masks=list(map(all_reads.index, masks)),
@@ -124,6 +125,7 @@ def spelt_out(context: Context, last: Node) -> list[Task]:
         by_nodes=Walk(plain, all_reads, last.writes, {}, Tally()).run,
         product=product,
         axis=axis,
+        is_exact=not any(role.startswith(("q ", "k ")) for role in match.values) and not has_where,
     )
     frozen = tuple(x for role, x in match.values.items() if role.endswith(("times", "over", "sizes")))
     fused = Call(product.name, spelt.run, all_reads, last.writes, Kind.KERNEL, frozen, spelt.count)
@@ -183,7 +185,9 @@ class _Spelt:
         by_nodes: Callable[..., Tensor],
         product: Node,
         axis: int,
+        is_exact: bool,
     ) -> None:
+        self._is_exact = is_exact  # the kernel gives NaN only where the nodes do
         self._attend = attend
         self._by_nodes = by_nodes
         self._alpha = product.attribute("alpha", 1.0)
@@ -203,7 +207,7 @@ class _Spelt:
     def run(self, *operands: Tensor) -> Tensor:
         try:
             y = self._fused(operands)
-            require(not doubts.has_spoilt_rows(y))
+            require(self._is_exact or not doubts.has_spoilt_rows(y))
         except (ValueError, IndexError):
             return self._by_nodes(*operands)
         return y

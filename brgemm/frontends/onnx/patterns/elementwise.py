@@ -143,8 +143,16 @@ def softmax_axis(graph: Graph, node: Node) -> int:
     return int(node.attribute("axis", -1 if graph.opset >= LAST_AXIS_ONLY_FROM else 1))
 
 
+def _small_softmax(x: Tensor) -> Tensor:
+    if x.dtype != np.float32 or not x.ndim or not 0 < x.size < 4 * FEW:
+        return None
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
 def softmax(context: Context, node: Node) -> list[Task]:
-    kernel = calling.kernel(context, Softmax(context.options), context.float_type(node.input(0)))
+    dtype = context.float_type(node.input(0))
+    kernel = calling.kernel(context, Softmax(context.options), dtype, if_small=_small_softmax)
     axis, flattens = softmax_axis(context.graph, node), context.graph.opset < LAST_AXIS_ONLY_FROM
 
     def run(x: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from brgemm.frontends.onnx.reading.node import Node
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.gemm.matmul import Matmul
 
+SMALL = 2**18  # multiply-adds
 INT8_ACCURACY = 4  # MatMulNBits's accuracy_level that allows src to be rounded to 8 bits
 
 
@@ -67,7 +68,9 @@ def unpacked(context: Context, node: Node) -> list[Task]:
     if _transposes_batch(node):
         raise UnsupportedError("it transposes its batch")
     dtype = context.float_type(*node.inputs)
-    product = calling.kernel(context, Matmul(context.options), dtype, None, None, None, dtype)
+    product = calling.kernel(
+        context, Matmul(context.options), dtype, None, None, None, dtype, if_small=_small
+    )
     add, multiply = (elementwise.arithmetic(context, op, dtype) for op in ("Add", "Mul"))
     activate = elementwise.activate(context, activations.inside(node), dtype)
     alpha, beta = (np.array(node.attribute(name, 1.0), dtype) for name in ("alpha", "beta"))
@@ -84,6 +87,14 @@ def unpacked(context: Context, node: Node) -> list[Task]:
         return float(y.size * _flipped(a, flip_a).shape[-1])
 
     return [Task([node], node.inputs, node.writes, run, f"{node.proto.op_type}, unpacked, {dtype}", count)]
+
+
+def _small(a: Array, *others: Any) -> Any:
+    """Not `np.matmul`, whose BLAS has threads of its own."""
+    b = others[-1]
+    if a.dtype != np.float32 or min(a.ndim, b.ndim) < 2 or a.shape[:-2] + a.shape[-1:] != b.shape[:-1]:
+        return None
+    return np.einsum("...ij,...jk->...ik", a, b) if a.size * b.shape[-1] < SMALL else None
 
 
 def _flipped(x: Tensor, flip: bool) -> Tensor:

@@ -8,18 +8,14 @@ import operator
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from brgemm import log
 from brgemm.errors import BrgemmError
-from brgemm.frontends.onnx.patterns import doubts
+from brgemm.frontends.onnx.programs.built import Built
 from brgemm.frontends.onnx.walk import Call, Kind, Tally, Walk
-from brgemm.graph.function import Program
-from brgemm.graph.running import Executable, ExplainedStep
+from brgemm.graph.running import ExplainedStep
 from brgemm.graph.tracing import label
-from brgemm.graph.values import Value
 from brgemm.primitives.common.options import Options
 from brgemm.runtime import cpus
 from brgemm.tables import remember
@@ -118,15 +114,6 @@ def _frozen(calls: Sequence[Call]) -> set[str]:
     return frozen
 
 
-class _Built(NamedTuple):
-    executable: Executable
-    results: list[
-        Any
-    ]  # for each of the writes: an array that shapes decide, or else its place in the results
-    has_probe: bool  # as its last result. See `doubts`
-    multiply_adds: float
-
-
 class Stretch:
     def __init__(
         self, calls: list[Call], reads: Sequence[str], writes: Sequence[str], shared: Shared
@@ -138,8 +125,8 @@ class Stretch:
         self._walk = self._walk_of(calls, shared.tally)
         self._frozen_names = _frozen(calls)
         self._frozen = [place for place, name in enumerate(reads) if name in self._frozen_names]
-        self._arguments = [place for place, name in enumerate(reads) if name not in self._frozen_names]
-        self._programs: dict[Hashable, _Built | None] = {}  # None where no program can be built
+        self._programs: dict[Hashable, Built | None] = {}  # None where no program can be built
+        self._latest: Built | None = None  # of the run before
         self._seen: dict[Hashable, None] = {}
         self._last: tuple[Hashable, ...] | None = None  # the key of the run before
         self._credit = FREE_BUILDS * WALKS_A_BUILD  # in walks
@@ -150,28 +137,22 @@ class Stretch:
         return Walk(calls, self._reads, self._writes, self._shared.constants, tally)
 
     def run(self, *given: Any) -> Any:
+        if (built := self._latest) and (results := built.again(given)) is not None:
+            return results
         likeness: list[Hashable] = [(x.shape, x.strides) for x in given]
         for place in self._frozen:
             likeness[place] = given[place].shape, given[place].tobytes()
         key = *likeness, cpus.available(self._shared.options.threads)
         last, self._last = self._last, key
-        built = self._programs.get(key)
+        self._latest = built = self._programs.get(key)
         if not built:
             changed = tuple(map(operator.ne, key, last or key))
             if key in self._programs or not self._is_due(key, changed):
-                return self._without_program(given, changed)
+                return self._without_program(given, key, changed)
             self._credit -= WALKS_A_BUILD
-            if not (built := remember(self._programs, key, self._build(given), MOST_PROGRAMS)):
-                return self._walk.run(*given)
-        try:
-            arrays = built.executable.run([given[place] for place in self._arguments], [])
-        except ValueError:  # the walk names the node
-            return self._walk.run(*given)
-        if built.has_probe and doubts.is_spoilt(arrays[-1]):
-            return self._walk.run(*given)
-        self._shared.tally.taken += built.multiply_adds
-        results = [arrays[x] if type(x) is int else x for x in built.results]
-        return results if len(results) > 1 else results[0]
+            built = remember(self._programs, key, self._build(given), MOST_PROGRAMS)
+        results = built.run(given) if built else None
+        return self._walk.run(*given) if results is None else results
 
     def _is_due(self, key: Hashable, changed: tuple[bool, ...]) -> bool:
         """Whether to build: for the first shapes, for those of the run before, and for others seen before."""
@@ -181,8 +162,8 @@ class Stretch:
         has_room = len(self._programs) < MOST_PROGRAMS
         return not any(changed) or (key in self._seen and has_room and not is_split)
 
-    def _without_program(self, given: tuple[Any, ...], changed: tuple[bool, ...]) -> Any:
-        remember(self._seen, self._last, None, MOST_SEEN)
+    def _without_program(self, given: tuple[Any, ...], key: Hashable, changed: tuple[bool, ...]) -> Any:
+        remember(self._seen, key, None, MOST_SEEN)
         self._credit = min(self._credit + 1, FREE_BUILDS * WALKS_A_BUILD)
         if all(changed[:-1]) or not any(changed):
             return self._walk.run(*given)
@@ -212,35 +193,16 @@ class Stretch:
             return self._walk
         return self._walk_of(joined(self._calls, self._writes, self._shared, apart), self._shared.tally)
 
-    def _build(self, given: tuple[Any, ...]) -> _Built | None:
-        options, tally = self._shared.options, Tally()
-        walk = self._walk_of([call._replace(run=partial(_labelled, call)) for call in self._calls], tally)
-        results: list[Any] = []
-        probes: list[Value] = []
-
-        def function(*arguments: Value) -> list[Value]:
-            operands = [x.copy() if place in self._frozen else None for place, x in enumerate(given)]
-            for place, argument in zip(self._arguments, arguments, strict=True):
-                operands[place] = argument
-            with doubts.collected_in(probes):
-                made = walk.run(*operands)
-            label()
-            values: list[Any] = []
-            for x in made if len(self._writes) > 1 else [made]:
-                results.append(len(values) if isinstance(x, Value) else x.view())  # a caller gets a copy
-                values += [x] if isinstance(x, Value) else []
-            return [*values, np.concatenate(probes, None)] if probes else values
-
+    def _build(self, given: tuple[Any, ...]) -> Built | None:
+        counted = Tally()
+        walk = self._walk_of([call._replace(run=partial(_labelled, call)) for call in self._calls], counted)
         try:
-            program = Program(function, options.threads, options.named)
-            executable = program.executable(*[given[place] for place in self._arguments])
+            built = Built(walk, counted, given, self._frozen, self._shared.options, self._shared.tally)
         except BrgemmError as error:  # a walk may still have an answer, or else it says what is wrong
             log.info("no program runs the nodes from %s, for these shapes: %s", self._calls[0].name, error)
             return None
-        self._shared.steps.update(
-            (step.labels[0], step) for step in executable.explain().steps if step.labels
-        )
-        return _Built(executable, results, bool(probes), tally.taken)
+        self._shared.steps.update((step.labels[0], step) for step in built.steps() if step.labels)
+        return built
 
 
 def _labelled(call: Call, *operands: Any) -> Any:
