@@ -17,7 +17,6 @@ from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
 from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.primitives.rows.functions import quantize
 from brgemm.primitives.rows.levels import Levels
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
@@ -69,21 +68,6 @@ def read_bytes(graph: Graph, name: str, scale: str, zero_point: str, *, transpos
     scales = weights.required(graph, scale, "its weights' scale is") if scale else None
     zero_points = weights.required(graph, zero_point, "its weights' zero point is") if zero_point else None
     return weights.per_channel(found, scales, zero_points)
-
-
-def quantize_linear(context: Context, node: Node) -> list[Task]:
-    """One that no product has taken in."""
-    graph, x = context.graph, node.input(0)
-    result = quantized(graph, node.writes[0], node.input(1), node.input(2))
-    if (
-        not result
-        or not graph.dtype(x) == graph.dtype(node.input(1)) == np.float32
-        or node.attribute("precision")
-    ):
-        return []
-    scale, zero_point = np.array(result.scale), np.array(result.zero_point, result.dtype)
-    run = partial(quantize, scale=scale, zero_point=zero_point, **context.choices)
-    return [Task([node], (x,), node.writes, run, cheap=True)]
 
 
 def qlinear_matmul(context: Context, node: Node) -> list[Task]:

@@ -16,6 +16,7 @@ from brgemm.frontends.onnx.patterns import (
     elementwise,
     images,
     integers,
+    levels,
     norms,
     products,
 )
@@ -41,7 +42,6 @@ OPERATORS: dict[str, Pattern] = {
     "com.microsoft.MatMulIntegerToFloat": dynamic.matmul_integer_to_float,
     "com.microsoft.DynamicQuantizeMatMul": dynamic.dynamic_quantize_matmul,
     "com.microsoft.QGemm": integers.qlinear_matmul,
-    "QuantizeLinear": integers.quantize_linear,
     "DynamicQuantizeLinear": dynamic.dynamic_quantize_linear,
     "Conv": convolutions.convolution,
     "ConvTranspose": convolutions.transposed,
@@ -141,6 +141,9 @@ def find(context: Context) -> Findings:
             findings.attempt(OPERATORS[node.op], node)
         elif node.op == "If":
             findings.attempt(lambda context, node: _enter(findings, node), node)
+    follower = levels.Follower(context, spellings)
+    for node in computing:
+        findings.attempt(follower.visit, node)
     for node in spellings:
         findings.attempt(lambda context, last: elementwise.lone_activation(context, spellings[last]), node)
     return findings

@@ -23,6 +23,8 @@ TYPED_AS = {
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (0,)),
     **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "SimplifiedLayerNormalization"), (0,)),
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), (0,)),
+    **dict.fromkeys(("QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu"), (0,)),
+    "QLinearConcat": (1,),
     "DequantizeLinear": (1,),
     "QuantizeLinear": (2,),
     "MatMulIntegerToFloat": (2,),
