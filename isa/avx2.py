@@ -19,13 +19,14 @@ class Avx2Dot(ByteDot):
     """pmaddubsw adds two products of an unsigned byte and a signed one. Here they can never saturate."""
 
     DEPTH = 4
+    ROWS_IN_TURN = False
     BYTES, PAIRS, SUMS = "<32 x i8>", "<16 x i16>", "<8 x i32>"
     MULTIPLY_BYTES = "@llvm.x86.avx2.pmadd.ub.sw"
 
     def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
         super().__init__(lanes, bits, start, alongside)
         self._pairs: Value | None = None
-        self._sums: Value | None = None
+        self._sums = lanes.f.value(0 if start is None else start, self.SUMS)
         self._terms = 0
 
     @staticmethod
@@ -39,7 +40,9 @@ class Avx2Dot(ByteDot):
     def add(self, src: Value, levels: Value) -> None:
         f = src.f
         src = self.lanes.reinterpreted(f.value(src, self.SUMS), "i8")
-        if self.bits == 8:  # the level's sign moves to src, which is never -128
+        if self.bits == 8 and self.start is not None:  # adds the centre
+            levels = levels ^ -128
+        elif self.bits == 8:  # the level's sign moves to src, which is never -128
             src = self._with_signs(src, levels)
             levels = f.call(self.BYTES, "@llvm.abs", levels, "i1 false")
         self._add_products(levels, src)
@@ -59,13 +62,12 @@ class Avx2Dot(ByteDot):
 
     def _widen(self) -> None:
         if (pairs := self._pairs) is not None:
-            total = self.lanes.zero("int32") if self._sums is None else self._sums
-            self._sums, self._pairs, self._terms = self.lanes.dot_pairs(total, pairs, pairs.like(1)), None, 0
+            self._sums = self.lanes.dot_pairs(self._sums, pairs, pairs.like(1))
+            self._pairs, self._terms = None, 0
 
     def result(self) -> Value:
         self._widen()
-        assert self._sums is not None
-        return (self._sums if self.start is None else self._sums + self.start).cast("sitofp", "float")
+        return self._sums.cast("sitofp", "float")
 
 
 class Avx2Lanes(Lanes):

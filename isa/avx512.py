@@ -9,6 +9,12 @@ VNNI = "avx512vnni"
 class Avx512Dot(Avx2Dot):
     BYTES, PAIRS, SUMS = "<64 x i8>", "<32 x i16>", "<16 x i32>"
     MULTIPLY_BYTES = "@llvm.x86.avx512.pmaddubs.w.512"
+    ROWS_IN_TURN = True
+
+    @staticmethod
+    def centre(bits: int, extensions: frozenset[str]) -> int:
+        """With VNNI no sum of two products can saturate, so bytes too are made unsigned."""
+        return 2 ** (bits - 1) if VNNI in extensions else Avx2Dot.centre(bits, extensions)
 
     @staticmethod
     def most_rows(bits: int, lmul: int) -> int:
@@ -16,7 +22,7 @@ class Avx512Dot(Avx2Dot):
 
     def settle(self) -> None:
         super().settle()
-        self._sums = None if self._sums is None else self.lanes.pinned(self._sums)
+        self._sums = self.lanes.pinned(self._sums)
 
     def _with_signs(self, src: Value, levels: Value) -> Value:
         return src.f.where(levels < 0, 0 - src, src)
@@ -27,8 +33,7 @@ class Avx512Dot(Avx2Dot):
             assert self._pairs is not None
             self._pairs = self.lanes.pinned(self._pairs)
             return
-        total = self.lanes.zero("int32") if self._sums is None else self._sums
-        self._sums = self.lanes.dot_quads(total, unsigned, signed)
+        self._sums = self.lanes.dot_quads(self._sums, unsigned, signed)
 
 
 class Avx512Lanes(Avx2Lanes):

@@ -182,6 +182,7 @@ class ByteDot(ABC):
     """
 
     DEPTH: ClassVar[int]  # steps in each `add`, and so bytes of a column in each lane
+    ROWS_IN_TURN: ClassVar[bool] = True  # all of a tile's rows take each step in turn, if registers allow
 
     def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
         self.lanes, self.bits, self.start, self.alongside = lanes, bits, start, alongside
@@ -190,6 +191,11 @@ class ByteDot(ABC):
     @abstractmethod
     def most_rows(bits: int, lmul: int) -> int:
         """Of a tile that is one vector wide."""
+
+    @staticmethod
+    def centre(bits: int, extensions: frozenset[str]) -> int:
+        """What has been added to each level when it is multiplied. If nothing, there is no `start`."""
+        return 2 ** (bits - 1) if bits < 8 else 0
 
     @classmethod
     def rows_a_load(cls, lanes: Lanes, panel: int) -> int:

@@ -85,6 +85,8 @@ class ProductPlan(JobPlan):
         problem, tiling, blocks = self.problem, self.tiling, self.blocks
         scratch = self._scratch()
         format = FORMATS[problem.format]
+        isa = self.target.isa
+        dot = isa.backend.vector.DOT
         tallest = tiling.tile.rows
         rows = self._block_rows()
         strip_columns = self._strip_columns()
@@ -115,7 +117,7 @@ class ProductPlan(JobPlan):
             rounded=bool(tiling.round_src),
             a_stride=self._rounded_row() or problem.src_stride,
             a_bits=int(8 * tiling.a_size(problem.src)),
-            centre=format.centre if isinstance(format, BlockFormat) else 0,
+            centre=dot.centre(format.bits, isa.extensions) if isinstance(format, BlockFormat) else 0,
             scales_rows=bool(tiling.round_src) and "scale" in problem.operands,
             operand_size=operand_size,
             run=tiling.pack_src.run if tiling.pack_src else self.target.tuning.unroll,

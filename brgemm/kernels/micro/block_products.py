@@ -27,7 +27,7 @@ class RoundedPart:
         return self.steps + 12
 
     def start(self, address: Value) -> Variable:
-        """The sum of the levels, times minus the centre of the weights' levels."""
+        """The sum of the levels, times minus `ByteDot.centre`."""
         return Variable(address, "i32")
 
     def level(self, address: Value, step: int) -> Value:
@@ -112,7 +112,7 @@ class BlockSums(PartProduct):
     def multiply(self, sums: Sums, a: Sequence[Sequence[Value]], b: Sequence[StoredPart], isa: Isa) -> None:
         (part,) = b  # a tile is one vector wide
         rows, totals = [row[0] for row in a], [row[0] for row in sums]
-        if isa.backend.hand_scheduled:  # all rows take each step in turn
+        if part.lanes.DOT.ROWS_IN_TURN:
             self._scale(part, rows, totals, self._dots(part, rows, None, isa))
             return
         # With few registers, it is the unpacked levels that stay in them, while the rows pass by.
@@ -126,7 +126,8 @@ class BlockSums(PartProduct):
     ) -> list[ByteDot]:
         """Each row's sums. `levels` are the part's, if they have been unpacked already."""
         format, dot, rounded = self.format, part.lanes.DOT, self.rounded
-        starts = [rounded.start(row).get() if format.centre else None for row in rows]
+        centre = dot.centre(format.bits, isa.extensions)
+        starts = [rounded.start(row).get() if centre else None for row in rows]
         places = (rounded.level(row, step) for step, row in product(dot_order(format), rows))
         scalars = ahead(
             (place.load(f"i{8 * dot.DEPTH}") for place in places), self.SCALARS_AHEAD * isa.in_order
