@@ -16,7 +16,7 @@ from brgemm.frontends.onnx.reading.node import Node
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.gemm.matmul import Matmul
 
-SMALL = 2**18  # multiply-adds
+SMALL = 2**21  # multiply-adds, which take NumPy a fifth of the time that a plan takes
 INT8_ACCURACY = 4  # MatMulNBits's accuracy_level that allows src to be rounded to 8 bits
 
 
@@ -92,9 +92,10 @@ def unpacked(context: Context, node: Node) -> list[Task]:
 def _small(a: Array, *others: Any) -> Any:
     """Not `np.matmul`, whose BLAS has threads of its own."""
     b = others[-1]
-    if a.dtype != np.float32 or min(a.ndim, b.ndim) < 2 or a.shape[:-2] + a.shape[-1:] != b.shape[:-1]:
+    if a.dtype != np.float32 or min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
         return None
-    return np.einsum("...ij,...jk->...ik", a, b) if a.size * b.shape[-1] < SMALL else None
+    is_small = max(a.size * b.shape[-1], b.size * a.shape[-2]) < SMALL
+    return np.einsum("...ij,...jk->...ik", a, b) if is_small else None
 
 
 def _flipped(x: Tensor, flip: bool) -> Tensor:

@@ -110,7 +110,10 @@ class Chain:
     def next(self, *operators: str) -> Node | None:
         """The node that alone reads the result, if it is one of these, and reads it once."""
         node = next((node for node in self.graph.readers[self.result] if node.op in operators), None)
-        return node if node and node.inputs.count(self.result) == 1 and self._are_alone([node]) else None
+        if not node or node.inputs.count(self.result) != 1:
+            return None
+        is_programs = node.op in ("Add", "Mul") and self.graph.static.isdisjoint(node.inputs)  # to explain
+        return node if self._are_alone([node], quietly=is_programs) else None
 
     def absorb(self, what: str, *nodes: Node) -> None:
         self.nodes += nodes
@@ -124,11 +127,11 @@ class Chain:
         self.absorb(str(spelling.activation), *spelling.nodes)
         return spelling.activation
 
-    def _are_alone(self, nodes: list[Node]) -> bool:
+    def _are_alone(self, nodes: list[Node], *, quietly: bool = False) -> bool:
         """Whether nothing else needs the result. If something does, the report will say so."""
         others = [f"{x.op} {x.name}" for x in self.graph.readers[self.result] if x not in nodes]
         others += ["the caller"] * (self.result in self.graph.outputs)
-        if others:
+        if others and not quietly:
             self._unfused = (
                 f"{nodes[-1].op} {nodes[-1].name} is apart, since {others[0]} also reads its input"
             )
