@@ -1,9 +1,9 @@
-"""Stock ONNX Runtime against OnnxSession on this machine: MiniLM, ResNet-18 and a Piper voice.
+"""Stock ONNX Runtime against OnnxSession on this machine: MiniLM, Whisper, ResNet-18 and a Piper voice.
 
     python bench/onnx_models.py [--only speed|accuracy|memory] [--networks] [--threads 1 2] [--seconds 2]
 
 The models are downloaded from Hugging Face. The two sessions take turns, so that they meet the same noise,
-and each time is that of the fastest call.
+and each time is that of the fastest call. Where shapes keep changing, it is the median.
 """
 
 import argparse
@@ -11,9 +11,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
+from timeit import timeit
 
 import numpy as np
 import onnxruntime
@@ -28,6 +31,7 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 FILES = {"f32": "model", "quantised": "model_quantized"}
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 NETWORKS = "mobilenetv2x224", "resnet18x224", "yolov8nx640"
+WHISPER = "Xenova/whisper-tiny"
 TOKENS = (1, 16, 64, 256)
 TURN_SECONDS = 0.25
 SETTLE_SECONDS = 0.1  # for the stock session's idle threads to stop spinning
@@ -65,11 +69,62 @@ def network(folder, name):
     return path, {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
 
 
-def piper():
-    """Its path, and 60 random phonemes. The two scales of its noise are 0, so that runs can be compared."""
-    phonemes = np.random.default_rng(0).integers(1, 100, (1, 60))
-    feeds = {"input": phonemes, "input_lengths": np.array([60]), "scales": np.array([0, 1, 0], np.float32)}
+def piper(length=60):
+    """Its path, and random phonemes. The two scales of its noise are 0, so that runs can be compared."""
+    phonemes = np.random.default_rng(0).integers(1, 100, (1, length))
+    feeds = {
+        "input": phonemes,
+        "input_lengths": np.array([length]),
+        "scales": np.array([0, 1, 0], np.float32),
+    }
     return hf_hub_download(*PIPER), feeds
+
+
+def whisper(past=32):
+    """The path and the feeds of its encoder, and of each branch of its decoder."""
+    files = "encoder_model", "decoder_model_merged"
+    encoder, decoder = (hf_hub_download(WHISPER, f"onnx/{file}.onnx") for file in files)
+    noise = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+
+    def feeds(tokens, lengths):
+        names = product(range(4), lengths, ("key", "value"))
+        return {
+            "input_ids": np.array([tokens]),
+            "encoder_hidden_states": noise((1, 1500, 384)),
+            "use_cache_branch": np.array([any(lengths.values())]),
+            **{f"past_key_values.{i}.{side}.{x}": noise((1, 6, lengths[side], 64)) for i, side, x in names},
+        }
+
+    return {
+        "Whisper encoder": (encoder, {"input_features": noise((1, 80, 3000))}),
+        "Whisper prompt": (decoder, feeds([50258, 50259, 50359], {"decoder": 0, "encoder": 0})),
+        "Whisper step": (decoder, feeds([50363], {"decoder": past, "encoder": 1500})),
+    }
+
+
+def changing_shapes(threads):
+    """Each call has shapes that neither session has seen."""
+    path, step = whisper(past=64)["Whisper step"]
+    steps = [
+        {name: x[:, :, :n].copy() if ".decoder." in name else x for name, x in step.items()}
+        for n in range(1, 65)
+    ]
+    cases = {
+        "MiniLM f32, new lengths": (download("model"), list(map(minilm_feeds, range(17, 49)))),
+        "Whisper step, growing past": (path, steps),
+        "Piper, new lengths": (piper()[0], [piper(length)[1] for length in range(50, 60)]),
+    }
+    for case, (path, runs) in cases.items():
+        medians = []
+        for session in sessions(path, threads):
+            time.sleep(SETTLE_SECONDS)
+            seconds = [timeit(partial(session.run, None, feeds), number=1) for feeds in runs]
+            medians.append(1e3 * np.median(seconds))
+        print_times(case, threads, *medians)
+
+
+def print_times(case, threads, stock, ours):
+    print(f"{case:30} {threads:7} {stock:9.2f} {ours:15.2f} {ours / stock:11.2f}", flush=True)
 
 
 def agreement(path, feeds, threads=None):
@@ -106,8 +161,7 @@ def speed(models, thread_counts, seconds):
             for case, feeds in cases.items():
                 calls = {session: partial(session.run, None, feeds) for session in pair}
                 times = interleaved(calls, 2 * seconds, burst=TURN_SECONDS, pause=SETTLE_SECONDS)
-                stock, ours = (1e3 * min(times[session]) for session in pair)
-                print(f"{case:30} {threads:7} {stock:9.2f} {ours:15.2f} {ours / stock:11.2f}", flush=True)
+                print_times(case, threads, *(1e3 * min(times[session]) for session in pair))
 
 
 PEAK = """
@@ -161,13 +215,15 @@ def main():
         else:
             models = {f"MiniLM {kind}": (download(file), minilm_feeds(64)) for kind, file in FILES.items()}
         if not (args.minilm or args.networks):
-            models |= {"ResNet-18": network(folder, "resnet18"), "Piper": piper()}
+            models |= whisper() | {"ResNet-18": network(folder, "resnet18"), "Piper": piper()}
         if args.only in (None, "accuracy"):
             report_accuracy(models, max(args.threads))
         if args.only in (None, "memory"):
             memory(models, folder)
         if args.only in (None, "speed"):
             speed(models, args.threads, args.seconds)
+            for threads in () if args.minilm else args.threads:
+                changing_shapes(threads)
 
 
 if __name__ == "__main__":

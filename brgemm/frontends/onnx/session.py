@@ -118,22 +118,24 @@ class OnnxSession:
 
     def _prepare(self, graph: Graph) -> _Prepared:
         """Cut the graph round what we can run. Failing that, ONNX Runtime gets all of it."""
-        given, reasons, left = self._sess_options, {}, graph.nodes
+        given, reasons = self._sess_options, {}
         obstacle = search.obstacle(graph)
         if replaced := options.replaced_initializer(given, graph.dense):
             obstacle = f"sess_options replaces the initializer {replaced!r}"
         if not obstacle:
             findings, stock_threads = self._search(graph)
-            reasons, left = findings.reasons, findings.left()
-            if left:
+            reasons = findings.reasons
+            if left := findings.left():
                 stock.module(need=stock.listed(left))
-            if findings.has_layers or not stock.knows(graph.opset or 13):
+            if findings.has_layers or not stock.knows(graph.opset):
                 try:
                     runner, context = Runner(findings, given, stock_threads), findings.context
                     first = summary.describe(findings, stock_threads)
                     report = partial(summary.after_runs, first, context.tally, context.steps)
                     return _Prepared(runner.run, report, True, context.tally if first.cuts else None)
                 except BrgemmError as error:
+                    if not stock.knows():
+                        raise
                     obstacle = str(error)
             del findings  # with its layers
         stock.module(need=f"the whole model, since {obstacle}")

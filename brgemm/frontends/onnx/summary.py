@@ -108,5 +108,6 @@ def _left(graph: Graph, reasons: Mapping[Node, str], taken: Collection[Node]) ->
 
 def _count_weights(graph: Graph, node: Node) -> int:
     """The elements of its constant inputs that are more than a row."""
-    shapes = ([size or 1 for size in graph.shape(name)] for name in node.reads if name in graph.static)
+    shapes = [[size or 1 for size in graph.shape(name)] for name in node.reads if name in graph.static]
+    shapes += [list(tensor.dims) for body in node.subgraphs for tensor in body.initializer]
     return sum(math.prod(shape) for shape in shapes if sum(size > 1 for size in shape) > 1)

@@ -32,7 +32,7 @@ def spelt_out(block: Block, last: Call) -> Match | None:
     mask, scale = [], 1.0
     if (masked := block.made_by(scores, "add")) and same(masked.args[0].ty, scores.ty):
         scores, *mask = masked.args
-    if (scaled := block.made_by(scores, "multiply", "divide")) and (factor := block.scalar(scaled.args[1])):
+    if (scaled := block.made_by(scores, "multiply", "divide")) and (factor := block.number(scaled.args[1])):
         scores, scale = scaled.args[0], factor if scaled.operator == "multiply" else 1 / factor
     if not (factors := _factors(block, scores)):
         return None
@@ -77,5 +77,5 @@ def _zeroes_masked_rows(block: Block, where: Call, scores: Expr) -> bool:
         calls[name], tested = call, call.args[0]
     zeros, largest = block.made_by(where.args[1], "full_like"), calls["max"].attrs
     along_rows = largest.keepdims and list(largest.axis or ()) == [-1]
-    numbers = block.scalar(calls["equal"].args[1]), zeros and block.scalar(zeros.args[1])
+    numbers = block.number(calls["equal"].args[1]), zeros and block.number(zeros.args[1])
     return bool(along_rows and tested.same_as(scores) and numbers == (-math.inf, 0))

@@ -1,6 +1,6 @@
 """A block of Relax bindings as edges, and what the patterns ask of its expressions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -10,9 +10,21 @@ from tvm import relax
 
 from brgemm.arrays import Array
 from brgemm.errors import UnsupportedError
+from brgemm.frontends.expressions import Made
+from brgemm.frontends.spellings import spelling_of
 
 Expr: TypeAlias = Any  # TVM has no type annotations. An Expr has no truth value either
 FLOATS = ("float32", "float16")
+IN_ONNX = {  # the names that expressions have for operators
+    "add": "Add",
+    "multiply": "Mul",
+    "divide": "Div",
+    "power": "Pow",
+    "erf": "Erf",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "nn.relu": "Relu",
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,9 @@ class Block:
         self._values, self._readers = values, readers
         bindings = (binding for binding in block.bindings if isinstance(binding, relax.VarBinding))
         self.calls = {x.var: call for x in bindings if (call := Call.of(x.var, x.value))}
+        # The activations that alone read their input, by that input.
+        spellings = filter(None, (spelling_of(self, var) for var in self.calls))
+        self.activations = {x.x: x for x in spellings if self.is_enclosed(x.x, x.nodes)}
 
     def made_by(self, var: Expr, *operators: str) -> Call | None:
         """The call that gives `var`, if it is one of these. Broadcasts that change nothing do not count."""
@@ -94,9 +109,24 @@ class Block:
             array = FOLDED[call.operator](array, call)
         return array
 
-    def scalar(self, expr: Expr) -> float | None:
+    def scalar(self, expr: Expr) -> Array | None:
         value = self.constant(expr)
-        return float(value.item()) if value is not None and value.shape in ((), (1,)) else None
+        return value.reshape(()) if value is not None and value.shape in ((), (1,)) else None
+
+    def number(self, expr: Expr) -> float | None:
+        return None if (value := self.scalar(expr)) is None else float(value)
+
+    # With `scalar`, these are the `Edges` that expressions are matched on. A variable stands for its call.
+
+    def made(self, var: Expr) -> Made | None:
+        call = self.calls.get(var)
+        return Made(IN_ONNX.get(call.operator, call.operator), list(call.args), [var]) if call else None
+
+    def source(self, expr: Expr) -> int:
+        return int(expr.__chandle__())
+
+    def is_enclosed(self, var: Expr, others: Collection[Expr]) -> bool:
+        return set(others).issuperset(self._readers[var])
 
 
 def same(a: Any, b: Any) -> bool:

@@ -12,13 +12,11 @@ from brgemm.frontends.relax.block import Block, Call, Expr, Match, float_type, s
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu
 
+# Those that only Relax has. The others are in `spellings`.
 ACTIVATIONS: dict[str, Callable[[Call], Activation]] = {
-    "nn.relu": lambda _: "relu",
     "nn.gelu": lambda _: "gelu",
     "nn.gelu_tanh": lambda _: "gelu_tanh",
     "nn.silu": lambda _: "silu",
-    "sigmoid": lambda _: "sigmoid",
-    "tanh": lambda _: "tanh",
     "nn.leakyrelu": lambda call: LeakyRelu(call.attrs.alpha or np.nan),  # with 0, TVM turns -inf into NaN
     "clip": lambda call: Clamp(*(getattr(bound, "value", np.nan) for bound in call.args[1:])),
 }
@@ -91,11 +89,9 @@ def _with_epilogue(block: Block, match: Match, axis: int) -> Match:
 
 def _activation(block: Block, x: Expr) -> tuple[Activation, Expr]:
     """The activation that alone reads `x`, and its result."""
+    if (spelling := block.activations.get(x)) and same(spelling.nodes[-1].ty, x.ty):
+        return spelling.activation, spelling.nodes[-1]
     readers = block.readers(x)
-    if readers.keys() == {"sigmoid", "multiply"}:
-        gated = block.readers(readers["sigmoid"].result)
-        if gated.keys() == {"multiply"} and gated["multiply"] is readers["multiply"]:
-            return "silu", gated["multiply"].result
     if len(readers) == 1 and (call := next(iter(readers.values()))).operator in ACTIVATIONS:
         with suppress(InvalidArgumentError):  # parameters that are symbols, NaN or crossed
             return ACTIVATIONS[call.operator](call), call.result

@@ -84,7 +84,8 @@ def test_attention_spelt_out(masking, guard, keys):
     feed["hidden"] = ~feed["seen"]
     masks = [*with_rows(feed, "m", -np.inf, LOWEST), *with_rows(feed, "seen", False)]
     masks += with_rows(feed, "hidden", True)
-    body = f"s = MatMul(q, k) {masking} p = Softmax(a) {guard} y = MatMul(z, v)"
+    # The last node makes it a stretch, and so a program.
+    body = f"s = MatMul(q, k) {masking} p = Softmax(a) {guard} o = MatMul(z, v) y = Add(o, o)"
     check(body, [feed, *spoilt(feed), *masks, {**feed, "v": 0 * feed["v"]}])
 
 

@@ -335,3 +335,14 @@ def test_a_cnn_and_a_voice(bench, tmp_path):
         difference, share = bench["agreement"](path, feeds)
         assert difference < 1e-3
         assert share > 0.95
+
+
+@pytest.mark.download
+def test_whisper_as_it_is_published(bench, remainder):
+    """With and without the attention weights, which it lists among its outputs."""
+    for path, feeds in bench["whisper"]().values():
+        stock, session = onnxruntime.InferenceSession(path), OnnxSession(path)
+        for names in (None, [stock.get_outputs()[0].name]):
+            for ours, theirs in zip(session.run(names, feeds), stock.run(names, feeds), strict=True):
+                np.testing.assert_allclose(ours, theirs, 1e-3, 1e-3, strict=True)
+        assert (session.report.share, remainder) == (1, [])

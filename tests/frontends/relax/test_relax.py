@@ -99,6 +99,15 @@ def test_products_with_each_activation():
     assert (report.left, report.share) == ((), 1)
 
 
+@pytest.mark.parametrize(("half", "fusions"), [(0.5, ["gelu"]), (0.4, [])])
+def test_a_gelu_that_is_spelt_out(half, fusions):
+    def build(emit, x):
+        y = emit(op.matmul(x, const(8, 4)))
+        return y * (op.erf(y / relax.const(2**0.5)) + relax.const(1.0)) * relax.const(half)
+
+    assert fused(compare(module_of(build, (N, 8)))) == fusions
+
+
 @pytest.mark.parametrize("dataflow", [True, False])
 def test_what_is_no_bias_or_is_needed_elsewhere_is_not_fused(dataflow):
     def build(emit, x):

@@ -105,6 +105,7 @@ class Sessions:
         settings, source = options.copy(self._options, threads), self._graph.model
         if threads == 1:
             _light(settings)
+        settings.execution_mode = stock.module().ExecutionMode.ORT_SEQUENTIAL  # the other has a second pool
         # A spinning pool would take the cores from the next task.
         options.set_default(settings, options.SPINNING, "0")
         options.set_default(settings, options.DATA_FOLDER, os.fsencode(source.folder))
@@ -148,7 +149,6 @@ def on_demand(graph: Graph, node: Node, reads: Sequence[str], writes: Sequence[s
 
 def _light(settings: Any) -> Any:
     settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
-    settings.execution_mode = stock.module().ExecutionMode.ORT_SEQUENTIAL
     return settings
 
 

@@ -52,7 +52,7 @@ def _kernel(context: Context, dtype: np.dtype[Any], *, zero_rows: bool = False) 
 
     `zero_rows` says that the node gives zeros for a query that sees no key.
     """
-    attend, has_stock = attention.kernel(context, dtype), partial(stock.knows, context.graph.opset or 13)
+    attend, has_stock = attention.kernel(context, dtype), partial(stock.knows, context.graph.opset)
 
     def run(q: Array, k: Array, v: Array, mask: Any, scale: float | None, causal: bool = False) -> Array:
         y: Array = attend(q, k, v, mask, scale, causal)

@@ -21,7 +21,7 @@ from brgemm.frontends.onnx.patterns import (
     products,
 )
 from brgemm.frontends.onnx.patterns.tasks import Context, Task
-from brgemm.frontends.onnx.reading.graph import Graph
+from brgemm.frontends.onnx.reading.graph import Graph, ancestors
 from brgemm.frontends.onnx.reading.model import UnreadableError
 from brgemm.frontends.onnx.reading.node import INTERNAL, Node
 
@@ -87,16 +87,20 @@ class Findings:
     def has_layers(self) -> bool:
         return any(task.what for findings in self.everywhere() for task in findings.tasks)
 
+    def writers(self) -> dict[str, Task | Node]:
+        """What gives each value that is not constant: a task, or else its node."""
+        graph = self.context.graph
+        nodes = {name: node for name, node in graph.writer.items() if name not in graph.static}
+        return {**nodes, **{name: task for task in self.tasks for name in task.writes}}
+
     def left(self) -> list[Node]:
-        """The nodes that no task could run, here and in the branches."""
-        found = []
-        for findings in self.everywhere():
-            graph = findings.context.graph
-            ours = findings.claimed.union(*(task.nodes for task in findings.tasks))
-            found += [
-                node for node in graph.nodes if node not in ours and graph.static.isdisjoint(node.writes)
-            ]
-        return found
+        """The nodes that only ONNX Runtime can run, here and in the branches."""
+        return [
+            unit
+            for findings in self.everywhere()
+            for unit in ancestors(findings.context.graph.outputs, findings.writers())
+            if isinstance(unit, Node) and unit not in findings.branches
+        ]
 
     def attempt(self, pattern: Pattern, node: Node) -> None:
         if node in self.claimed:

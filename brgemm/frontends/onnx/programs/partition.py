@@ -5,7 +5,7 @@ at time 2s, and its session at 2s + 1.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import TypeAlias
 
 from brgemm.frontends.onnx.ort.cuts import Cut
@@ -20,10 +20,8 @@ def _in_session(time: int) -> bool:
     return time % 2 == 1
 
 
-def _earliest_times(graph: Graph, tasks: Sequence[Task]) -> dict[Unit, int]:
+def _earliest_times(graph: Graph, writer: Mapping[str, Unit]) -> dict[Unit, int]:
     """The tasks and the nodes that the outputs need, in an order in which they can run."""
-    writer: dict[str, Unit] = {name: node for name, node in graph.writer.items() if name not in graph.static}
-    writer.update((name, task) for task in tasks for name in task.writes)
     times: dict[Unit, int] = {}
     for unit in ancestors(graph.outputs, writer):
         time = max((times[writer[name]] for name in unit.reads if name in writer), default=0)
@@ -32,9 +30,9 @@ def _earliest_times(graph: Graph, tasks: Sequence[Task]) -> dict[Unit, int]:
     return times
 
 
-def schedule(graph: Graph, tasks: Sequence[Task]) -> list[Task | Cut]:
-    """What to run, in order. Of two tasks that write a value, the later one in `tasks` counts."""
-    times = _earliest_times(graph, tasks)
+def schedule(graph: Graph, writer: Mapping[str, Unit]) -> list[Task | Cut]:
+    """What to run, in order. `writer` says what gives each value."""
+    times = _earliest_times(graph, writer)
     read_at = _postpone_cheap_tasks(graph, times)
     rounds: defaultdict[int, list[Unit]] = defaultdict(list)
     for unit, time in times.items():

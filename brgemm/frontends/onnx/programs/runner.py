@@ -21,7 +21,7 @@ MOST_WALKS = 64  # lists of wanted outputs
 
 
 class Runner:
-    """Raises a BrgemmError if the graph cannot be cut round its tasks. It adds the cuts to `findings`.
+    """Raises a BrgemmError if the graph cannot be cut round its tasks. It completes `findings`.
 
     `options` is the caller's SessionOptions, and `threads` those of ONNX Runtime.
     """
@@ -30,9 +30,10 @@ class Runner:
         context, graph = findings.context, findings.context.graph
         sessions = Sessions(graph, options, threads)
         choices = [_choice(node, branches, options) for node, branches in findings.branches.items()]
-        order = partition.schedule(graph, [*findings.tasks, *choices])
-        findings.cuts += [list(unit.nodes) for unit in order if isinstance(unit, Cut)]
+        findings.tasks += choices
+        order = partition.schedule(graph, findings.writers())
         cuts = [unit for unit in order if isinstance(unit, Cut)]
+        findings.cuts += [list(cut.nodes) for cut in cuts]
         for name in (name for cut in cuts for name in cut.reads if name not in graph.inputs):
             if name not in graph.types or graph.types[name].portable is None:
                 raise UnsupportedError(f"the type of {name!r} cannot pass between ONNX Runtime sessions")

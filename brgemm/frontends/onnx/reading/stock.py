@@ -12,6 +12,7 @@ from brgemm.errors import UnsupportedError
 from brgemm.frontends.onnx.reading.node import Node
 
 FATAL_ONLY = 4  # errors reach the caller as exceptions, so they need not be logged too
+OLD_OPSET = 13  # which every version knows
 MOST_LISTED = 12  # nodes, in a message
 
 
@@ -24,7 +25,7 @@ def module(need: str = "this") -> Any:
 
 
 @functools.cache
-def knows(opset: int) -> bool:
+def knows(opset: int = 0) -> bool:
     """Whether it is installed, and recent enough."""
     try:
         unstarted_session(trivial_model(opset), quiet_options())
@@ -33,8 +34,9 @@ def knows(opset: int) -> bool:
     return True
 
 
-def trivial_model(opset: int = 13) -> bytes:
-    text = f'<ir_version: 7, opset_import: ["" : {opset}]> g (float x) => (float y) {{ y = Neg(x) }}'
+def trivial_model(opset: int = 0) -> bytes:
+    head = f'<ir_version: 7, opset_import: ["" : {opset or OLD_OPSET}]>'
+    text = head + " g (float x) => (float y) { y = Neg(x) }"
     return bytes(onnx.parser.parse_model(text).SerializeToString())
 
 

@@ -82,6 +82,26 @@ def test_a_lookalike_is_two_products(middle):
     assert [row.what for row in compare(model, operands()).report.taken] == 2 * ["MatMul, unpacked, float32"]
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        ([2, 3, 4, 5], [6, 4, 5]),  # as Whisper and BART are exported
+        ([2, 3, -1, 5], [-1, 4, 5]),
+        ([2, 3, 5, 4], [6, 4, 5]),  # these move scores to other rows or keys
+        ([1, 1, 6, 20], [6, 4, 5]),
+    ],
+)
+@pytest.mark.parametrize("last", ["z = Identity(p)", "u = Reshape(p, parted) z = Reshape(u, merged)"])
+def test_reshapes_round_the_mask_and_the_weights(sizes, last, remainder):
+    body = f"""s = MatMul(q, k) r = Reshape(s, parted) a = Add(r, m) t = Reshape(a, merged) p = Softmax(t)
+               {last} y = MatMul(z, v)"""
+    mask = (2, 1, 1, 5) if sizes[0][-1] == 5 else (sizes[0][-1],)
+    feed = operands((6, 4, 8), (6, 8, 5), (6, 5, 7), mask)
+    (row,) = compare(model_of(body, QKV, parted=sizes[0], merged=sizes[1]), feed).report.taken
+    assert "attention" in row.what
+    assert not remainder
+
+
 def test_layers_round_a_softmax_stay_layers():
     report = compare(model_of("s = MatMul(x, w) p = Softmax(s) y = MatMul(p, w)")).report
     assert [row.what for row in report.taken] == 2 * ["MatMul, 8 -> 8, float32"]
