@@ -295,21 +295,20 @@ def _kernel(settings: Settings) -> None:
 
 def _convolution(type: str, settings: Settings) -> int:
     """Padded, with channels first and last, in one group, in two with a stride, and depthwise."""
-    src = _draw(type, 1, 18, 13, 21)
     threads = []
-    channels_last = np.ascontiguousarray(src.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
-    windows = sliding_window_view(np.pad(_wide(src[0]), [(0, 0), (1, 1), (1, 1)]), (3, 3), axis=(1, 2))
     wei_type, out = ("int8", "int32") if type in BYTES else (type, type)
-    cases = (38, 1, 1, src), (38, 2, 2, channels_last), (18, 18, 1, channels_last), (36, 18, 2, src)
-    for oc, groups, stride, layout in cases:
-        wei = _draw(wei_type, oc, src.shape[1] // groups, 3, 3)
+    cases = (18, 38, 1, 1, False), (18, 38, 2, 2, True), (64, 64, 64, 1, True), (18, 36, 18, 2, False)
+    for ic, oc, groups, stride, last in cases:
+        src = _draw(type, 1, 13, 21, ic).transpose(0, 3, 1, 2) if last else _draw(type, 1, ic, 13, 21)
+        windows = sliding_window_view(np.pad(_wide(src[0]), [(0, 0), (1, 1), (1, 1)]), (3, 3), axis=(1, 2))
+        wei = _draw(wei_type, oc, ic // groups, 3, 3)
         parts = zip(
             np.split(_wide(wei), groups), np.split(windows[:, ::stride, ::stride], groups), strict=True
         )
         expected = np.concatenate([np.tensordot(w, x, ([1, 2, 3], [0, 3, 4])) for w, x in parts])
         layer = brgemm.Convolution(wei, stride=stride, padding=1, groups=groups, **settings)
-        _compare("Convolution", layer(layout), arrays.rounded(expected[None], out, zero_point=0))
-        threads.append(layer.explain(layout).threads)
+        _compare("Convolution", layer(src), arrays.rounded(expected[None], out, zero_point=0))
+        threads.append(layer.explain(src).threads)
     return max(threads)
 
 

@@ -5,41 +5,53 @@ import math
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.targets import LINE, Target
+from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.depthwise import DepthwiseDriver, Parameters
 from brgemm.kernels.micro.depthwise import MOST_ROWS, SLIDE_TAPS, DepthwiseTile, columns, slide_table
 from brgemm.kernels.micro.strips import heights
-from brgemm.kernels.moves.stage import FLOAT
+from brgemm.kernels.moves.stage import FLOAT, Stage
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import Loader
-from brgemm.primitives.common.strips import TileChoice, odd_lines
-from brgemm.primitives.convolution.blocks import BlockPlan, Blocks, Split, best_blocks
+from brgemm.primitives.common.strips import TileChoice
+from brgemm.primitives.convolution.blocks import L1_SHARE, BlockPlan, Blocks, Split, best_blocks
 from brgemm.primitives.convolution.checks import Problem
 
+CROWDED = 4  # cache lines. Pixels that are a multiple of this apart fall into few sets
+ROOM_SHARE = 2 / 3  # of the usual room for scratch: as many bytes of src and out pass through L2 meanwhile
 MOVES = 8  # loads and stores of a vector, on its way into the tile and out of it
+PIXEL_LOADS = 6  # that take as long as a copy's start on a new pixel
 
 
-def plane_channels(target: Target, operand: str) -> int:
-    """A staged pixel is a cache line, so that a tile reads one line after another."""
-    return max(LINE // ELEMENTS[operand].size, columns(target.isa))
+def _pitch(size: int) -> int:
+    """For pixels of `size` bytes. A gap breaks a stream, so only those that crowd a few sets get one."""
+    lines = ceil_div(size, LINE)
+    return size if lines % CROWDED else (lines + 1) * LINE
 
 
 class DepthwiseBlocks(Blocks):
-    """A strip is the groups of one plane."""
+    """A strip is one vector of groups. The staged pixels have one plane, with all of a piece's strips."""
 
     def __init__(self, problem: Problem, target: Target, threads: int, split: Split) -> None:
-        self.run = self.pixel_channels = plane_channels(target, problem.packing.type)
-        super().__init__(problem, target, threads, split, self.run)
-        groups = self.strips * self.run
-        self.staged_channels = groups * problem.in_channels
-        self.span = groups * problem.out_channels
-        self.ld_sums = odd_lines(groups * FLOAT)
+        super().__init__(problem, target, threads, split, columns(target.isa))
+        self.room *= ROOM_SHARE
+        self.groups = self.strips * columns(target.isa)
+        self.run = self.pixel_channels = _pitch(self.groups * problem.operand_size) // problem.operand_size
+        self.staged_channels = self.run * problem.in_channels
+        self.span = self.groups * problem.out_channels
+        self.ld_sums = _pitch(self.groups * FLOAT)
         self.sums_bytes = self.pixels * self.ld_sums if problem.out_channels > 1 else 0
-        self.done_bytes = self.pixels * self.ld_done
+        self.overwrites = problem.out_channels == 1 and problem.operand_size == FLOAT
+        self.done_bytes = 0 if self.overwrites else self.pixels * self.ld_done
+
+    @property
+    def ld_done(self) -> int:
+        return _pitch(self.span * FLOAT)
 
     def piece_cycles(self, lines: float, pixels: float, strips: float) -> float:
         problem, costs, lanes = self.problem, self.target.costs, self.target.isa.lanes
-        inputs, outputs = (strips * self.run * count for count in (problem.in_channels, problem.out_channels))
-        tiles, longest = math.ceil(pixels / MOST_ROWS), SLIDE_TAPS[0]
+        groups = strips * columns(self.target.isa)
+        inputs, outputs = groups * problem.in_channels, groups * problem.out_channels
+        tiles, longest = math.ceil(pixels / MOST_ROWS), min(SLIDE_TAPS[0], problem.width.slide.kernel)
         slides = problem.in_channels * problem.taps / longest
         # A slide loads its weights, and as many pixels besides those of its outputs.
         line = (slides * (pixels + tiles * 2 * longest) + MOVES * pixels) * costs.load
@@ -48,13 +60,20 @@ class DepthwiseBlocks(Blocks):
         multiplying = outputs * (lines * line / lanes + overhead)
 
         copy = 2 * costs.load + (0 if problem.src_last and problem.in_channels == 1 else costs.transpose)
-        staging = self.staged_pixels * inputs * copy / lanes
+        staging = self.staged_pixels * (inputs * copy / lanes + PIXEL_LOADS * costs.load)
         whole = self.channel_parts == 1
         jumps = self.jumps(
             self.height.positions, self.width.positions, inputs, last=problem.src_last, whole=whole
         ) + self.jumps(lines, pixels, outputs, last=problem.out_last, whole=whole)
-        spills = self.spills(problem.out_channels, resident=0)
-        return multiplying + staging + jumps + spills + 3 * costs.strip
+        # Scratch is met in order by a copy, and a line from each pixel by the tiles.
+        passed = self.staged_pixels * inputs * ELEMENTS[problem.src].size
+        missing = min(1, max(0, (self.bytes + passed) / self.target.caches.l1 - L1_SHARE))
+        sums = lines * pixels * outputs * FLOAT
+        in_order, scattered = self.staged_bytes + sums, self.staged_bytes + self.done_bytes
+        misses = missing * (in_order * costs.l2.streamed + scattered * costs.l2.scattered)
+        misses += passed * costs.l2.streamed
+        finishing = lines * (costs.tile * 2 + pixels * PIXEL_LOADS * costs.load)
+        return multiplying + staging + finishing + jumps + misses / LINE + 3 * costs.strip
 
 
 class DepthwisePlan(BlockPlan[DepthwiseBlocks]):
@@ -67,14 +86,22 @@ class DepthwisePlan(BlockPlan[DepthwiseBlocks]):
         super().__init__(problem, options, cpus, cycles=vectors * (terms * costs.fma + MOVES * costs.load))
         tiles = {rows: DepthwiseTile(rows, problem.packing.type) for rows in heights(self.widths, MOST_ROWS)}
         self.tiles = TileChoice(columns(isa), tiles, {})
+        short, long = options.target.tuning.unroll, options.target.panel
+        self.stage = Stage(problem.src, short if self.blocks.groups < long else long)
+        self.channel_bytes = self.plane_bytes
+        self.plane_bytes = self.stage.run * problem.operand_size  # so its runs follow each other
 
     def _blocks(self, threads: int) -> DepthwiseBlocks:
         problem, target = self.problem, self.target
-        strips = ceil_div(problem.groups, plane_channels(target, problem.packing.type))
+        strips = ceil_div(problem.groups, columns(target.isa))
         parts = {1, min(strips, threads), *(ceil_div(strips, count) for count in (1, 2, 4, 8, 16, 32))}
         return best_blocks(
             problem, target, threads, parts, lambda x, split: DepthwiseBlocks(x, target, threads, split)
         )
+
+    @property
+    def _by_name(self) -> dict[str, Routine]:
+        return {**super()._by_name, "stage": self.stage}
 
     @property
     def details(self) -> dict[str, str]:
@@ -84,11 +111,10 @@ class DepthwisePlan(BlockPlan[DepthwiseBlocks]):
         problem, blocks = self.problem, self.blocks
         kernel, stride = problem.width.slide.kernel, problem.width.slide.stride
         weight_bytes = self.tiles.width * problem.operand_size
-        channel_bytes = blocks.strips * self.plane_bytes
         slides = [
             (
                 taps,
-                channel * channel_bytes + line * self.line_bytes + pixel * self.pixel_bytes,
+                channel * self.channel_bytes + line * self.line_bytes + pixel * self.pixel_bytes,
                 ((i * kernel + j) * problem.in_channels + channel) * weight_bytes,
             )
             for channel in range(problem.in_channels)
@@ -101,7 +127,8 @@ class DepthwisePlan(BlockPlan[DepthwiseBlocks]):
             filter_bytes=problem.taps * problem.in_channels * problem.operand_size,
             ldb=stride * problem.in_channels * weight_bytes,
             ld_sums=blocks.ld_sums,
-            channel_bytes=channel_bytes,
+            channel_bytes=self.channel_bytes,
+            overwrites=blocks.overwrites,
         )
         return super().parameters(load) + own + slide_table(slides)
 
@@ -110,9 +137,11 @@ class DepthwisePlan(BlockPlan[DepthwiseBlocks]):
 
         That follows from the kernel alone, and so does the order of each sum's terms.
         """
-        slide, longest = self.problem.width.slide, SLIDE_TAPS[0]
-        if slide.dilation > 1:
-            return 1
-        return (
-            0 if tap // slide.stride % longest else min(longest, ceil_div(slide.kernel - tap, slide.stride))
-        )
+        slide = self.problem.width.slide
+        left = range(tap % slide.stride, slide.kernel, slide.stride)
+        while tap in left:
+            taps = max(x for x in SLIDE_TAPS if x <= (len(left) if slide.dilation == 1 else 1))
+            if left[0] == tap:
+                return taps
+            left = left[taps:]
+        return 0

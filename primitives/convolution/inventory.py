@@ -4,26 +4,32 @@ from brgemm.isa.capabilities import BYTES
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.convolution import ConvolutionDriver
-from brgemm.kernels.drivers.depthwise import DepthwiseDriver
+from brgemm.kernels.drivers.depthwise import DepthwiseDriver, WindowDriver
 from brgemm.kernels.drivers.pointwise import PointwiseDriver
 from brgemm.kernels.micro import activations
-from brgemm.kernels.micro.depthwise import MOST_ROWS, DepthwiseTile
+from brgemm.kernels.micro.depthwise import MOST_ROWS, DepthwiseTile, WindowTile
 from brgemm.kernels.micro.epilogue import Finish
-from brgemm.kernels.moves.stage import Stage, staged_type
+from brgemm.kernels.moves.stage import Stage
 from brgemm.primitives.common.checks import float_types
 from brgemm.primitives.common.strips import every_tile
-from brgemm.primitives.convolution.depthwise import plane_channels
 from brgemm.primitives.convolution.plan import dense_tile
+from brgemm.primitives.convolution.window import MOST_LINES
 
 
 def routines(target: Target) -> set[Routine]:
     floats, tuning = float_types(target), target.tuning
-    found = {ConvolutionDriver(), DepthwiseDriver(), PointwiseDriver(tuning.unroll, target.panel)}
+    found = {
+        ConvolutionDriver(),
+        DepthwiseDriver(),
+        WindowDriver(),
+        PointwiseDriver(tuning.unroll, target.panel),
+    }
+    found |= {WindowTile(count + 1, stride) for stride, most in MOST_LINES.items() for count in range(most)}
     for operand in ("float32", "int16"):
         found |= every_tile(target.isa, dense_tile(target, operand))
         found |= {DepthwiseTile(rows, operand) for rows in range(1, MOST_ROWS + 1)}
     for type in (*floats, *BYTES):
-        found |= {Stage(type, run) for run in (tuning.unroll, plane_channels(target, staged_type(type)))}
+        found |= {Stage(type, run) for run in (tuning.unroll, target.panel)}
     for sums, outputs in (("float32", floats), ("int32", ("float32", *BYTES))):
         found |= {Finish(sums, out, name, tuning.lmul) for out in outputs for name in activations.FUNCTIONS}
-    return {*found, Finish("int32", "int32", "", tuning.lmul), *(Stage(x, target.panel) for x in floats)}
+    return {*found, Finish("int32", "int32", "", tuning.lmul)}

@@ -11,7 +11,7 @@ from brgemm.primitives.common.checks import float_way
 from brgemm.primitives.common.operation import Operation
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import JobPlan
-from brgemm.primitives.convolution import fallback
+from brgemm.primitives.convolution import fallback, window
 from brgemm.primitives.convolution.checks import ConvolutionCall, Problem, check_call
 from brgemm.primitives.convolution.depthwise import DepthwisePlan
 from brgemm.primitives.convolution.filters import Filters
@@ -52,7 +52,8 @@ class Convolve(Operation[ConvolutionCall, Problem]):
 
     def plan(self, problem: Problem, cpus: int) -> JobPlan:
         if problem.packing.across_groups:
-            return DepthwisePlan(problem, self.options, cpus)
+            in_place = window.suits(problem, self.options.target)
+            return (window.WindowPlan if in_place else DepthwisePlan)(problem, self.options, cpus)
         turns = problem.taps == 1 and problem.src not in BYTES
         if turns and (pointwise := PointwisePlan(problem, self.options, cpus)).suits:
             return pointwise

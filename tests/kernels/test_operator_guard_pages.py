@@ -34,7 +34,13 @@ def test_convolution(type, lay):
 @pytest.mark.parametrize("type", ["float32", "uint8"])
 @pytest.mark.parametrize("lay", [np.asarray, channels_last])
 def test_depthwise_and_integer_convolution(type, lay):
-    for ic, oc, groups, stride in [(19, 19, 19, 1), (38, 57, 19, 2), (3, 35, 1, 2)]:
+    for ic, oc, groups, stride in [
+        (19, 19, 19, 1),
+        (32, 32, 32, 1),
+        (16, 16, 16, 2),
+        (38, 57, 19, 2),
+        (3, 35, 1, 2),
+    ]:
         src = lay(ints(1, ic, 5, 7, dtype=type))
         wei = ints(oc, ic // groups, 3, 3, dtype=np.int8 if type == "uint8" else type)
         options = {"padding": 1, "stride": stride, "groups": groups, "threads": 1}

@@ -242,7 +242,8 @@ class BlockLoops(Generic[J]):
 
     def finish(self, place: Place, channels: Span, sums: Matrix) -> None:
         """Run the epilogue on the block's sums, whose rows are pixels."""
-        f, job, joined = self.f, self.job, self.job.joined.ne(0)
+        f, job = self.f, self.job
+        joined = job.joined.ne(0) & (place.pixels.count * sums.row).eq(sums.line)
         pixels = place.pixels.count * f.where(joined, place.lines.count, 1)
         out = self.data.out + job.out.of(place, channels.first)
         add = self.data.add + job.add.of(place, channels.first)

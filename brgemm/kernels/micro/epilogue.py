@@ -129,8 +129,15 @@ class Finish(Routine):
         if self.activation in PIECEWISE_LINEAR:
             # So little arithmetic would be outweighed by asking, for each vector, about absent operands.
             bare = given.bias.eq(0) & given.mul.eq(0) & given.add.eq(0)
+            with f.when(bare & given.scale.eq(0) & given.row_scale.eq(0)):
+                sizes = (given.n * ELEMENTS[type].size for type in (self.sums, self.out))
+                with f.when(given.ld_sums.eq(next(sizes)) & given.ld_out.eq(next(sizes))):  # one long row
+                    given.n.set(given.n * given.rows)
+                    given.rows.set(1)
+                self._loop(given, isa, lambda _: {})
+                f.leave()
             with f.when(bare & given.scale.eq(0)):
-                self._loop(given, isa, lambda operands: {"row_scale": operands["row_scale"]})
+                self._loop(given, isa, lambda operands: {"row_scale": operands["row_scale"].load()})
                 f.leave()
             if self.sums == "int32":
                 with f.when(bare & given.row_scale.eq(0)):

@@ -102,7 +102,12 @@ class Stage(Routine):
 
     def _copy(self, given: StageArguments, whole_run: Vectors) -> None:
         """For a source whose columns lie side by side."""
-        f, rest = given.f, given.columns % self.run
+        f, size = given.f, self._staged_size
+        dense = given.src_row.eq(given.columns * self._size) & given.dst_row.eq(given.columns * size)
+        with f.when(dense & given.dst_run.eq(self.run * size)):  # so a line is one long row
+            given.columns.set(given.columns * given.rows)
+            given.rows.set(1)
+        rest = given.columns % self.run
         whole_columns, short_run = given.columns - rest, clipped(whole_run, rest)
         with f.loop(given.lines) as line:
             src_row, dst_row = (

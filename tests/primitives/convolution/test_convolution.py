@@ -130,6 +130,26 @@ def test_depthwise_bits_depend_on_neither_threads_nor_layout(target, variant):
     assert_same_bits(conv(channels_last(src)), expected)
 
 
+@pytest.mark.parametrize("target", BOTH)
+def test_a_small_depthwise_window_is_read_in_place_with_the_same_bits(target, variant):
+    generator, tiny = np.random.default_rng(5), variant(target, tiny=True)
+    for case in range(40 if target in HOSTS else 8):
+        channels = int(generator.choice([16, 48, 240]))
+        padding = [generator.integers(most, size=2).tolist() for most in (3, 5)]
+        options = {"stride": 1 + case // 2 % 2, "padding": padding, "groups": channels}
+        sizes = [max(1, 3 - sum(ends)) + generator.choice([0, 1, 4, 13]) for ends in padding]
+        src = channels_last(floats(2, channels + 5, *sizes))[:, 2:-3, :: generator.choice([1, -1])]
+        wei, bias = floats(channels, 1, 3, 3), floats(channels)
+        expected = reference(src, wei, bias, **options)
+        add, activation = (channels_last(floats(*expected.shape)), "relu") if case % 2 else (None, None)
+        where = {"target": tiny if case % 4 else target, "threads": 1 + case % 3}
+        conv = Convolution(wei, bias, **options, activation=activation, **where)
+        out = channels_last(np.zeros(expected.shape, np.float32))
+        assert "in place" in str(conv.explain(src, out, add)) or out.shape[-1] == 1
+        assert_within(conv(src, out, add), np.maximum(expected, 0) + add if activation else expected, 1e-5)
+        assert_same_bits(conv(np.ascontiguousarray(src), add=add), out)
+
+
 @pytest.mark.parametrize("target", EVERYWHERE)
 def test_a_program_fuses_residuals_and_writes_into_a_concatenation(target):
     dense, other, depthwise = ints(20, 20, 3, 3), ints(20, 20, 3, 3), ints(20, 1, 3, 3)

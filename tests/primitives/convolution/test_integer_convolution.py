@@ -109,7 +109,7 @@ def test_like_layers_keep_their_own_parameters_in_a_program():
         ({"scale": [1, 2]}, "the shape of scale"),
         ({"scale": 1, "out_zero_point": 3}, "out_zero_point"),
         ({"wei": np.ones((1, 3, 30000), np.int8), "padding": "same"}, "can overflow"),
-        ({"wei": floats(4, 3, 3), "src": floats(1, 3, 5), "scale": 2}, "only for int8 and uint8"),
+        ({"wei": floats(4, 3, 3), "src": floats(1, 3, 5), "scale": 2}, "only for int8"),
     ],
 )
 def test_bad_integer_options_are_named(change, message):
