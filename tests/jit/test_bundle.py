@@ -56,14 +56,15 @@ def random_plan(rng, target, row):
     src = np.zeros((mb, ic + rng.choice([0, 5])), arrays.dtype_of(row.src))[:, :ic]
     wei = np.zeros((oc, ic), arrays.dtype_of(row.src if quantize else row.weights), rng.choice("CF"))
     out = rng.choice(row.outputs)
-    epilogue = out != "int32" and rng.random() < 0.5
+    exact = out in ("int32", "int64")
+    epilogue = not exact and rng.random() < 0.5
     activation = activations.join(rng.choice(list(activations.FUNCTIONS)), 0.5, 2) if epilogue else None
     add = np.ones(oc, np.float32) if epilogue and rng.random() < 0.5 else None
     integers = dict.fromkeys(["scale", "wei_zero_point", "src_zero_point"])
-    if row.src in BYTES:
-        integers.update(
-            zip(integers, [None if out == "int32" else 0.5, *rng.choices([0, 3], k=2)], strict=True)
-        )
+    if row.accumulator != "float32":
+        integers["scale"] = None if exact else 0.5
+        integers["wei_zero_point"] = rng.choice([0, 3]) * (row.weights in BYTES)
+        integers["src_zero_point"] = rng.choice([0, 3]) * (row.src in BYTES)
     impl = "jit" if quantize else rng.choice(["jit", "jit", "packed", "direct", "dot"])
     if any(integers[name] for name in ("wei_zero_point", "src_zero_point")[: 1 + (impl == "dot")]):
         impl = "jit"
@@ -79,7 +80,7 @@ def random_plan(rng, target, row):
             settings["compute"] = rng.choice([None, "int8"]) if not format or format.has_integers else None
             if format:
                 wei, quantize = QuantizedWeights.__new__(QuantizedWeights), None
-                wei._hold(np.zeros((oc, format.rows_for(ic)), np.uint8), format, ic)
+                wei._hold(np.zeros((oc, format.rows_for(ic)), np.uint8), format.name, ic)
         return InnerProduct(wei, target=target.name, quantize=quantize, **settings, **integers).explain(
             src, add=add
         )
