@@ -42,6 +42,7 @@ class Parameters(Struct):
     k: Word
     depth: Word  # k, padded to whole blocks of the weights' format
     tallest: Word  # rows in a group
+    fills: Word  # see `Groups`
     block_groups: Word  # the most in a block of rows
     block_columns: Word
     outer_steps: Word

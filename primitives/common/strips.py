@@ -43,6 +43,7 @@ class TileChoice:
     width: int
     whole: Mapping[int, Routine]
     tail: Mapping[int, Routine]
+    fills: bool = False  # see `Groups`
 
     @classmethod
     def of(
@@ -78,7 +79,7 @@ class TileChoice:
     def pack(self, load: Loader) -> bytes:
         def tiles(kernels: Mapping[int, Routine]) -> bytes:
             by_height = [load(kernels.get(height)) for height in range(MAX_ROWS + 1)]
-            return Tiles.pack(by_height=by_height, tallest=max(kernels, default=0))
+            return Tiles.pack(by_height=by_height, tallest=max(kernels, default=0), fills=self.fills)
 
         return StripTiles.pack(width=self.width, whole=tiles(self.whole), tail=tiles(self.tail))
 

@@ -50,8 +50,12 @@ class Cut:
     skip: int
 
     @classmethod
-    def of(cls, axis: Axis, parts: int, *, may_skip: bool) -> "Cut":
+    def of(cls, axis: Axis, parts: int, *, may_skip: bool, dense: bool = False) -> "Cut":
+        """With `dense`, the positions that a tap reads must be staged side by side, whatever the stride."""
         slide, block = axis.slide, ceil_div(axis.outputs, parts)
+        if dense and slide.stride > 1:
+            windows = min(slide.stride, slide.kernel) if slide.dilation == 1 else slide.kernel
+            return cls(axis, parts, block, windows, block + (slide.kernel - 1) // windows, slide.stride)
         skip = slide.stride if may_skip else 1
         shared, own = (block - 1) * slide.stride + slide.reach + 1, (block - 1) * slide.stride // skip + 1
         if slide.kernel == 1 or (slide.dilation > 1 and slide.kernel * own < shared):
@@ -63,10 +67,10 @@ class Cut:
         return self.windows * self.window
 
     @property
-    def tap_offsets(self) -> range:
-        """In staged positions."""
-        step = self.axis.slide.dilation if self.windows == 1 else self.window
-        return range(0, self.axis.slide.kernel * step, step)
+    def tap_offsets(self) -> list[int]:
+        """In staged positions. The taps take turns at the windows."""
+        places = (divmod(tap, self.windows) for tap in range(self.axis.slide.kernel))
+        return [window * self.window + turn * self.axis.slide.dilation for turn, window in places]
 
     def pack(self) -> bytes:
         slide = self.axis.slide
@@ -79,7 +83,7 @@ class Cut:
             padding=slide.before,
             windows=self.windows,
             window=self.window,
-            reach=slide.reach if self.windows == 1 else 0,
+            reach=(slide.kernel - 1) // self.windows * slide.dilation,
             skip=self.skip,
             step=slide.stride // self.skip,
         )
@@ -91,6 +95,7 @@ class Blocks(ABC):
     run: int  # channels in a plane of the staged pixels
     pixel_channels: int  # that lie together there: fewer, if src has fewer
     staged_channels: int
+    outer_steps: int  # of a dense convolution's sums, whose pixels are staged at once
     span: int  # output channels that the epilogue takes at once
     sums_bytes: int
     done_bytes: int
@@ -101,7 +106,9 @@ class Blocks(ABC):
         along = problem.width
         may_skip = along.slide.stride > NEAR_STRIDE or along.steps.src != ELEMENTS[problem.src].size
         self.height = Cut.of(problem.height, min(split.height, problem.height.outputs), may_skip=True)
-        self.width = Cut.of(along, min(split.width, along.outputs), may_skip=may_skip)
+        self.width = Cut.of(
+            along, min(split.width, along.outputs), may_skip=may_skip, dense=problem.packing.for_unit
+        )
         self.channel_parts = split.channels
         self.all_strips = ceil_div(problem.columns, width)
         self.strips = ceil_div(self.all_strips, split.channels)  # the most in a piece
@@ -297,6 +304,7 @@ class BlockPlan(JobPlan, Generic[B]):
             out_channels=problem.out_channels,
             channel_parts=blocks.channel_parts,
             run=blocks.run,
+            keeps_zero=problem.packing.for_unit,
             size=problem.operand_size,
             pixel_bytes=self.pixel_bytes,
             line_bytes=self.line_bytes,

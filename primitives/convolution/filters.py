@@ -71,7 +71,7 @@ class Filters(Weights):
         """Checks the options, and packs a copy of weights that `check_weights` gave."""
         count = _check_groups(groups, plain.oc)
         slides = _check_slides(plain.shape[2:], stride, padding, dilation)
-        return cls._packed(plain, count, slides, Packing.of(target, plain.shape, count, plain.type))
+        return cls._packed(plain, count, slides, Packing.of(target, plain, count))
 
     @classmethod
     def _packed(cls, plain: Weights, groups: int, slides: tuple[Slide, ...], packing: Packing) -> Self:
@@ -79,7 +79,10 @@ class Filters(Weights):
         if plain.zero_point is not None:
             values = values - plain.zero_point[:, None]
         data = packing.pack(values.reshape(plain.shape), groups)
-        return cls(**{**vars(plain), "data": data}, groups=groups, slides=slides, packing=packing)
+        sums = values.sum(axis=1, dtype=np.int32) if packing.for_unit else None
+        return cls(
+            **{**vars(plain), "data": data, "sums": sums}, groups=groups, slides=slides, packing=packing
+        )
 
     @property
     def in_channels(self) -> int:
@@ -90,6 +93,10 @@ class Filters(Weights):
         """The driver's, from the weights on."""
         sums = np.int32 if element(self.type).is_byte else self.data.dtype
         bias = np.zeros(self.oc, sums) if self.bias is None else self.bias
+        if (
+            self.sums is not None
+        ):  # src is multiplied with its zero point. If this wraps, the products wrap back
+            bias = bias - np.int32(self.src_zero_point) * self.sums
         return (
             self.data,
             self.packing.by_column(bias, self.groups),
@@ -119,7 +126,7 @@ class Filters(Weights):
         return replace(self, bias=_check_bias(self, value))
 
     def for_target(self, target: Target) -> Self:
-        packing = Packing.of(target, self.shape, self.groups, self.type)
+        packing = Packing.of(target, self, self.groups)
         return (
             self if packing == self.packing else self._packed(self.plain(), self.groups, self.slides, packing)
         )

@@ -9,7 +9,7 @@ from brgemm.kernels.drivers.pointwise import PointwiseDriver
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.depthwise import MOST_ROWS, DepthwiseTile, WindowTile
 from brgemm.kernels.micro.epilogue import Finish
-from brgemm.kernels.moves.stage import Stage
+from brgemm.kernels.moves.stage import Stage, StageBytes
 from brgemm.primitives.common.checks import float_types
 from brgemm.primitives.common.strips import every_tile
 from brgemm.primitives.convolution.plan import dense_tile
@@ -30,6 +30,8 @@ def routines(target: Target) -> set[Routine]:
         found |= {DepthwiseTile(rows, operand) for rows in range(1, MOST_ROWS + 1)}
     for type in (*floats, *BYTES):
         found |= {Stage(type, run) for run in (tuning.unroll, target.panel)}
+    if target.matrix_unit:  # the products list its tiles
+        found.add(StageBytes(target.matrix_unit.depth))
     for sums, outputs in (("float32", floats), ("int32", ("float32", *BYTES))):
         found |= {Finish(sums, out, name, tuning.lmul) for out in outputs for name in activations.FUNCTIONS}
     return {*found, Finish("int32", "int32", "", tuning.lmul)}

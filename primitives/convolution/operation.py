@@ -15,6 +15,7 @@ from brgemm.primitives.convolution import fallback, window
 from brgemm.primitives.convolution.checks import ConvolutionCall, Problem, check_call
 from brgemm.primitives.convolution.depthwise import DepthwisePlan
 from brgemm.primitives.convolution.filters import Filters
+from brgemm.primitives.convolution.matrix import UnitPlan
 from brgemm.primitives.convolution.plan import ConvolutionPlan
 from brgemm.primitives.convolution.pointwise import PointwisePlan
 from brgemm.primitives.weights.sums import never_overflows
@@ -54,6 +55,8 @@ class Convolve(Operation[ConvolutionCall, Problem]):
         if problem.packing.across_groups:
             in_place = window.suits(problem, self.options.target)
             return (window.WindowPlan if in_place else DepthwisePlan)(problem, self.options, cpus)
+        if problem.packing.for_unit:
+            return UnitPlan(problem, self.options, cpus)
         turns = problem.taps == 1 and problem.src not in BYTES
         if turns and (pointwise := PointwisePlan(problem, self.options, cpus)).suits:
             return pointwise
@@ -89,7 +92,14 @@ class Convolve(Operation[ConvolutionCall, Problem]):
         values = (
             None if filters.type not in BYTES or never_overflows(filters.ic, filters.bias) else id(filters)
         )
-        layer = filters.shape, filters.type, filters.groups, filters.slides, filters.scale is None
+        layer = (
+            filters.shape,
+            filters.type,
+            filters.groups,
+            filters.slides,
+            filters.packing,
+            filters.scale is None,
+        )
         return self.options, self.add_first, *layer, filters.src_zero_point, values
 
     def hold(self) -> Arrays:

@@ -12,6 +12,8 @@ from brgemm.integers import round_up
 from brgemm.isa.elements import element
 from brgemm.isa.targets import Target
 from brgemm.kernels.micro import depthwise
+from brgemm.primitives.weights.stored import Weights
+from brgemm.runtime import matrix_unit
 from brgemm.strides import Sizes
 
 FEW_INPUTS = 16  # the most channels in a group that are staged one at a time
@@ -22,21 +24,33 @@ class Packing:
     """For each group, for each strip of its output channels: (taps, input channels, columns).
 
     Where lanes run across groups, the first two change places: for each output channel of a group, for each
-    strip of groups. The last strip is then filled with zeros.
+    strip of groups. Then, and for a matrix unit, the last strip is filled with zeros.
     """
 
     strip: int  # columns in a whole one, or 0 for no limit
-    type: str  # of the kept weights. Integers are kept less their zero point
+    type: str  # of the kept weights. int16 stands for bytes less their zero point
     together: int = 1  # input channels that lie side by side in each column. Zeros fill the last
     across_groups: bool = False
 
     @classmethod
-    def of(cls, target: Target, shape: Sizes, groups: int, type: str) -> "Packing":
-        """The one that `target`'s kernels read, for weights that were given in this shape and type."""
-        isa, kept, outputs = target.isa, kept_type(type), shape[0] // groups
-        if outputs < groups and outputs <= isa.lanes and shape[1] <= FEW_INPUTS:
+    def of(cls, target: Target, weights: Weights, groups: int) -> "Packing":
+        """The one that `target`'s kernels read."""
+        isa, kept, outputs = target.isa, kept_type(weights.type), weights.oc // groups
+        if outputs < groups and outputs <= isa.lanes and weights.shape[1] <= FEW_INPUTS:
             return cls(depthwise.columns(isa), kept, across_groups=True)
+        in_bytes = element(weights.type).is_byte and weights.zero_point is None
+        if in_bytes and (unit := matrix_unit.confirmed(target).confirmed_unit):
+            return cls(unit.panel, weights.type, together=unit.depth)
         return cls(target.panel, kept, together=2 if kept == "int16" and isa.backend.dots_pairs else 1)
+
+    @property
+    def for_unit(self) -> bool:
+        return element(self.type).is_byte
+
+    @property
+    def stored_columns(self) -> int:
+        """Each strip has a multiple of so many."""
+        return self.strip if self.across_groups or self.for_unit else 1
 
     def pack(self, weights: Array, groups: int) -> Array:
         """Flat, from weights of the kept type."""
@@ -70,8 +84,7 @@ class Packing:
 
     def _padded(self, shape: Sizes) -> Sizes:
         repeats, columns, inputs, *kernel = shape
-        columns = round_up(columns, self.strip) if self.across_groups else columns
-        return repeats, columns, round_up(inputs, self.together), *kernel
+        return repeats, round_up(columns, self.stored_columns), round_up(inputs, self.together), *kernel
 
     def _strips(self, data: Array, plain: Array) -> Iterator[tuple[Array, Array]]:
         """Matching views of the packed and the plain weights: of the whole strips, and of the narrower last.

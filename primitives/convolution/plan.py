@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -47,12 +48,13 @@ class Order:
 
     @classmethod
     def of(cls, problem: Problem, target: Target) -> "Order":
-        run, slide = target.tuning.unroll, problem.width.slide
-        channels = round_up(problem.in_channels, problem.packing.together)
-        by_lines = channels <= run and slide.dilation == 1
+        packing, slide = problem.packing, problem.width.slide
+        run = packing.together if packing.for_unit else target.tuning.unroll
+        channels = round_up(problem.in_channels, packing.together)
+        by_lines = channels <= run and slide.dilation == 1 and not packing.for_unit
         line = slide.kernel if by_lines else 1
         taps, depth = problem.taps // line, channels * line
-        steps = l1_steps(target) * FLOAT // problem.operand_size
+        steps = l1_steps(target) * target.panel * FLOAT // (packing.strip * problem.operand_size)
         # Taps along a line read nearly the same pixels, so an inner block prefers more taps to more channels.
         wanted = max(steps // (slide.kernel // line), SHORTEST_PRODUCT)
         inner_steps = min(depth, round_up(ceil_div(depth, ceil_div(depth, wanted)), run))
@@ -118,7 +120,7 @@ class DenseBlocks(Blocks):
         return strips * strip + staging + jumps + spills
 
 
-class ConvolutionPlan(BlockPlan[DenseBlocks]):
+class ConvolutionPlan(BlockPlan[Blocks]):
     driver = ConvolutionDriver()
 
     def __init__(self, problem: Problem, options: Options, cpus: int) -> None:
@@ -137,17 +139,14 @@ class ConvolutionPlan(BlockPlan[DenseBlocks]):
             problem.is_matrix and problem.src == "float32" and whole.rows < target.costs.sure_streams
         )
 
-    def _blocks(self, threads: int) -> DenseBlocks:
+    def _blocks(self, threads: int) -> Blocks:
         problem, target = self.problem, self.target
-        strips = ceil_div(problem.out_channels, target.panel)
+        strips = ceil_div(problem.out_channels, problem.packing.strip)
         parts = {min(strips, x) for x in (1, 2, 4, 8, threads, strips) if x <= max(4, 2 * threads)}
-        return best_blocks(
-            problem,
-            target,
-            threads,
-            parts,
-            lambda x, split: DenseBlocks(x, target, threads, split, self.order),
-        )
+        return best_blocks(problem, target, threads, parts, partial(self._cut, threads))
+
+    def _cut(self, threads: int, problem: Problem, split: Split) -> Blocks:
+        return DenseBlocks(problem, self.target, threads, split, self.order)
 
     @property
     def _checkpoints(self) -> int:
@@ -169,6 +168,7 @@ class ConvolutionPlan(BlockPlan[DenseBlocks]):
             inner_steps=order.inner_steps,
             inner_taps=order.inner_taps,
             together=problem.packing.together,
+            stored_columns=problem.packing.stored_columns,
             a_run=blocks.run * problem.operand_size if order.by_lines or self.in_place else self.plane_bytes,
             in_place=self.in_place,
             sums_bytes=blocks.pixels * FLOAT if blocks.outer_steps < order.depth else 0,
@@ -184,7 +184,7 @@ class ConvolutionPlan(BlockPlan[DenseBlocks]):
         offsets = [i * self.line_bytes + j * self.pixel_bytes for i in lines for j in pixels]
         hops = (
             Hop.pack(a=following - offset, b=order.depth * width * problem.operand_size)
-            for width in (panel, problem.out_channels % panel)
+            for width in (panel, round_up(problem.out_channels % panel, problem.packing.stored_columns))
             for offset, following in itertools.pairwise([*offsets, 0])
         )
         return np.array(offsets, np.int64).tobytes() + b"".join(hops)

@@ -153,8 +153,8 @@ def kernels_for(tiling: Tiling, rows: range, oc: int, *, tail: bool) -> dict[int
     if not (tiling.tail if tail else oc >= tiling.width):
         return {}
     tallest = tiling.tile.rows
-    needed = sorted(heights(rows[: tallest * tallest], tallest), reverse=True)  # more rows add no new height
-    return {height: tiling.kernel(height, tail=tail) for height in needed}
+    needed = heights(rows[: tallest * tallest], tallest, fills=tiling.suits_unit)  # more rows add no new one
+    return {height: tiling.kernel(height, tail=tail) for height in sorted(needed, reverse=True)}
 
 
 def _far_out(problem: Problem, target: Target) -> bool:

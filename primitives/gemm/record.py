@@ -103,6 +103,7 @@ class ProductPlan(JobPlan):
             k=problem.ic,
             depth=problem.depth,
             tallest=tallest,
+            fills=tiling.suits_unit,
             block_groups=rows // tallest,
             block_columns=blocks.columns,
             outer_steps=blocks.outer_steps,

@@ -34,7 +34,7 @@ class Operands(NamedTuple, Generic[T]):
     out: T
     src: T
     add: T
-    wei: T  # float32 or int16: for each group, for each strip, (taps, depth, the strip's columns)
+    wei: T  # float32, int16 or bytes: for each group, for each strip, (taps, depth, the strip's columns)
     bias: T  # of the sums' type, in the weights' order. Never absent
     scale: T  # float32, for integer sums
     src_zero: T  # one int16
@@ -56,7 +56,7 @@ class Strides(Struct):
 class Axis(Struct):
     """The height or the width. Along it, staging copies `windows` ranges of src's positions, side by side.
 
-    There is one for all taps; or, if the taps are far apart, one for each.
+    There is one for all taps; or one for each, if they are far apart; or one for each phase of a stride.
     """
 
     inputs: Word
@@ -86,6 +86,7 @@ class BlockParameters(Struct):
     channel_parts: Word  # pieces that the strips are cut into
 
     run: Word  # channels in a plane
+    keeps_zero: Word  # staged bytes still have their zero point, and so the padding has it too
     size: Word  # bytes of a staged element, and of a weight
     pixel_bytes: Word  # as staged
     line_bytes: Word
@@ -116,6 +117,7 @@ class Parameters(BlockParameters):
     inner_steps: Word
     inner_taps: Word
     together: Word  # steps in a stored row of the weights
+    stored_columns: Word  # a strip of the weights has a multiple of so many
     a_run: Word  # from one run of a product's steps to the next
     in_place: Word  # src is read as it lies, and not staged
     sums_bytes: Word  # for each output channel, if they wait between outer blocks; else 0
@@ -231,14 +233,15 @@ class BlockLoops(Generic[J]):
                 self._pad(corner + plane * job.plane_bytes, lines, pixels)
 
     def _pad(self, corner: Value, lines: _Window, pixels: _Window) -> None:
-        """With zeros, in halves of a float32, since a staged pixel may be an odd number of int16."""
+        """In halves of a float32, since a staged pixel may be an odd number of int16."""
         f, job = self.f, self.job
         halves = job.pixel_bytes >> 1
+        zero = ((self.zero & 0xFF) * 0x0101 * job.keeps_zero).cast("trunc", "i16")
         with f.loop(lines.length) as line:
             inside, start = (line >= lines.low) & (line < lines.high), corner + line * job.line_bytes
-            fill(self.lanes, start, f.where(inside, pixels.low, pixels.high) * halves, "int16")
+            fill(self.lanes, start, f.where(inside, pixels.low, pixels.high) * halves, "int16", zero)
             after = start + pixels.high * job.pixel_bytes
-            fill(self.lanes, after, (pixels.length - pixels.high) * halves, "int16")
+            fill(self.lanes, after, (pixels.length - pixels.high) * halves, "int16", zero)
 
     def finish(self, place: Place, channels: Span, sums: Matrix) -> None:
         """Run the epilogue on the block's sums, whose rows are pixels."""
@@ -328,14 +331,16 @@ class _Loops(BlockLoops[Parameters]):
     ) -> None:
         """The sums wait in `sums` between inner blocks, and the last of all leaves them in `done`."""
         f, job = self.f, self.job
-        step_bytes = channels.count * job.size
+        spare = job.stored_columns - 1
+        step_bytes = (channels.count + spare & (spare ^ -1)) * job.size
         strip = Strip(
             job.tiles.of(channels.count),
             rows=place.pixels.count,
             columns=channels.count,
             lines=place.lines.count,
         )
-        weights = self.data.wei + channels.first * job.taps * job.depth * job.size
+        first_stored = channels.first + place.group * (0 - job.out_channels & spare)
+        weights = self.data.wei + first_stored * job.taps * job.depth * job.size
         bias = Matrix(self.data.bias + channels.first * FLOAT, 0)
         offsets = Words(job.address + Parameters.SIZE)
         hops = offsets[job.taps].address + f.where(channels.count < job.tiles.width, job.taps * Hop.SIZE, 0)

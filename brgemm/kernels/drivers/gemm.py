@@ -25,6 +25,7 @@ from brgemm.jit.routine import Routine
 from brgemm.kernels.gemm_record import RATE_BITS, Operands, Parameters, Piece, StripKernels, output_rows
 from brgemm.kernels.micro.epilogue import FinishArguments
 from brgemm.kernels.micro.nest import SUM_BYTES
+from brgemm.kernels.micro.strips import Groups
 from brgemm.kernels.micro.tile import TileArguments
 from brgemm.kernels.moves.copy import CopyRowsArguments
 from brgemm.kernels.moves.packing import ZERO_POINT, PackSrcArguments, PackWeightsArguments
@@ -41,26 +42,6 @@ class Driver(Routine):
         share = Share()
         _Loops(share, self.sum_size).emit()
         return share.f
-
-
-class _Groups:
-    """A piece's rows, in the fewest groups that a tile can take. The first `tall` have one row more."""
-
-    def __init__(self, first: Value, rows: Value, tallest: Value) -> None:
-        self.f, self.first = rows.f, first
-        self.count = self.f.ceil_div(rows, tallest)
-        self.short_height = rows / self.count
-        self.tall = rows - self.short_height * self.count
-
-    def first_row(self, group: Value) -> Value:
-        return self.first + group * self.short_height + self.f.min(group, self.tall)
-
-    def height(self, group: Value) -> Value:
-        return self.short_height + (group < self.tall).cast("zext", "i64")
-
-    def alike(self, group: Value, stop: Value) -> Value:
-        """How many groups from this one up to `stop` have its height."""
-        return self.f.where(group < self.tall, self.f.min(self.tall, stop), stop) - group
 
 
 @dataclass(frozen=True)
@@ -117,7 +98,7 @@ class _Loops:
             piece = Piece.at(self.job.address + Parameters.SIZE, index)
             first = self.rows * piece.row_part / piece.row_parts
             stop = self.rows * (piece.row_part + 1) / piece.row_parts
-            self.groups = _Groups(first, stop - first, self.job.tallest)
+            self.groups = Groups(stop - first, tallest=self.job.tallest, fills=self.job.fills, first=first)
             with share.blocks(piece.products, 1) as (product, _):
                 self._product(piece, self._operands_of(piece.product + product))
 

@@ -19,8 +19,6 @@ from brgemm.kernels.micro.nest import SUM_BYTES, Nest, TileShape
 from brgemm.kernels.micro.product import Product
 from brgemm.kernels.micro.schedules import Frame, Schedule
 
-RUNS_AN_ITERATION = 4  # on the unit. In RVV, one run is long enough
-
 
 @dataclass(frozen=True)
 class MatrixProduct(Product):
@@ -51,8 +49,7 @@ class ByRuns(Schedule[MatrixProduct]):
         self.b_pointer = self.f.variable(self.factors.b)
 
     def iteration(self, count: int) -> None:
-        for _ in range(0, count, self.depth):
-            (self._on_unit if self.product.on_unit else self._in_vectors)()
+        (self._on_unit if self.product.on_unit else self._in_vectors)()
         self.left.set(self.left - count)
 
     def _move_on(self) -> None:

@@ -16,6 +16,7 @@ class Tiles(Struct):
 
     by_height: Annotated[Words, MAX_ROWS + 1]  # their addresses
     tallest: Word
+    fills: Word  # see `Groups`
 
 
 class StripTiles(Struct):
@@ -49,26 +50,48 @@ class Matrix:
         )
 
 
-def heights(rows: Sequence[int], tallest: int) -> set[int]:
-    """Of the groups into which the driver cuts any of those numbers of rows."""
+class Groups:
+    """Rows from `first` on, in the fewest groups that a tile can take. The first `tall` are the taller.
+
+    Their heights differ by one at most. But where a tile costs by blocks of rows, one `fills` all but the last.
+    """
+
+    def __init__(self, rows: Value, *, tallest: Value, fills: Value, first: Int = 0) -> None:
+        self.f = f = rows.f
+        self.first = first
+        self.count = f.ceil_div(rows, tallest)
+        is_even = fills.eq(0)
+        self.short_height = f.where(is_even, rows / self.count, rows - (self.count - 1) * tallest)
+        self.extra = f.where(is_even, 1, tallest - self.short_height)  # rows, in a tall one
+        self.tall = f.where(is_even, rows - self.short_height * self.count, self.count - 1)
+
+    def first_row(self, group: Value) -> Value:
+        return self.first + group * self.short_height + self.f.min(group, self.tall) * self.extra
+
+    def height(self, group: Value) -> Value:
+        return self.short_height + self.f.where(group < self.tall, self.extra, 0)
+
+    def alike(self, group: Value, stop: Value) -> Value:
+        """How many groups from this one up to `stop` have its height."""
+        return self.f.where(group < self.tall, self.f.min(self.tall, stop), stop) - group
+
+
+def heights(rows: Sequence[int], tallest: int, *, fills: bool = False) -> set[int]:
+    """Of the `Groups` of any of those numbers of rows."""
     found = set()
     for count in rows:
         groups = ceil_div(count, tallest)
-        found |= {count // groups, ceil_div(count, groups)}
+        filled = {min(count, tallest), count - (groups - 1) * tallest}
+        found |= filled if fills else {count // groups, ceil_div(count, groups)}
     return found
 
 
 class Strip:
-    """`lines` matrices of sums, each of `rows` by `columns`, which share their a or their b.
-
-    The rows are cut into the fewest groups that a tile can take. The first groups have one row more.
-    """
+    """`lines` matrices of sums, each of `rows` by `columns`, which share their a or their b."""
 
     def __init__(self, tiles: Tiles, *, rows: Value, columns: Int, lines: Int = 1) -> None:
         self.f, self._tiles, self._columns, self._lines = rows.f, tiles, columns, lines
-        self._groups = self.f.ceil_div(rows, tiles.tallest)
-        self._short_height = rows / self._groups
-        self._tall_groups = rows - self._short_height * self._groups
+        self._groups = Groups(rows, tallest=tiles.tallest, fills=tiles.fills)
 
     def multiply(
         self,
@@ -83,13 +106,12 @@ class Strip:
     ) -> None:
         """Emit c = init + the batch's products. The arguments are as in `TileArguments`."""
         f, count = self.f, self.f.variable(0)
-        with f.loop(self._groups, count) as group:
-            tall = group < self._tall_groups
-            height = self._short_height + tall.cast("zext", "i64")
-            row = group * self._short_height + f.min(group, self._tall_groups)
-            count.set(f.where(tall, self._tall_groups, self._groups) - group)
+        groups = self._groups
+        with f.loop(groups.count, count) as group:
+            height, row = groups.height(group), groups.first_row(group)
+            count.set(groups.alike(group, groups.count))
             # A call runs along one line, or if lines are short, through the same rows of every line.
-            through = (count < self._lines) & (self._groups < 4)
+            through = (count < self._lines) & (groups.count < 4)
 
             def move(matrix: Matrix) -> Value:
                 return f.where(through, matrix.line, height * matrix.row)

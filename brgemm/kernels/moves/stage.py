@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, element, widen, widen_half_bits
 from brgemm.isa.ir import Function, Int, Operand, Value
-from brgemm.isa.records import Pointer, Signature, Word
+from brgemm.isa.matrix_unit import Blocks
+from brgemm.isa.records import WORD, Pointer, Signature, Word
+from brgemm.isa.targets import LINE
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.strips import Matrix
@@ -186,6 +188,43 @@ class Stage(Routine):
                 dst.set(dst + given.dst_row)
 
 
+@dataclass(frozen=True)
+class StageBytes(Routine):
+    """A `Stage` for a matrix unit: the bytes stay as they are, and a run is the unit's depth."""
+
+    run: int
+
+    def emit(self, isa: Isa) -> Function:
+        given = StageArguments()
+        f, in_runs = given.f, given.src_column.eq(1) & (given.columns >= self.run)
+        if self.run == WORD:  # rows of up to a line are read in order this way too
+            misaligned = given.src.cast("ptrtoint", "i64") | given.src_line | given.src_row | given.columns
+            with f.when(in_runs & (misaligned & WORD - 1).eq(0) & (given.columns < LINE + 1)):
+                self._by_columns(given, isa.vector(f, 1), "int64")
+                f.leave()
+        with f.when(in_runs):
+            with f.loop(given.lines) as line, f.loop(given.rows) as row:
+                src = given.src + line * given.src_line + row * given.src_row
+                dst = given.dst + line * given.dst_line + row * self.run
+                Blocks(f, isa, self.run).spread(src, given.columns, dst, given.dst_run)
+            f.leave()
+        self._by_columns(given, isa.vector(f, 2), "int8")
+        return f
+
+    def _by_columns(self, given: StageArguments, whole: Lanes, type: str) -> None:
+        """A vector holds elements of that type from several rows."""
+        f = given.f
+        with f.loop(given.lines) as line, f.loop(given.columns, ELEMENTS[type].size) as column:
+            src = given.src + line * given.src_line + column * given.src_column
+            dst = given.dst + line * given.dst_line + column / self.run * given.dst_run + column % self.run
+            for row, lanes in whole.sweep(given.rows):
+                x = lanes.load_strided(src + row * given.src_row, given.src_row, type)
+                if type == "int64":
+                    lanes.store(dst + row * self.run, x)
+                else:
+                    lanes.store_strided(dst + row * self.run, f.value(self.run), x)
+
+
 def stage_matrix(stage: Value, src: Matrix, src_column: Int, dst: Matrix, *, rows: Int, columns: Int) -> None:
     """Emit a call of the `Stage` at that address, for one matrix."""
     StageArguments.call(
@@ -204,7 +243,7 @@ def stage_matrix(stage: Value, src: Matrix, src_column: Int, dst: Matrix, *, row
     )
 
 
-def fill(whole: Lanes, address: Value, count: Value, type: str = "float32") -> None:
-    """Emit the stores of `count` zeros."""
+def fill(whole: Lanes, address: Value, count: Value, type: str = "float32", value: Operand = 0) -> None:
+    """Emit the stores of `count` copies of `value`."""
     for index, lanes in whole.sweep(count):
-        lanes.store(address + index * ELEMENTS[type].size, whole.zero(type))
+        lanes.store(address + index * ELEMENTS[type].size, whole.f.value(value, whole.type(type)))
