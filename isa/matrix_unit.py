@@ -24,7 +24,6 @@ SIGNS = {
     ("int8", "uint8"): ("su", 2),
 }
 MOST_CPUS = 1024  # in an affinity mask
-RVV_SLOWDOWN = 8  # a tile's cycles in RVV over those on the unit, by the X60 model
 PANEL_BLOCKS = 4  # side by side. Three rows of them, and their factors, fill 31 registers
 BYTE_REGISTER, SUM_REGISTER, BLOCK = "<vscale x 8 x i8>", "<vscale x 2 x i32>", "<vscale x 4 x i32>"
 
@@ -38,6 +37,7 @@ class MatrixUnit:
     cpu_limit: int = MOST_CPUS  # only CPUs with a lower number have it
     cpus: frozenset[int] = frozenset()  # on which it has passed the probe
     threads: int = 0  # how many of a call's threads can have it now
+    slowdown: int = 8  # cycles in RVV over those on the unit, by the X60 model. A plan may know better
 
     @property
     def panel(self) -> int:

@@ -20,8 +20,9 @@ from brgemm.cli.isolation import FAILED, FELL_BACK, PASSED, Finding, Run
 from brgemm.cli.output import table
 from brgemm.errors import ExecutionError, integer
 from brgemm.files import system_text
-from brgemm.isa.detect import IDENTITIES, Identity, Probe, identity_in, processors
+from brgemm.isa.detect import CORE_NAMES, IDENTITIES, Identity, Probe, identity_in, processors
 from brgemm.isa.hazards import hazards
+from brgemm.isa.targets import TARGETS
 from brgemm.runtime import selection, topology
 from brgemm.runtime.limits import MAX_THREADS
 from brgemm.runtime.probe import ask_linux, emulated
@@ -68,7 +69,10 @@ def _run_on(cpus: set[int], identity: Identity, settings: Settings, *, stay: boo
     if identity == IDENTITIES["spacemit-a100"] and not allowed <= cpus and TO_AI_CORES.exists() and not stay:
         return _run_on_ai_cores(cpus, settings)
     if cpus & allowed:
-        return isolation.run(exercises.every(), cpus & allowed, settings)
+        has_unit = TARGETS[settings["target"] or CORE_NAMES.get(identity, "numpy")].matrix_unit
+        return isolation.run(
+            [exercises.MATRIX_UNIT] * bool(has_unit) + exercises.every(), cpus & allowed, settings
+        )
     return Run(sorted(cpus), skipped="this process may not run on them; start `brgemm check` where it may")
 
 

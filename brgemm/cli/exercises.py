@@ -1,10 +1,12 @@
 """What `check` runs: each type and operation, on small integers whose sums are exact in float32."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple, TypedDict
+from unittest import mock
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -31,7 +33,7 @@ from brgemm.primitives.rows.functions import (
 from brgemm.primitives.rows.levels import Levels
 from brgemm.primitives.weights import gguf
 from brgemm.primitives.weights.quantized_weights import QuantizedWeights
-from brgemm.runtime import cpus, selection
+from brgemm.runtime import cpus, matrix_unit, selection
 
 # MB, IC and OC. The small ones have tails on every target, and the last is worth several threads.
 ONE_ROW, FEW_ROWS, THREADED = (1, 67, 141), (13, 67, 141), (48, 256, 256)
@@ -47,6 +49,10 @@ class Settings(TypedDict):
     target: str | None
     threads: int | None
     impl: str | None
+
+
+class NotInUseError(Exception):
+    """An exercise has nothing to run."""
 
 
 class Exercise(NamedTuple):
@@ -352,6 +358,32 @@ def _cache(settings: Settings) -> int:
         result = brgemm.attention(q[:, tokens], k[:, tokens], v[:, tokens], cache=cache, **given)
         _compare("cached attention", result, expected[:, tokens], SOFTMAX_ERROR + ROUNDING["float32"][0])
     return threads
+
+
+def _matrix_unit(settings: Settings) -> int:
+    """Each pair of types, in layers that are made with the unit, and then without it."""
+    target = selection.resolve(settings["target"])
+    if not matrix_unit.confirmed(target).confirmed_unit:
+        raise NotInUseError(matrix_unit.state(target))
+    cases: list[tuple[Any, Array, Array]] = [
+        (brgemm.InnerProduct, _draw(a, mb, ic), _draw(b, oc, ic))
+        for (a, b), (mb, ic, oc) in [
+            *product(product(BYTES, BYTES), [FEW_ROWS]),
+            (("uint8", "int8"), THREADED),
+        ]
+    ]
+    cases.append((brgemm.Convolution, _draw("uint8", 19, 6, 23), _draw("int8", 37, 19, 3, 3)))
+    threads = []
+    for kind, src, wei in cases:
+        with mock.patch.dict(os.environ, {matrix_unit.SETTING: "0"}):
+            in_rvv = kind(wei, src_zero_point=7, **settings)(src)
+        layer = kind(wei, src_zero_point=7, **settings)
+        _compare(f"{kind.__name__} of {src.dtype} x {wei.dtype}, on the matrix unit", layer(src), in_rvv)
+        threads.append(layer.explain(src).threads)
+    return max(threads)
+
+
+MATRIX_UNIT = Exercise("the matrix unit against RVV", _matrix_unit, ("uint8", "int8"))
 
 
 def _all_threads(settings: Settings) -> int:

@@ -11,7 +11,7 @@ from brgemm.cli.output import table
 from brgemm.errors import UnsupportedError
 from brgemm.isa.targets import TARGETS, Target, Tuning
 from brgemm.jit import cache, compiler, packaged
-from brgemm.runtime import cpus, job, probe, selection
+from brgemm.runtime import cpus, job, matrix_unit, probe, selection
 from brgemm.runtime.emulator import find_qemu
 
 
@@ -35,6 +35,7 @@ def facts(name: str | None) -> dict[str, str]:
         "host": ", and also ".join(map(describe, selection.hosts())),
         "target": f"{describe(target)}; {where(target)}",
         "kernels": _kernels(target),
+        "matrix": matrix_unit.state(target) if target.matrix_unit else "",
         "profile": _profile(target),
         "tuning": describe_tuning(target.tuning) if target.isa.arch else "",
         "unused": _unused_profiles(target),

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 
 from brgemm.cli import info
-from brgemm.cli.exercises import Exercise, Settings
+from brgemm.cli.exercises import Exercise, NotInUseError, Settings
 from brgemm.errors import UnsupportedError
 from brgemm.isa.capabilities import TABLE
 from brgemm.isa.detect import has_vector_unit
@@ -20,7 +20,7 @@ from brgemm.isa.targets import Target
 from brgemm.runtime import fallbacks, selection
 from brgemm.runtime.probe import emulated
 
-PASSED, ON_NUMPY, FELL_BACK, FAILED = "passed", "on NumPy", "fell back", "failed"
+PASSED, ON_NUMPY, FELL_BACK, FAILED, NOT_IN_USE = "passed", "on NumPy", "fell back", "failed", "not in use"
 PATIENCE = 300  # seconds for one exercise: it may be compiling under emulation
 MOST_CRASHES = 10
 START = "detection"  # what a child does before its first exercise
@@ -141,6 +141,8 @@ def _attempt(exercise: Exercise, settings: Settings, target: Target) -> Finding:
     """On generated code if there is any, and else on NumPy, which must be right too."""
     try:
         return Finding(exercise.name, PASSED, threads=exercise.run({**settings, "impl": "jit"}) or 0)
+    except NotInUseError as error:
+        return Finding(exercise.name, NOT_IN_USE, cause=str(error))
     except UnsupportedError as error:
         cause, _, remedy = fallbacks.with_remedy(str(error)).rpartition("; ")
     exercise.run({**settings, "target": "numpy", "impl": "numpy"})

@@ -44,6 +44,15 @@ def confirmed(target: Target) -> Target:
     return replace(target, matrix_unit=replace(unit, cpus=cpus, threads=threads))
 
 
+def state(target: Target) -> str:
+    """In words, for a target that may have the unit."""
+    if unit := confirmed(target).confirmed_unit:
+        return f"the matrix unit is in use on CPUs {', '.join(map(str, sorted(unit.cpus)))}"
+    if not switched_on():
+        return f"{SETTING}=0 has turned the matrix unit off"
+    return "no CPU that this process may use has a matrix unit that gives the known answer"
+
+
 @functools.cache
 def _passes(machine: Machine, isa: Isa, unit: MatrixUnit, cpu: int) -> bool:
     """No two bytes of a factor are alike, so another shape, order or signedness gives other sums."""

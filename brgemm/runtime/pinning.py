@@ -7,7 +7,7 @@ from typing import Annotated
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function, Int, Value
-from brgemm.isa.matrix_unit import BLOCK, MOST_CPUS, RVV_SLOWDOWN, SIGNS, Blocks, MatrixUnit
+from brgemm.isa.matrix_unit import BLOCK, MOST_CPUS, SIGNS, Blocks, MatrixUnit
 from brgemm.isa.records import WORD, Pointer, Signature, Struct, Word, Words
 from brgemm.jit.routine import Routine
 from brgemm.runtime.pool import Control, ShareArguments
@@ -62,7 +62,7 @@ def mask_of(cpus: Iterable[int]) -> bytes:
 
 def seating(unit: MatrixUnit, driver: int) -> bytes:
     cpus = struct.unpack(f"{MASK_BYTES // WORD}q", mask_of(unit.cpus))
-    return Seating.pack(driver=driver, shares=unit.cpu_limit, reserve=unit.threads * RVV_SLOWDOWN, cpus=cpus)
+    return Seating.pack(driver=driver, shares=unit.cpu_limit, reserve=unit.threads * unit.slowdown, cpus=cpus)
 
 
 @dataclass(frozen=True)

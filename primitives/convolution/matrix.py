@@ -33,6 +33,12 @@ class UnitBlocks(Blocks):
         width = problem.packing.strip
         super().__init__(problem, target, threads, split, width)
         self.order = order
+        self.pace = 1.0  # of the mean thread, over that of one with the unit
+        if (unit := target.confirmed_unit) and 0 < unit.threads < self.threads:
+            # Each of the others takes a piece, and must not be the last to end.
+            spare = min(self.threads - unit.threads, max(0, self.pieces - unit.threads * unit.slowdown))
+            self.threads = unit.threads + spare
+            self.pace = (unit.threads + spare / unit.slowdown) / self.threads
         self.run = self.pixel_channels = order.pixel_channels
         self.outer_steps = self.staged_channels = order.depth
         self.span = ceil_div(self.strips, ceil_div(self.strips * width, span)) * width
@@ -67,7 +73,7 @@ class UnitBlocks(Blocks):
         src = self.jumps(lines, pixels, problem.in_channels, last=problem.src_last, whole=alone)
         alone &= spans == self.channel_parts == 1
         out = self.jumps(lines, pixels, strips * width, last=problem.out_last, whole=alone)
-        return pipeline + misses + src + out * (spans if problem.out_last else 1)
+        return (pipeline + misses + src + out * (spans if problem.out_last else 1)) / self.pace
 
 
 class UnitPlan(ConvolutionPlan):
@@ -77,14 +83,16 @@ class UnitPlan(ConvolutionPlan):
         target = matrix_unit.confirmed(options.target)
         unit = target.matrix_unit
         assert unit
-        self.unit = target.confirmed_unit
         self.order = Order.of(problem, target)
         tile = matrix_tile(unit, target.isa, problem.src, problem.packing.type)
         step = tile.product.step_cost(target.isa, target.costs, MAX_ROWS) / (MAX_ROWS * unit.panel)
         padding = round_up(problem.out_channels, unit.panel) / problem.out_channels
         products = problem.outputs * padding * self.order.taps * self.order.depth * step
         cycles = products + problem.outputs * OUTPUT
-        BlockPlan.__init__(self, problem, options, min(cpus, unit.threads or cpus), cycles)
+        unit = replace(unit, slowdown=math.ceil(1 + (unit.slowdown - 1) * products / cycles))
+        target = replace(target, matrix_unit=unit)
+        self.unit = target.confirmed_unit
+        BlockPlan.__init__(self, problem, replace(options, target=target), cpus, cycles)
         needed = heights(self.widths, MAX_ROWS, fills=True)
         tiles = {rows: Tile(replace(tile, rows=rows)) for rows in needed}
         self.tiles = TileChoice(unit.panel, tiles, tiles, fills=True)

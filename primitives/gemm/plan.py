@@ -6,7 +6,6 @@ from brgemm.errors import UnsupportedError
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import QUANTIZED, Way, way_for
 from brgemm.isa.elements import sums_of
-from brgemm.isa.matrix_unit import RVV_SLOWDOWN
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro import activations
@@ -107,9 +106,9 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
     tiling = replace(offer.tiling, pace=prefetch_pace(largest, offer.tiling, offer.blocks))
     output = output_of(largest, target, tiling)
     in_rvv = []
-    if offer.grid.threads == on_unit:
-        spare = min(cpus - on_unit, threads_worth(offer.cycles / RVV_SLOWDOWN, target))
-        in_rvv = partition.slow_shares(output, fast=on_unit, slow=spare, slowdown=RVV_SLOWDOWN)
+    if unit and offer.grid.threads == on_unit:
+        spare = min(cpus - on_unit, threads_worth(offer.cycles / unit.slowdown, target))
+        in_rvv = partition.slow_shares(output, fast=on_unit, slow=spare, slowdown=unit.slowdown)
     if in_rvv:
         output = output._replace(columns=in_rvv[0].column)
     pieces = partition.pieces(output, offer.grid, offer.finer)

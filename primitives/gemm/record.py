@@ -66,11 +66,13 @@ class ProductPlan(JobPlan):
     def work(self) -> Work:
         problem, tiling = self.problem, self.tiling
         rounded_elements = problem.mb * problem.depth if tiling.round_src else 0
+        unit = self.target.confirmed_unit if tiling.suits_unit else None
+        speed = unit.slowdown if unit else 1
         return Work(
             driver=Driver(self._sum_size),
             operands=len(Operands._fields),
-            multiply_adds=problem.multiply_adds,
-            between_checkpoints=self._block_rows() * self._strip_columns() * self.blocks.outer_steps,
+            multiply_adds=ceil_div(problem.multiply_adds, speed),
+            between_checkpoints=self._block_rows() * self._strip_columns() * self.blocks.outer_steps // speed,
             threads=len(self.shares),
             pieces=len(self.pieces),
             scratch=self._scratch().size,
@@ -78,7 +80,7 @@ class ProductPlan(JobPlan):
             prepare=tiling.round_src or tiling.shift_bias,
             prepare_threads=max(1, min(len(self.shares), rounded_elements // ROUNDED_BY_A_THREAD)),
             shared_scratch=problem.oc * SUM_BYTES if tiling.shift_bias else problem.mb * self._rounded_row(),
-            matrix_unit=self.target.confirmed_unit if tiling.suits_unit else None,
+            matrix_unit=unit,
         )
 
     def parameters(self, load: Loader) -> bytes:

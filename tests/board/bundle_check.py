@@ -38,7 +38,7 @@ def check_every_operation():
     with redirect_stdout(StringIO()) as printed:
         cli.main(["check", "--json", "--threads=4"])
     (run,) = json.loads(printed.getvalue())["runs"]
-    others = [finding for finding in run["findings"] if finding["status"] != "passed"]
+    others = [finding for finding in run["findings"] if finding["status"] not in ("passed", "not in use")]
     assert not others, others
     assert run["facts"]["kernels"] in ("from the wheel", "from the bundle")
     assert run["findings"][-1]["threads"] == 4

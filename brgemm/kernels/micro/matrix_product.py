@@ -19,6 +19,8 @@ from brgemm.kernels.micro.nest import SUM_BYTES, Nest, TileShape
 from brgemm.kernels.micro.product import Product
 from brgemm.kernels.micro.schedules import Frame, Schedule
 
+RUNS_AN_ITERATION = 8  # on the unit. In RVV, one run is long enough
+
 
 @dataclass(frozen=True)
 class MatrixProduct(Product):
@@ -49,7 +51,8 @@ class ByRuns(Schedule[MatrixProduct]):
         self.b_pointer = self.f.variable(self.factors.b)
 
     def iteration(self, count: int) -> None:
-        (self._on_unit if self.product.on_unit else self._in_vectors)()
+        for _ in range(0, count, self.depth):
+            (self._on_unit if self.product.on_unit else self._in_vectors)()
         self.left.set(self.left - count)
 
     def _move_on(self) -> None:
@@ -98,6 +101,7 @@ class UnitNest(TwinNest):
     def __init__(self, f: Function, isa: Isa, shape: TileShape, columns: Int) -> None:
         super().__init__(f, isa, shape, columns)
         self.blocks = Blocks(f, isa, shape.product.format.steps)
+        self.short_run = 2 * self.blocks.depth
         self.side = side = self.blocks.side
         zero = f.value(0, BLOCK)
         self.sums = [

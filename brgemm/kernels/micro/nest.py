@@ -20,7 +20,6 @@ from brgemm.kernels.micro.product import Product, StepProduct
 from brgemm.kernels.micro.schedules import AsNeeded, ByParts, Factors, Frame, Prefetcher, Schedule, StepAhead
 
 SUM_BYTES = 4  # but for those of int16 src
-SHORT_RUN = 4  # steps in the loop that follows the unrolled one
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,8 @@ def edge(shape: TileShape, isa: Isa, columns: int) -> TileShape:
 
 class Nest:
     """A tile of sums over `columns` columns. They start at zero, and stay in registers until `store`."""
+
+    short_run = 4  # steps in the loop that follows the unrolled one
 
     def __init__(self, f: Function, isa: Isa, shape: TileShape, columns: Int) -> None:
         self.f, self.isa, self.shape, self.type = f, isa, shape, shape.product.sums
@@ -78,7 +79,7 @@ class Nest:
         left = f.variable((k + (block - 1)) & -block if is_padded else k)
         frame = Frame(self.isa, self.sums, self.lanes, shape.panel, shape.unroll, factors, left, prefetcher)
         schedule = self._schedule(frame)
-        counts = sorted({max(count, block) for count in (shape.unroll, SHORT_RUN, 1)}, reverse=True)
+        counts = sorted({max(count, block) for count in (shape.unroll, self.short_run, 1)}, reverse=True)
         with f.block() as stop_if:
             for count in counts:
                 if isinstance(k, int):  # a loop that a known k never enters is left out

@@ -53,7 +53,7 @@ class Matrix:
 class Groups:
     """Rows from `first` on, in the fewest groups that a tile can take. The first `tall` are the taller.
 
-    Their heights differ by one at most. But where a tile costs by blocks of rows, one `fills` all but the last.
+    Heights differ by one at most. With `fills`, for tiles that go by blocks of rows, only the last is short.
     """
 
     def __init__(self, rows: Value, *, tallest: Value, fills: Value, first: Int = 0) -> None:

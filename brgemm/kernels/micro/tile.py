@@ -9,7 +9,7 @@ from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function, Operand, Value, Variable
 from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
-from brgemm.kernels.micro.matrix_product import MatrixProduct, TwinNest, UnitNest
+from brgemm.kernels.micro.matrix_product import RUNS_AN_ITERATION, MatrixProduct, TwinNest, UnitNest
 from brgemm.kernels.micro.nest import SUM_BYTES, Nest, TileShape
 from brgemm.kernels.micro.schedules import Factors, Prefetcher
 
@@ -94,7 +94,8 @@ class Tile(Routine):
         product = self.shape.product
         if not isinstance(product, MatrixProduct):
             return self
-        return replace(self, shape=replace(self.shape, product=replace(product, on_unit=True)))
+        unroll = RUNS_AN_ITERATION * product.format.steps
+        return replace(self, shape=replace(self.shape, unroll=unroll, product=replace(product, on_unit=True)))
 
     def emit(self, isa: Isa) -> Function:
         given = TileArguments()
