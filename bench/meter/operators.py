@@ -13,6 +13,7 @@ from subjects import THREADS, meter, ok, pointer
 
 rng = np.random.default_rng(0)
 DISTINCT = 37  # rows of weights, repeated, so that QEMU need not decode millions for the reference
+ZERO_POINT = 119
 # GGUF: weights and bytes in a block, and where its float16 scales lie.
 BLOCKS = {"q4_0": (32, 18, [0]), "q8_0": (32, 34, [0]), "q4_k": (256, 144, [0, 2]), "q6_k": (256, 210, [208])}
 
@@ -50,6 +51,19 @@ def quantised(kind, shape):
     layer, exact = quantised_layer(kind, ic, oc)
     src, out = floats(mb, ic), floats(mb, oc)
     check(partial(layer, src, out=out), src, out, lambda: exact(src), 0.01)
+
+
+def integers(shape):
+    """uint8 src with a zero point times int8 weights, into int32."""
+    import brgemm
+
+    mb, ic, oc = sizes(shape, "mb ic oc")
+    src, rows = rng.integers(256, size=(mb, ic), dtype=np.uint8), rng.integers(-128, 128, (DISTINCT, ic))
+    which, out = np.arange(oc) % DISTINCT, np.empty((mb, oc), np.int32)
+    layer = brgemm.InnerProduct(rows.astype(np.int8)[which], src_zero_point=ZERO_POINT, threads=THREADS)
+    meter(partial(layer, src, out=out), lambda: np.invert(src, out=src))
+    if not np.array_equal(out, ((src.astype(int) - ZERO_POINT) @ rows.T)[:, which]):
+        sys.exit("the result is wrong")
 
 
 def convolution(library, shape, depthwise):
@@ -147,6 +161,8 @@ def run(subject, shape):
         convolution(library, shape, depthwise=kind == "depthwise")
     elif kind == "network":
         network(shape)
+    elif kind == "int8":
+        integers(shape)
     elif kind == "attention":
         attention(shape)
     elif kind == "decoder":
