@@ -373,7 +373,7 @@ def _matrix_unit(settings: Settings) -> int:
         ]
     ]
     cases.append((brgemm.Convolution, _draw("uint8", 19, 6, 23), _draw("int8", 37, 19, 3, 3)))
-    threads = []
+    threads: list[int] = []
     for kind, src, wei in cases:
         with mock.patch.dict(os.environ, {matrix_unit.SETTING: "0"}):
             in_rvv = kind(wei, src_zero_point=7, **settings)(src)

@@ -7,7 +7,7 @@ from brgemm.integers import ceil_div, round_up
 from brgemm.isa.matrix_unit import PANEL_BLOCKS
 from brgemm.isa.targets import LINE, MAX_ROWS, Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels.micro.matrix_product import matrix_tile
+from brgemm.kernels.micro.matrix_product import MatrixProduct, matrix_tile
 from brgemm.kernels.micro.strips import heights
 from brgemm.kernels.micro.tile import Tile
 from brgemm.kernels.moves.stage import FLOAT, StageBytes
@@ -85,6 +85,7 @@ class UnitPlan(ConvolutionPlan):
         assert unit
         self.order = Order.of(problem, target)
         tile = matrix_tile(unit, target.isa, problem.src, problem.packing.type)
+        assert isinstance(tile.product, MatrixProduct)
         step = tile.product.step_cost(target.isa, target.costs, MAX_ROWS) / (MAX_ROWS * unit.panel)
         padding = round_up(problem.out_channels, unit.panel) / problem.out_channels
         products = problem.outputs * padding * self.order.taps * self.order.depth * step
