@@ -93,9 +93,7 @@ class Filters(Weights):
         """The driver's, from the weights on."""
         sums = np.int32 if element(self.type).is_byte else self.data.dtype
         bias = np.zeros(self.oc, sums) if self.bias is None else self.bias
-        if (
-            self.sums is not None
-        ):  # src is multiplied with its zero point. If this wraps, the products wrap back
+        if self.sums is not None:  # src keeps its zero point. If this wraps round, the products wrap it back
             bias = bias - np.int32(self.src_zero_point) * self.sums
         return (
             self.data,
