@@ -34,6 +34,7 @@ class Backend:
     prefetches: ClassVar[bool] = False  # by default
     dots_pairs: ClassVar[bool] = False  # it has `Lanes.dot_pairs`
     emulated: ClassVar[bool] = False  # other machines run its code under QEMU
+    positive_nans: ClassVar[bool] = False  # arithmetic gives no NaN with its sign set
     first_slice: ClassVar[int] = 0  # multiply-adds that a thread may do before Python looks for Ctrl-C
     idle_yields: ClassVar[int] = 300  # before a worker sleeps: enough to span Python between two layers
     futex: ClassVar[int] = 0  # Linux's numbers for the system calls that the pool makes

@@ -267,6 +267,7 @@ class Rvv(Backend):
     free_tails = True
     hand_scheduled = True  # LLVM's own schedule hoists loads until whole register groups spill
     emulated = True
+    positive_nans = True
     first_slice = 2**25  # short even under QEMU
     idle_yields = 1000  # Python is slow on these cores. It is still well under a millisecond
     futex, sched_yield, sched_getaffinity = 98, 124, 123

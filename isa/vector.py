@@ -81,6 +81,17 @@ class Lanes(ABC):
         with self.f.when(done < count):
             yield done.get(), self.first(count - done)
 
+    def tapering_sweep(self, count: Value) -> Iterator[tuple[Value, Self]]:
+        """Like `sweep`, but a short rest gets half the registers, since cost follows LMUL."""
+        for index, lanes in self.sweep(count):
+            if lanes is self or self.lmul < 4:
+                yield index, lanes
+                continue
+            with self.f.when(count - index > self.width // 2):
+                yield index, lanes
+            with self.f.when(count - index < self.width // 2 + 1):
+                yield index, replace(self, lmul=self.lmul // 2).first(count - index)
+
     def gather(self, address: Value, offsets: Value, element: str) -> Value:
         """The elements so many bytes from `address`. Every lane is read, active or not."""
         f = self.f

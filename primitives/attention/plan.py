@@ -152,14 +152,15 @@ class AttentionPlan(JobPlan):
         self.plane = odd_lines(self.rows * run * FLOAT)
         self.ld_mask = padded_keys * FLOAT
         self.ld_sums = round_up(problem.value_depth * FLOAT, width * FLOAT if self.direct else LINE)
-        staged = max(problem.depth * width, self.inner_keys * round_up(problem.value_depth, width))
+        keys = 0 if self.direct else problem.depth * width * FLOAT
+        values = 0 if self.direct else self.inner_keys * round_up(problem.value_depth, width) * FLOAT
         self.offsets, self.scratch = strips.lay_out(
-            queries=ceil_div(problem.depth, run) * self.plane,
-            sums=self.rows * self.ld_sums,
+            queries=max(ceil_div(problem.depth, run) * self.plane, values),
+            sums=max(self.rows * self.ld_sums, keys),
             states=self.rows * RowState.SIZE,
             scores=padded_keys // run * self.plane,
             mask=self.mask_queries * self.piece_heads * self.ld_mask if problem.mask else 0,
-            panels=0 if self.direct else staged * FLOAT,
+            panels=max(keys, values),
         )
 
     def _pieces(self, piece_heads: int, query_parts: int) -> int:

@@ -52,7 +52,7 @@ class Scratch(Struct):
     states: Word
     scores: Word
     mask: Word
-    panels: Word  # of keys, or of values
+    panels: Word  # of keys, or of values. See `_panels_over`
 
 
 class Parameters(Struct):
@@ -146,6 +146,7 @@ class _Loops:
             with share.blocks(stop - start, block_queries) as (query, queries):
                 rows = _Rows(at, heads, start + query, queries)
                 seen = self._seen(self.keys, rows.query + queries)
+                self._has_one_block = seen < block_keys + 1
                 with share.blocks(f.max(seen, 1), block_keys) as (key, keys):
                     share.checkpoint()
                     with f.when(key.eq(0)):
@@ -153,6 +154,9 @@ class _Loops:
                     with f.when(seen > 0):
                         self._score(rows, key, keys)
                         self._softmax(self._seeing(rows, key), key, keys)
+                    with f.when(key.eq(0)):  # only now, so that they are still in L1 for the tiles
+                        fill(self.lanes, self._sums(rows).start, rows.count * job.ld_sums / FLOAT)
+                    with f.when(seen > 0):
                         self._weigh_values(rows, key, keys)
                 self._finish(rows)
 
@@ -160,7 +164,6 @@ class _Loops:
         """A row that sees no key keeps these zeros."""
         job = self.job
         self._stage_rows(job.stage_q, self.headers.q, rows.at.q, rows, self.depth, self._queries(rows))
-        fill(self.lanes, self._sums(rows).start, rows.count * job.ld_sums / FLOAT)
         fill(self.lanes, self._state(0).address, rows.count * (RowState.SIZE // FLOAT))
 
     def _even(self, total: Value, most: Value, unit: Int) -> Value:
@@ -230,9 +233,13 @@ class _Loops:
             dst_run=dst.plane,
         )
 
-    def _empty_panel(self, columns: Value, rows: Value) -> Matrix:
-        """In scratch. Columns past the last are zeros, so that their number needs no kernels of its own."""
-        panel = Matrix(self.share.scratch + self.job.scratch.panels, self.width * FLOAT)
+    def _panels_over(self, part: Value) -> Value:
+        """With one block of keys, they lie over the sums and values over the queries, which are in L1."""
+        return self.share.scratch + self.f.where(self._has_one_block, part, self.job.scratch.panels)
+
+    def _empty_panel(self, start: Value, columns: Value, rows: Value) -> Matrix:
+        """Columns past the last are zeros, so that their number needs no kernels of its own."""
+        panel = Matrix(start, self.width * FLOAT)
         with self.f.when(columns < self.width):
             fill(self.lanes, panel.start, rows * self.width)
         return panel
@@ -240,7 +247,7 @@ class _Loops:
     def _key_panel(self, rows: _Rows, key: Value, keys: Value) -> Matrix:
         """So many keys as the columns of a panel."""
         k = self.headers.k
-        panel = self._empty_panel(keys, self.depth)
+        panel = self._empty_panel(self._panels_over(self.job.scratch.sums), keys, self.depth)
         transposed = Matrix(rows.at.k + key * k.stride(POSITIONS), k.stride(FEATURES))
         stage_matrix(self.job.stage_k, transposed, k.stride(POSITIONS), panel, rows=self.depth, columns=keys)
         return panel
@@ -250,7 +257,7 @@ class _Loops:
         v = self.headers.v
         ldb = self.width * FLOAT
         values = Matrix(rows.at.v + key * v.stride(POSITIONS), v.stride(POSITIONS))
-        panels = Matrix(self.share.scratch + self.job.scratch.panels, ldb, plane=keys * ldb)
+        panels = Matrix(self._panels_over(self.job.scratch.queries), ldb, plane=keys * ldb)
         stage_matrix(
             self.job.stage_v, values, v.stride(FEATURES), panels, rows=keys, columns=self.value_depth
         )
@@ -370,7 +377,7 @@ class _CachedLoops(_Loops):
         staging = self.job.stage_k.ne(0)
         staged = Matrix(self.share.scratch + self.job.scratch.panels, self.width * FLOAT)
         with f.when(staging):
-            self._empty_panel(columns, rows)
+            self._empty_panel(staged.start, columns, rows)
             with f.loop(columns, PANEL) as column:
                 dst = replace(staged, start=staged.start + column * FLOAT)
                 count = f.min(PANEL, columns - column)

@@ -54,19 +54,27 @@ def _larger(a: Value, b: Value) -> Value:
 
 
 class _Exp2:
-    """2**power, for a power up to 0. It is 0 for -inf.
+    """2**power, for a power up to 0. It is 0 for -inf, and NaN for the NaN that arithmetic gives.
 
     Its constants are made once, here. Each operation is emitted for all the powers before the next.
     """
 
-    def __init__(self, f: Function, type: str) -> None:
+    def __init__(self, f: Function, isa: Isa, type: str) -> None:
         self.f = f
+        self.isa = isa
         self.least, *self.coefficients = (
             f.value(f.value(x, "float"), type) for x in (LEAST_POWER, *EXP2[:-2])
         )
 
+    def _limited(self, power: Value) -> Value:
+        """In one instruction. As unsigned integers, negative floats rise with size, above such a NaN."""
+        if not self.isa.backend.positive_nans:
+            return self.f.where(self.least > power, self.least, power)
+        bits, most = (x.cast("bitcast", "i32") for x in (power, self.least))
+        return self.f.call(bits.type, "@llvm.umin", bits, most).cast("bitcast", "float")
+
     def __call__(self, powers: list[Value]) -> list[Value]:
-        powers = [_larger(power, self.least) for power in powers]
+        powers = [self._limited(power) for power in powers]
         wholes = [power + ROUNDER for power in powers]
         rounded = [whole - ROUNDER for whole in wholes]
         fractions = [power - x for power, x in zip(powers, rounded, strict=True)]
@@ -93,7 +101,7 @@ class Softmax(Routine):
     def emit(self, isa: Isa) -> Function:
         given = SoftmaxArguments()
         f, lanes = given.f, isa.vector(given.f, self.lmul(isa))
-        exp2, scalar_exp2 = _Exp2(f, lanes.type("float32")), _Exp2(f, "float")
+        exp2, scalar_exp2 = _Exp2(f, isa, lanes.type("float32")), _Exp2(f, isa, "float")
         # Without a mask, scaling can wait until the peak has been subtracted, where it costs nothing.
         to_power = f.where(given.mask.eq(0), given.scale, 1.0) * math.log2(math.e)
         alike = f.variable(given.rows_alike)
@@ -106,7 +114,8 @@ class Softmax(Routine):
                 row.add_mask(given.mask + index * given.ld_mask, given.scale.get())
             row.pad(given.keys.get())
 
-            state, (own_peak, nans) = RowState.at(given.states, index), row.peak()
+            state = RowState.at(given.states, index)
+            own_peak = row.peak()
             peak, total = f.variable(own_peak), f.variable(f.value(0, "float"))
             with f.when(given.first.eq(0)):
                 total.set(state.total)
@@ -118,15 +127,18 @@ class Softmax(Routine):
             state.peak.set(peak)
             # While every key is masked the weights are 0, and not the NaN of -inf less -inf.
             base = f.where(peak.eq(-math.inf), 0.0, peak)
-            nan_if_infinite = base - base
-            total.set(total + nan_if_infinite + row.weigh(exp2, base, to_power, nans))
-            state.total.set(total)
-            state.reciprocal.set(f.where(total.eq(0.0), given.masked_rows, f.value(1, "float") / total))
+            state.total.set(total + row.weigh(exp2, base, to_power))
 
             alike.set(alike - 1)
             with f.when(alike.eq(0)):
                 alike.set(given.rows_alike)
                 given.visible.set(given.visible + 1)
+        for index, some in lanes.sweep(given.rows):
+            state = RowState.at(given.states, index)
+            pitch = f.value(RowState.SIZE)
+            totals = some.load_strided(state.total.address, pitch, "float32")
+            reciprocals = f.where(totals.eq(0.0), given.masked_rows, totals.like(1) / totals)
+            some.store_strided(state.reciprocal.address, pitch, reciprocals)
         return f
 
 
@@ -184,21 +196,16 @@ class _Row:
             for address in addresses:
                 self.lanes.store(address, self.lanes.zero("float32"))
 
-    def peak(self) -> tuple[Value, Value]:
-        """The largest score; and a vector that is 0, unless a score is NaN, which the other passes lose."""
-        f = self.f
-        peaks, squares = f.variable(f.value(-math.inf, self.type)), f.variable(self.lanes.zero("float32"))
+    def peak(self) -> Value:
+        """The largest score; or anything, if one is NaN."""
+        peaks = self.f.variable(self.f.value(-math.inf, self.type))
         with self._steps(0, self.visible) as (_, addresses):
-            first, second = map(self._load, addresses)
-            peaks.set(_larger(peaks.get(), _larger(first, second)))
-            for scores in (first, second):
-                squares.set(f.call(self.type, "@llvm.fma", scores, scores, squares))
-        peak = f.emit("float", f"call nnan float @llvm.vector.reduce.fmax({peaks})")
-        return peak, f.where(squares.eq(squares), 0.0, squares)
+            peaks.set(_larger(peaks.get(), _larger(*map(self._load, addresses))))
+        return self.f.emit("float", f"call nnan float @llvm.vector.reduce.fmax({peaks})")
 
-    def weigh(self, exp2: _Exp2, peak: Value, to_power: Value, start: Value) -> Value:
-        """Replace the scores by their weights, and give their total and that of the vector `start`."""
-        total = self.f.variable(start)
+    def weigh(self, exp2: _Exp2, peak: Value, to_power: Value) -> Value:
+        """Replace the scores by their weights, and give their total."""
+        total = self.f.variable(self.lanes.zero("float32"))
         with self._steps(0, self.visible) as (_, addresses):
             below_peak = [scores - peak for scores in [*map(self._load, addresses)]]
             for address, weights in zip(addresses, exp2([x * to_power for x in below_peak]), strict=True):

@@ -72,7 +72,7 @@ class Stage(Routine):
             lanes = isa.vector(f, isa.lmuls[-1])
             if self.run % lanes.COLUMNS == 0:
                 done.set(given.columns - given.columns % lanes.COLUMNS)
-                self._transpose(given, lanes, done.get())
+                self._transpose(given, isa, done.get())
         self._gather(given, done.get())
         return f
 
@@ -135,9 +135,11 @@ class Stage(Routine):
                 src_row.set(src_row + given.src_row)
                 dst_row.set(dst_row + given.dst_row)
 
-    def _transpose(self, given: StageArguments, whole: Lanes, columns: Value) -> None:
+    def _transpose(self, given: StageArguments, isa: Isa, columns: Value) -> None:
         """For a source whose rows lie side by side. Only the stores, into L1, are scattered."""
-        f, band = given.f, max(BAND_BYTES // (self.run * FLOAT), whole.width)
+        f = given.f
+        whole = isa.vector(f, isa.lmuls[-1])
+        band = max(BAND_BYTES // (self.run * FLOAT), whole.width)
         band_lines = f.max(f.value(band) / given.rows, 1)
         with (
             f.loop(columns, self.run) as first_column,
@@ -152,7 +154,7 @@ class Stage(Routine):
                 src = f.variable(band_src + (first_column + column) * given.src_column)
                 dst = f.variable(run_dst + column * self._staged_size)
                 with f.loop(lines):
-                    for row, lanes in whole.sweep(rows):
+                    for row, lanes in whole.tapering_sweep(rows):
                         starts = [src + row * self._size]
                         while len(starts) < whole.COLUMNS:
                             starts.append(starts[-1] + given.src_column)

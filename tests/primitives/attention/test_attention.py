@@ -124,7 +124,7 @@ def test_extreme_scores_and_masks(target, variant):
     nans = np.isnan(attention(q, k, v, target=target))
     assert nans[0, 1, 3].all()
     assert nans.sum() == 16
-    for strange in (np.nan, np.inf):  # in one score, early or late
+    for strange in (np.nan, -np.nan, np.inf):  # in one score, early or late
         for key in (0, 599):
             mask = np.zeros((7, 600), np.float32)
             mask[4, key] = strange
