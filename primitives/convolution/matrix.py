@@ -19,7 +19,8 @@ from brgemm.primitives.convolution.plan import WIDEST_SPAN, ConvolutionPlan, Ord
 from brgemm.runtime import matrix_unit
 from brgemm.runtime.job import Work
 
-HOP, STORE_ROW, FINISH_ROW = 10, 22, 12  # cycles: between products, and for each row of sums
+# Cycles on the X60 model: between two products, for each row of sums, and in the driver.
+HOP, STORE_ROW, FINISH_ROW, STRIP, PIECE = 30, 18, 12, 900, 1200
 OUTPUT = 2  # cycles that an output takes besides its products, in the tile and in the epilogue
 FIRST_MISSES, ALL_MISSES = 0.5, 1.2  # of L1's size
 
@@ -40,7 +41,8 @@ class UnitBlocks(Blocks):
             self.threads = unit.threads + spare
             self.pace = (unit.threads + spare / unit.slowdown) / self.threads
         self.run = self.pixel_channels = order.pixel_channels
-        self.outer_steps = self.staged_channels = order.depth
+        self.outer_steps = order.depth
+        self.staged_channels = self.run if order.by_lines else order.depth
         self.span = ceil_div(self.strips, ceil_div(self.strips * width, span)) * width
         self.done_bytes = self.pixels * self.ld_done if self.span > width else 0
         self.sums_bytes = 0 if self.done_bytes and order.passes == 1 else self.pixels * width * FLOAT
@@ -54,8 +56,8 @@ class UnitBlocks(Blocks):
         sums = order.passes * groups * costs.tile + (2 * order.passes - 1) * pixels * STORE_ROW
         strip_bytes = order.taps * order.depth * width
         spans = math.ceil(strips * width / self.span)
-        pipeline = strips * (lines * (products + sums) + order.passes * costs.strip)
-        pipeline += spans * (costs.strip + lines * pixels * FINISH_ROW) + self.staged_bytes / 4
+        pipeline = strips * (lines * (products + sums) + order.passes * STRIP)
+        pipeline += spans * lines * pixels * FINISH_ROW + self.staged_bytes / 2 + PIECE
 
         def missing(size: float) -> float:
             return min(1, max(0, (size / self.target.caches.l1 - FIRST_MISSES) / (ALL_MISSES - FIRST_MISSES)))

@@ -51,7 +51,7 @@ class Order:
         packing, slide = problem.packing, problem.width.slide
         run = packing.together if packing.for_unit else target.tuning.unroll
         channels = round_up(problem.in_channels, packing.together)
-        by_lines = channels <= run and slide.dilation == 1 and not packing.for_unit
+        by_lines = channels <= run and slide.dilation == 1 and (slide.stride == 1 or not packing.for_unit)
         line = slide.kernel if by_lines else 1
         taps, depth = problem.taps // line, channels * line
         steps = l1_steps(target) * target.panel * FLOAT // (packing.strip * problem.operand_size)

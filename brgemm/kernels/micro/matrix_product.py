@@ -6,7 +6,6 @@ and `ldb` are not read. The unit reads whole registers of a, and so up to one pa
 
 import math
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from brgemm.integers import ceil_div
@@ -96,16 +95,16 @@ class TwinNest(Nest):
 
 
 class UnitNest(TwinNest):
-    """Its sums are square blocks. In memory they lie in rows, like any other nest's."""
+    """Its sums are square blocks, which `load` must start. In memory they lie in rows, like any other nest's."""
 
     def __init__(self, f: Function, isa: Isa, shape: TileShape, columns: Int) -> None:
         super().__init__(f, isa, shape, columns)
         self.blocks = Blocks(f, isa, shape.product.format.steps)
         self.short_run = 2 * self.blocks.depth
         self.side = side = self.blocks.side
-        zero = f.value(0, BLOCK)
+        unset = Value(f, BLOCK, "poison")
         self.sums = [
-            [f.variable(zero) for _ in range(PANEL_BLOCKS)] for _ in range(ceil_div(shape.rows, side))
+            [f.variable(unset) for _ in range(PANEL_BLOCKS)] for _ in range(ceil_div(shape.rows, side))
         ]
         self.widths = [f.min(f.max(f.value(columns) - j * side, 0), side) for j in range(PANEL_BLOCKS)]
 
@@ -130,9 +129,8 @@ class UnitNest(TwinNest):
 
     def store(self, address: Value, stride: Int) -> None:
         for j, width in enumerate(self.widths):
-            places = self._rows(address, stride, j)
-            values = [
-                self.blocks.rows_of(sums[j].get(), len(x)) for sums, x in zip(self.sums, places, strict=True)
-            ]
-            for place, row in zip(chain(*places), chain(*values), strict=True):
-                self.blocks.store_row(place, row, width)
+            place = address + j * self.side * SUM_BYTES
+            for first, sums in zip(range(0, self.shape.rows, self.side), self.sums, strict=True):
+                for row in self.blocks.rows_of(sums[j].get(), min(self.side, self.shape.rows - first)):
+                    self.blocks.store_row(place, row, width)
+                    place = place + stride
