@@ -95,7 +95,7 @@ class TwinNest(Nest):
 
 
 class UnitNest(TwinNest):
-    """Its sums are square blocks, which `load` must start. In memory they lie in rows, like any other nest's."""
+    """Its sums are square blocks, which `load` must start. In memory they lie in rows, as usual."""
 
     def __init__(self, f: Function, isa: Isa, shape: TileShape, columns: Int) -> None:
         super().__init__(f, isa, shape, columns)
