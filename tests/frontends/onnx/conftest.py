@@ -13,8 +13,8 @@ def remainder(monkeypatch):
             yield node.op_type
             yield from (op for a in node.attribute for op in operators(a.g))
 
-    def record(model, options=None, **keywords):
-        session = stock_session(model, options, **keywords)
+    def record(model, sess_options=None, **keywords):
+        session = stock_session(model, sess_options, **keywords)
         if keywords:
             is_bytes = isinstance(model, bytes)
             proto = onnx.load_from_string(model) if is_bytes else onnx.load(model, load_external_data=False)

@@ -5,7 +5,7 @@ Each takes in what follows it, in this order: a BatchNormalization, the Add of a
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,29 +27,39 @@ Padding = Sequence[tuple[int, int]]  # before and after, on each axis
 MOST_PHASES = 4096  # of a ConvTranspose: the product of its strides
 
 
-class _Filters(NamedTuple):
+class Filters(NamedTuple):
     key: Any  # equal for the same values
     values: Array  # (OC, IC / groups, *window)
     bias: Array
 
 
-def _filters(graph: Graph, node: Node) -> _Filters:
-    values = weights.required(graph, node.input(1), "its weights are")
+def read_weights(graph: Graph, name: str) -> Array:
+    values = weights.required(graph, name, "its weights are")
     if values.ndim not in (3, 4):
         raise UnsupportedError(f"it is {values.ndim - 2}-D")
     if not values.size:
         raise UnsupportedError("it has no weights")
+    return values
+
+
+def read_bias(graph: Graph, name: str, oc: int) -> Array:
+    bias = weights.required(graph, name, "its bias is") if name else np.zeros(oc, np.int32)
+    if bias.shape != (oc,):
+        raise UnsupportedError(f"its bias has the shape {bias.shape}")
+    return bias
+
+
+def _filters(graph: Graph, node: Node) -> Filters:
+    values = read_weights(graph, node.input(1))
     if not np.isfinite(values).all():  # whether padding is multiplied by them is up to the implementation
         raise UnsupportedError("its weights are not all finite")
     if node.op == "ConvTranspose":
         values = values.swapaxes(0, 1)
-    bias = weights.required(graph, node.input(2), "its bias is") if node.input(2) else np.zeros(len(values))
-    if bias.shape != (len(values),):
-        raise UnsupportedError(f"its bias has the shape {bias.shape}")
-    return _Filters((graph.key(node.input(1)), node.op), values, bias.astype(np.float32))
+    bias = read_bias(graph, node.input(2), len(values))
+    return Filters((graph.key(node.input(1)), node.op), values, bias.astype(np.float32))
 
 
-def _with_batch_norm(chain: Chain, filters: _Filters) -> _Filters:
+def _with_batch_norm(chain: Chain, filters: Filters) -> Filters:
     """Folds in the one that follows, if that loses nothing."""
     norm, (key, values, bias) = chain.next("BatchNormalization"), filters
     if not norm or values.dtype != np.float32:
@@ -61,14 +71,14 @@ def _with_batch_norm(chain: Chain, filters: _Filters) -> _Filters:
     if gain.shape != bias.shape:
         return filters
     key = key, chain.graph.key(norm.writes[0])
-    folded = _Filters(key, (values.T * gain).T, (bias - mean) * gain + shift)
+    folded = Filters(key, (values.T * gain).T, (bias - mean) * gain + shift)
     if not (np.isfinite(folded.values).all() and np.isfinite(folded.bias).all()):
         return filters
     chain.absorb("batch norm", norm)
     return folded
 
 
-def _with_bias(chain: Chain, filters: _Filters) -> _Filters:
+def _with_bias(chain: Chain, filters: Filters) -> Filters:
     """Folds in the Add that follows, if its other operand is a constant for each channel."""
     if not (add := chain.next("Add")):
         return filters
@@ -84,11 +94,11 @@ def _reach(window: Sequence[int], dilation: Sequence[int]) -> list[int]:
     return [(size - 1) * step + 1 for size, step in zip(window, dilation, strict=True)]
 
 
-def _packed(context: Context, filters: _Filters, dtype: np.dtype[Any], **options: Any) -> Convolution:
+def _packed(context: Context, filters: Filters, dtype: np.dtype[Any], **options: Any) -> Convolution:
     _, group_ic, *window = filters.values.shape
     trial = np.empty((1, group_ic * options.get("groups", 1), *_reach(window, options["dilation"])), dtype)
     make = partial(Convolution, filters.values)
-    return layers.shared(context, filters.key, make, trial, bias=filters.bias, **options)
+    return layers.shared(context, filters.key, make, trial, **{"bias": filters.bias, **options})
 
 
 def _describe(values: Array, groups: int = 1) -> str:
@@ -114,12 +124,31 @@ def same_padding(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[in
 
 
 def convolution(context: Context, node: Node) -> list[Task]:
-    graph, chain, groups = context.graph, Chain(context, node), node.attribute("group", 1)
-    dtype, filters = context.float_type(node.input(0)), _filters(graph, node)
+    chain = Chain(context, node)
+    dtype, filters = context.float_type(node.input(0)), _filters(context.graph, node)
     activation, residual = activations.inside(node), node.input(3)
     if not (activation or residual):
         filters = _with_bias(chain, _with_batch_norm(chain, filters))
         activation = chain.absorb_activation()
+    conv = sliding(context, node, filters, dtype, activation=None if residual else activation)
+    add = elementwise.arithmetic(context, "Add", dtype)
+    activate = elementwise.activate(context, activation if residual else None, dtype)
+
+    def run(src: Tensor, term: Tensor) -> Tensor:
+        return conv(src) if term is None else activate(add(conv(src), term))
+
+    return [task(chain, filters, (node.input(0), residual), run)]
+
+
+def task(chain: Chain, filters: Filters, reads: tuple[str, ...], run: Callable[..., Tensor]) -> Task:
+    what = _describe(filters.values, chain.nodes[0].attribute("group", 1))
+    return chain.task(what, math.prod(filters.values.shape[1:]), reads, run)
+
+
+def sliding(
+    context: Context, node: Node, filters: Filters, dtype: np.dtype[Any], **options: Any
+) -> Callable[..., Tensor]:
+    """The call of a layer with the node's strides, dilations, padding and groups, and these `options`."""
     window = filters.values.shape[2:]
     stride, dilation = (tuple(node.attribute(name, [1] * len(window))) for name in ("strides", "dilations"))
     if not len(window) == len(stride) == len(dilation):
@@ -132,27 +161,25 @@ def convolution(context: Context, node: Node) -> list[Task]:
         )
         padding = ((0, 0),) * len(window)
         sizes: Any = (
-            window if max(stride) == 1 else graph.shape(node.input(0))[2:]
+            window if max(stride) == 1 else context.graph.shape(node.input(0))[2:]
         )  # at a stride of 1, any will do
         if sizes and None not in sizes:
             padding, pad_for = pad_for(sizes), None
 
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    conv = _packed(context, filters, dtype, activation=None if residual else activation, **options)
-    add = elementwise.arithmetic(context, "Add", dtype)
-    activate = elementwise.activate(context, activation if residual else None, dtype)
+    moves = {"stride": stride, "padding": padding, "dilation": dilation, "groups": node.attribute("group", 1)}
+    conv = _packed(context, filters, dtype, **moves, **options)
 
-    def run(src: Tensor, term: Tensor) -> Tensor:
-        y = conv(_padded(src, pad_for(src.shape[2:])) if pad_for else src)
-        return y if term is None else activate(add(y, term))
+    def padding_first(src: Tensor, **keywords: Any) -> Tensor:
+        assert pad_for
+        zero = keywords.get("src_zero_point", options.get("src_zero_point", 0))
+        return conv(_padded(src, pad_for(src.shape[2:]), zero), **keywords)
 
-    what, depth = _describe(filters.values, groups), math.prod(filters.values.shape[1:])
-    return [chain.task(what, depth, (node.input(0), residual), run)]
+    return padding_first if pad_for else conv
 
 
-def _padded(x: Tensor, padding: Padding) -> Tensor:
+def _padded(x: Tensor, padding: Padding, zero: Any) -> Tensor:
     for axis, ends in enumerate(padding, 2):
-        before, after = (np.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype) for n in ends)
+        before, after = (np.full((*x.shape[:axis], n, *x.shape[axis + 1 :]), zero, x.dtype) for n in ends)
         x = np.concatenate([before, x, after], axis) if any(ends) else x
     return x
 
@@ -217,7 +244,7 @@ def _equal_phases(window: int, stride: int) -> list[slice]:
 
 def _of_phases(
     context: Context,
-    filters: _Filters,
+    filters: Filters,
     dtype: np.dtype[Any],
     stride: Sequence[int],
     phases: Sequence[slice],
@@ -233,7 +260,7 @@ def _of_phases(
     ]  # a later tap reads earlier
     values = np.moveaxis(values, 1, 1 + len(taps)).reshape(-1, ic, *taps)
     key = filters.key, *stride, *(run.start for run in phases)
-    own = _Filters(key, values, filters.bias.repeat(len(values) // oc))
+    own = Filters(key, values, filters.bias.repeat(len(values) // oc))
     padding = tuple((count - 1, count - 1) for count in taps)
     return _packed(context, own, dtype, padding=padding, dilation=(1,) * len(taps), activation=activation)
 

@@ -17,10 +17,13 @@ from brgemm.frontends.onnx.patterns.tasks import Chain, Context, Task
 from brgemm.frontends.onnx.patterns.weights import Weights
 from brgemm.frontends.onnx.reading.graph import Graph
 from brgemm.frontends.onnx.reading.node import Node
+from brgemm.kernels.micro import activations
+from brgemm.kernels.micro.activations import Activation, Clamp
 from brgemm.primitives.rows.levels import Levels
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 LONGEST_SUM = 2**31 // 255**2  # whatever zero point a run brings
+BIAS_SLACK = 2**-7  # of a level of the result, by which a float bias may be rounded
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,11 @@ def are_bytes(candidate: Weights) -> bool:
 
 
 def read_bytes(graph: Graph, name: str, scale: str, zero_point: str, *, transposed: bool = True) -> Weights:
-    found = weights.read(graph, name, transposed=transposed)
+    return with_levels(graph, weights.read(graph, name, transposed=transposed), scale, zero_point)
+
+
+def with_levels(graph: Graph, found: Weights, scale: str, zero_point: str) -> Weights:
+    """Bytes, with the scales and the zero points of these names."""
     if found.ic > LONGEST_SUM:
         raise UnsupportedError(f"a sum of more than {LONGEST_SUM} products can overflow int32")
     if not are_bytes(found):
@@ -83,48 +90,69 @@ def qlinear_matmul(context: Context, node: Node) -> list[Task]:
     if node.attribute("transA") or (bias is not None and bias.shape not in ((found.oc,), (1, found.oc))):
         raise UnsupportedError("its input is transposed, or its C is not a row")
     scales = src.scale * np.float32(node.attribute("alpha", 1.0)) * np.asarray(found.scales, np.float32)
-    row = None if bias is None else bias.ravel()
-    return [_static_task(Chain(context, node), src, found, scales, result, bias=row)]
+    options = scaling(src, scales, result, None if bias is None else bias.ravel(), found.ic)
+    return [_task(Chain(context, node), src, found, **options)]
 
 
 def static_task(chain: Chain, src: Quantized, found: Weights, bias: Array | None, alpha: float) -> Task:
     """For a float product of dequantised operands. `bias` is float32."""
     scales = src.scale * np.float32(alpha) * np.asarray(found.scales, np.float32)
+    return _task(chain, src, found, **epilogue(chain, src, scales, bias, found.ic))
+
+
+def _task(chain: Chain, src: Quantized, found: Weights, add: Array | None = None, **options: Any) -> Task:
+    layer = layers.for_bytes(chain.context, found, src.dtype, **options)
+    return chain.task(str(found), found.ic, (src.name,), layer if add is None else partial(layer, add=add))
+
+
+def scaling(
+    src: Quantized, scales: Array, result: Quantized | None, bias: Array | None, depth: int
+) -> dict[str, Any]:
+    """The options of a layer that gives `(sums + bias) * scales`, quantised as `result` says.
+
+    "add" is for its call. Tools give a dead channel such a small scale that its bias fills int32.
+    """
+    options = {"scale": scales / result.scale if result else scales, "src_zero_point": src.zero_point}
+    if result:
+        options |= {"out_dtype": result.dtype, "out_zero_point": result.zero_point}
+    if bias is None or _fits(bias, depth):
+        return {**options, "bias": bias, "add": None}
+    return {**options, "bias": None, "add": bias.astype(np.float32) * options["scale"]}
+
+
+def _fits(bias: Array, depth: int) -> bool:
+    return bool((abs(bias.astype(np.float64)) < 2**31 - depth * 255**2).all())
+
+
+def epilogue(chain: Chain, src: Quantized, scales: Array, bias: Array | None, depth: int) -> dict[str, Any]:
+    """The same for `sums * scales + bias` in floats, and for what the chain can take in."""
     chain.fusions.append("dequantize")
-    options: dict[str, Any] = {}
-    if bias is not None and (units := _in_units(bias, scales, found.ic)) is not None:
-        options["bias"], bias = units, None
-    if bias is None:  # one that remains is added after the activation
-        options["activation"] = chain.absorb_activation()
-    result = None
-    # The result's scale joins the others, ahead of the activation. Only ReLU is indifferent to that.
-    if options.get("activation") in (None, "relu") and (node := chain.next("QuantizeLinear")):
+    units = None
+    if bias is not None:
+        _, foreseen = _absorb(Chain(chain.context, chain.nodes[0]), activates=True)
+        units = _in_units(bias, scales, depth, slack=foreseen.scale * BIAS_SLACK if foreseen else 0)
+    add = bias if units is None else None  # which would come after an activation
+    activation, result = _absorb(chain, activates=add is None)
+    if result and add is not None:
+        add = add / result.scale
+    if result and isinstance(activation, Clamp):
+        activation = Clamp(activation.lo / float(result.scale), activation.hi / float(result.scale))
+    return {**scaling(src, scales, result, units, depth), "activation": activation, "add": add}
+
+
+def _absorb(chain: Chain, *, activates: bool) -> tuple[Activation, Quantized | None]:
+    activation, result = chain.absorb_activation() if activates else None, None
+    # The result's scale joins the others, ahead of the activation. Only straight pieces allow that.
+    is_straight = activations.split(activation)[0] in ("", "relu", "leaky_relu", "clamp")
+    if is_straight and (node := chain.next("QuantizeLinear")) and not node.attribute("precision"):
         result = quantized(chain.graph, node.writes[0], node.input(1), node.input(2))
         if result:
             chain.absorb("quantize", node)
-    return _static_task(chain, src, found, scales, result, bias, **options)
+    return activation, result
 
 
-def _in_units(bias: Array, scales: Array, ic: int) -> Array | None:
-    """The bias as int32 multiples of the sums' scale, which is how quantising tools make it."""
+def _in_units(bias: Array, scales: Array, depth: int, slack: float) -> Array | None:
+    """The bias as int32 multiples of the sums' scale, which is how most quantising tools make it."""
     units = np.rint(bias.astype(np.float64) / scales)
-    fits = (abs(units) < 2**31 - ic * 255**2).all()
-    return units.astype(np.int32) if fits and np.allclose(units * scales, bias, rtol=1e-6, atol=0) else None
-
-
-def _static_task(
-    chain: Chain,
-    src: Quantized,
-    found: Weights,
-    scales: Array,
-    result: Quantized | None,
-    add: Array | None = None,
-    **options: Any,
-) -> Task:
-    """`(sums * scales + add)`, quantised as `result` says. `options` are the layer's."""
-    if result:
-        scales, add = scales / result.scale, None if add is None else add / result.scale
-        options |= {"out_dtype": result.dtype, "out_zero_point": result.zero_point}
-    options |= {"scale": scales, "src_zero_point": src.zero_point}
-    layer = layers.for_bytes(chain.context, found, src.dtype, **options)
-    return chain.task(str(found), found.ic, (src.name,), layer if add is None else partial(layer, add=add))
+    is_close = np.allclose(units * scales, bias, rtol=1e-6, atol=slack)
+    return units.astype(np.int32) if is_close and _fits(units, depth) else None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -257,7 +258,10 @@ class Graph:
 
     def _results(self, node: Node) -> Sequence[Any] | None:
         """Of a static node whose operands have been folded. None if NumPy cannot compute them."""
-        if node.op not in numpy_operators.OPERATORS or not self.sparse.keys().isdisjoint(node.reads):
+        build = numpy_operators.OPERATORS.get(node.op)
+        if node.op == "QuantizeLinear" and not node.attribute("precision"):
+            build = partial(numpy_operators.quantize_weights, result=self.dtype(node.output(0)))
+        if not build or not self.sparse.keys().isdisjoint(node.reads):
             return None
         if node.op == "Cast" and node.attribute("to") not in NUMERIC:
             return None
@@ -266,7 +270,7 @@ class Graph:
             return None
         try:
             with np.errstate(all="ignore"):
-                result = numpy_operators.OPERATORS[node.op](node)(*map(operands.get, node.inputs))
+                result = build(node)(*map(operands.get, node.inputs))
         except (ValueError, IndexError, TypeError):
             return None  # ONNX Runtime will say what is wrong
         return result if len(node.writes) > 1 else [result]

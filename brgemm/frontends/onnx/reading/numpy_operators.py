@@ -7,15 +7,17 @@ Those in VIEWS work on a program's values too.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter, methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import numpy_helper
 
-from brgemm.arrays import Array
+from brgemm.arrays import Array, rounded
 from brgemm.frontends.onnx.reading.model import NUMERIC
 from brgemm.frontends.onnx.reading.node import Node
+from brgemm.isa.capabilities import BYTES
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -144,16 +146,18 @@ def _divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b  # towards zero
 
 
-def _dequantize(node: Node) -> Function:
-    axis, block = node.attribute("axis", 1), node.attribute("block_size", 0)
-    result = NUMERIC.get(node.attribute("output_dtype", 0))
+def _spread(values: Array, x: Array, axis: int, block: int) -> Any:
+    """Scales or zero points, so that they broadcast to x."""
+    if values.size == 1:
+        return values.reshape(())
+    if block:
+        return values.take(np.arange(x.shape[axis]) // block, axis)
+    return values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
 
-    def spread(values: Array, x: Array) -> Any:
-        if values.size == 1:
-            return values.reshape(())
-        if block:
-            return values.take(np.arange(x.shape[axis]) // block, axis)
-        return values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+
+def _dequantize(node: Node) -> Function:
+    spread = partial(_spread, axis=node.attribute("axis", 1), block=node.attribute("block_size", 0))
+    result = NUMERIC.get(node.attribute("output_dtype", 0))
 
     def dequantize(x: Array, scale: Array, zero_point: Array | None = None) -> Any:
         y = x.astype(np.float32)
@@ -163,6 +167,18 @@ def _dequantize(node: Node) -> Function:
         return y.astype(result or scale.dtype, copy=False)
 
     return dequantize
+
+
+def quantize_weights(node: Node, result: np.dtype[Any] | None) -> Function:
+    """QuantizeLinear, only for folding: training leaves the weights in floats."""
+    spread = partial(_spread, axis=node.attribute("axis", 1), block=node.attribute("block_size", 0))
+
+    def quantize(x: Array, scale: Array, zero_point: Array | None = None) -> Any:
+        if result is None or result.name not in BYTES or not x.dtype == scale.dtype == np.float32:
+            raise TypeError("it is not from float32 to bytes")
+        return rounded(x / spread(scale, x), result.name, 0 if zero_point is None else spread(zero_point, x))
+
+    return quantize
 
 
 def _range(start: Array, limit: Array, delta: Array) -> Any:

@@ -1,9 +1,8 @@
 """Convolutions, against stock ONNX Runtime and ONNX's own cases."""
 
-import numpy as np
 import pytest
 from graphs import compare, fused, model_of, node_cases, run_node_case
-from support import BOTH, floats, ints, needs_kernels
+from support import BOTH, floats, needs_kernels
 
 pytestmark = needs_kernels
 IMAGE = "(float[n, 4, h, k] x) => (float[] y)"
@@ -80,15 +79,6 @@ def test_transposed_lines(attributes, taps, remainder):
     model = conv_model(body, "(float[n, 3, t] x) => (float[] y)", w=floats(3, 4, taps))
     assert fused(compare(model, {"x": floats(2, 3, 9)}, {"x": floats(1, 3, 1)})) == ["tanh"]
     assert not remainder
-
-
-def test_a_qdq_convolution_runs_in_float():
-    body = """q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) v = DequantizeLinear<axis=0>(w, ws)
-              y = Conv(d, v, b)"""
-    model = conv_model(
-        body, w=ints(4, 4, 3, 3, dtype=np.int8), ws=abs(floats(4)) / 99, s=0.05, z=np.uint8(128)
-    )
-    assert compare(model, *IMAGES, tolerance=1e-4).report.taken
 
 
 @pytest.mark.parametrize("target", BOTH)
