@@ -1,7 +1,6 @@
 """Where this library keeps files, and how it writes them."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -36,7 +35,7 @@ def system_text(path: Path | str) -> str:
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
-    draft = path.parent / f".{secrets.token_hex(8)}.tmp"
+    draft = path.parent / f".{os.urandom(8).hex()}.tmp"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file

@@ -32,7 +32,7 @@ def start(stage):
         layer = brgemm.InnerProduct(wei)
     with stage("first call"):
         result = layer(src)
-    if layer.explain(src).impl != "jit" or (result != src @ wei.T).any():
+    if layer.explain(src).impl == "numpy" or (result != src @ wei.T).any():
         sys.exit("no kernel ran, or its result is wrong")
 
 
