@@ -123,7 +123,9 @@ class Avx2Lanes(Lanes):
             address.store(x)
             return
         # A masked store is microcoded on AMD's cores, and far slower than up to three plain ones.
-        size, spill, done = BYTES[element_of(x.type)], self.f.stack(x.type), self.f.variable(0)
+        size = BYTES[element_of(x.type)]
+        spill = self.f.stack(x.type)
+        done = self.f.variable(0)
         spill.store(x)
         for count in (8, 4, 2, 1):
             with self.f.when((self.f.value(self.length) & count).ne(0)):

@@ -230,7 +230,9 @@ class _Lookup:
 
     def _run(self, entry: Entry, out: Value) -> Value:
         """Whether the job ran. Leaves if Python raised."""
-        f, python, job = self.f, self.python, JobHeader(entry.job)
+        f = self.f
+        python = self.python
+        job = JobHeader(entry.job)
         control, ready = Control(job.pool), f.variable(entry.brief.ne(0))
         # Python counts the CPUs, and starts and places the workers. It need not, while nothing has changed.
         digest, cpu = f.variable(job.circumstances), f.variable(control.placed_for)
@@ -263,7 +265,9 @@ class _Lookup:
         return done
 
     def _run_in_spare(self, entry: Entry, job: JobHeader, done: Variable) -> None:
-        f, control, thread = self.f, Control(job.pool), self.f.variable(0)
+        f = self.f
+        control = Control(job.pool)
+        thread = self.f.variable(0)
         with f.when(entry.keeps_gil.eq(0)):
             thread.set(f.call("i64", self.python.release_gil))
         status = EnterArguments.call(

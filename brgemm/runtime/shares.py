@@ -142,7 +142,9 @@ class Enter(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = EnterArguments()
-        f, job, call = given.f, JobHeader(given.job), CallState(given.space)
+        f = given.f
+        job = JobHeader(given.job)
+        call = CallState(given.space)
 
         def on_threads(function: Value, count: Value) -> None:
             team = f.variable(0)

@@ -171,7 +171,9 @@ class _Batch:
                     int(outside[0]),
                     f"must be from 0 to {last}, to fit",
                 )
-            self.arrays, self.count, self.table = [flat], len(starts), starts.astype(np.int64)
+            self.arrays = [flat]
+            self.count = len(starts)
+            self.table = starts.astype(np.int64)
 
     def in_one_array(self) -> tuple[Array, Array | None]:
         """What holds the matrices; and unless that is a stack of them, the byte at which each starts."""

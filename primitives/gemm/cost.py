@@ -150,7 +150,9 @@ class _Model:
 
         Of `readers` neighbours that read the same bytes, only the first goes to memory.
         """
-        part, lines, jumps = self.part, size / min(run, LINE), size / run
+        part = self.part
+        lines = size / min(run, LINE)
+        jumps = size / run
 
         def price(miss: Miss) -> float:
             return (lines - jumps) * miss.streamed + jumps * (miss.scattered + self.costs.tlb / 2)
@@ -190,7 +192,9 @@ class _Model:
 
     def _weights_misses(self) -> float:
         stored, as_read = self.n * self.k * self.wei_size, self.n * self.k * self.b_size
-        run, height, readers = self._weights_run(), self.tiling.tile.rows, self.part.same_weights
+        run = self._weights_run()
+        height = self.tiling.tile.rows
+        readers = self.part.same_weights
         first_pass = self._fetch(stored, run=run, since=self.between_calls, readers=readers)
 
         between_row_blocks = self._distance(

@@ -214,7 +214,9 @@ def _with_src(problem: Problem, target: Target, in_place: Tiling) -> Iterator[Ti
 def _part_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Tiling]:
     """Tiles that read a block format in place. A tail has the same LMUL, and reads its panel's padding."""
     assert isinstance(layout, Panels)
-    isa, tuning, operand = target.isa, target.tuning, problem.compute or "float32"
+    isa = target.isa
+    tuning = target.tuning
+    operand = problem.compute or "float32"
     product = (BlockSums if problem.compute else Dequantized)(operand, layout.format, operand)
     lanes = tuning.lmul * isa.lanes
     vectors = panel = layout.width // lanes

@@ -75,7 +75,9 @@ class Embedding(Operation[Call, Problem]):
                 raise invalid("one of the indices", index, f"must be from {least} to {oc - 1}, for {oc} rows")
 
     def problem(self, call: Call, out_strides: Sizes) -> Problem | None:
-        indices, weights, data = np.asarray(call.inputs[0]), self.weights, self.weights.data
+        indices = np.asarray(call.inputs[0])
+        weights = self.weights
+        data = self.weights.data
         if weights.ic > 1 and out_strides[-1] != FLOAT:
             return None
         return Problem(

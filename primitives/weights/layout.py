@@ -87,7 +87,9 @@ class Panels:
         first, stop, _ = channels.indices(oc)
         rows = np.empty((stop - first, panels.shape[1]), panels.dtype)
         for start in range(first - first % self.width, stop, self.width):
-            low, high, panel = max(first, start), min(stop, start + self.width), panels[start // self.width]
+            low = max(first, start)
+            high = min(stop, start + self.width)
+            panel = panels[start // self.width]
             part, columns = rows[low - first : high - first], slice(low - start, high - start)
             if format := BLOCK_FORMATS.get(self.format):
                 for in_rows, in_panel in _field_views(format, part, panel):

@@ -78,7 +78,9 @@ def _checked_peaks(wei: Array, first: int) -> Array:
 
 def _generated(wei: Array, layout: Panels, options: Options) -> tuple[Array, Array]:
     """The panels, and each channel's peak."""
-    (oc, ic), target, source = wei.shape, options.target, arrays.type_name(wei.dtype)
+    oc, ic = wei.shape
+    target = options.target
+    source = arrays.type_name(wei.dtype)
     weights_type = type_in_blocks(BLOCK_FORMATS[layout.format])
     in_place = arrays.has_rows(wei) and (row := TABLE.get((source, weights_type))) and row.on(target).way
     source = source if in_place else "float32"

@@ -36,7 +36,9 @@ def product(block: Block, call: Call) -> Match:
 
 
 def convolution(block: Block, call: Call) -> Match:
-    attrs, weights, dtype = call.attrs, _weights(block, call.args[1]), float_type(call.result, *call.args)
+    attrs = call.attrs
+    weights = _weights(block, call.args[1])
+    dtype = float_type(call.result, *call.args)
     if not np.isfinite(weights).all():  # TVM multiplies the padding by them
         raise UnsupportedError("its weights are not all finite")
     rank = len(attrs.strides)

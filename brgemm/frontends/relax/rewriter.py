@@ -39,7 +39,9 @@ def offload_relax(module: Any, target: str | None = None) -> tuple[Any, Report]:
     """
     if not isinstance(module, tvm.IRModule):
         raise invalid("module", module, "must be a tvm.IRModule")
-    target, findings, result = Options.check(target=target, threads=None).named, _Findings(), module.clone()
+    target = Options.check(target=target, threads=None).named
+    findings = _Findings()
+    result = module.clone()
     for name, function in module.functions_items():
         if isinstance(function, relax.Function) and not any(key in function.attrs for key in CLAIMED):
             result[name] = _Rewriter(name.name_hint, function, target, findings).rewritten()

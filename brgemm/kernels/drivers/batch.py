@@ -95,7 +95,10 @@ class _Piece:
 
 class _Loops:
     def __init__(self, share: Share, isa: Isa, type: str) -> None:
-        self.f, self.share, self.job, self.type = share.f, share, Parameters(share.parameters), type
+        self.f = share.f
+        self.share = share
+        self.job = Parameters(share.parameters)
+        self.type = type
         self.sum_size = ELEMENTS[type].size
         self.lanes = isa.vector(self.f, isa.lmuls[-1])
         self.headers = Operands(*share.operands(len(Operands._fields)))

@@ -91,7 +91,9 @@ class CheckIndices(Routine):
 
     def emit(self, isa: Isa) -> Function:
         share = Share()
-        f, job, (_, indices) = share.f, EmbeddingParameters(share.parameters), share.operands(2)
+        f = share.f
+        job = EmbeddingParameters(share.parameters)
+        _, indices = share.operands(2)
         with f.loop(_count(indices)) as position:
             index = _index(indices, position, job)
             with f.when((index < job.least_index) | (index >= job.channels)):
@@ -150,7 +152,10 @@ def _gathered(share: Share, job: EmbeddingParameters, first: Value, pitch: Value
 
 def _decoded(share: Share, job: EmbeddingParameters, panel: Value, column: Value) -> Value:
     """The address of the weights that a channel's blocks stand for."""
-    f, width, steps, pitch = share.f, job.decode_width.get(), job.block_steps.get(), job.pitch.get()
+    f = share.f
+    width = job.decode_width.get()
+    steps = job.block_steps.get()
+    pitch = job.pitch.get()
     staged, decoded = share.scratch + job.staged, share.scratch + job.decoded
     with f.loop(job.units, width) as first:
         blocks = f.min(width, job.units - first)

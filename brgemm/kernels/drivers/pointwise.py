@@ -63,8 +63,12 @@ class PointwiseDriver(Routine):
 
 class _Loops:
     def __init__(self, share: Share, isa: Isa, run: int, width: int) -> None:
-        self.f, self.share, self.job = share.f, share, Parameters(share.parameters)
-        self.run, self.width, self.ldb = run, width, width * FLOAT
+        self.f = share.f
+        self.share = share
+        self.job = Parameters(share.parameters)
+        self.run = run
+        self.width = width
+        self.ldb = width * FLOAT
         self.lanes = isa.vector(self.f, isa.lmuls[-1])
         self.data = Operands(*(header.data.get() for header in share.operands(len(Operands._fields))))
         self.panels = Matrix(share.scratch + self.job.panels, self.ldb, plane=self.job.in_channels * self.ldb)

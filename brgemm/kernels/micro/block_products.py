@@ -76,7 +76,9 @@ class Dequantized(PartProduct):
         return (runs * run_bytes if runs else 0) + 4 * within
 
     def multiply(self, sums: Sums, a: Sequence[Sequence[Value]], b: Sequence[StoredPart], isa: Isa) -> None:
-        f, lead, run = b[0].lanes.f, int(isa.in_order), self.format.part // len(a[0])
+        f = b[0].lanes.f
+        lead = int(isa.in_order)
+        run = self.format.part // len(a[0])
         steps = range(self.format.part)
         scalars = ahead(([(row[k // run] + 4 * (k % run)).load("float") for row in a] for k in steps), lead)
         for column, *weights in zip(scalars, *(part.weights(batch=2) for part in b), strict=True):

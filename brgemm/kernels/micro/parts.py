@@ -178,7 +178,9 @@ class StoredPart:
 
         With `spread`, the last stage is left until each is asked for, so that it can overlap a store.
         """
-        format, lanes, batch = self.format, self.lanes, batch if self.in_order else 1
+        format = self.format
+        lanes = self.lanes
+        batch = batch if self.in_order else 1
         self.load_numbers()
         if format.levels in FLOAT8:
             *stages, last = self._from_float8()

@@ -166,7 +166,10 @@ class PackWeights(Routine):
 
     def _decode(self, given: PackWeightsArguments, row: Vectors, isa: Isa) -> None:
         """Only a layer has blocks of several steps, and its panels are padded to their full width."""
-        f, format, src, dst = given.f, FORMATS[self.source], given.src, given.dst
+        f = given.f
+        format = FORMATS[self.source]
+        src = given.src
+        dst = given.dst
 
         def load_words(first: int, lanes: Lanes, index: int) -> Value:
             return lanes.load(src + (index * given.stride + 4 * first), format.stored)

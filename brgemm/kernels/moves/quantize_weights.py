@@ -31,7 +31,9 @@ class QuantizeWeights(Routine):
 
     def emit(self, isa: Isa) -> Function:
         share = Share()
-        f, job, (out, wei) = share.f, QuantizeParameters(share.parameters), share.operands(2)
+        f = share.f
+        job = QuantizeParameters(share.parameters)
+        out, wei = share.operands(2)
         format, width = BLOCK_FORMATS[self.format], job.width.get()
         with share.pieces() as panel:
             first = panel * width

@@ -26,7 +26,10 @@ class PartReader:
     """Loads `steps` floats of the type `source` as float32, in `vectors` that are all like `lanes`."""
 
     def __init__(self, f: Function, isa: Isa, source: str, steps: int) -> None:
-        self.f, self.source, self.steps, self.vectors = f, source, steps, covering(f, isa, steps)
+        self.f = f
+        self.source = source
+        self.steps = steps
+        self.vectors = covering(f, isa, steps)
         self.lanes = self.vectors[0][1]
 
     def read(self, address: Value, left: Value) -> list[Value]:
@@ -55,7 +58,9 @@ class RoundSrc(Routine):
 
     def emit(self, isa: Isa) -> Function:
         share = Share()
-        f, job, rounded = share.f, Parameters(share.parameters), RoundedPart(self.steps)
+        f = share.f
+        job = Parameters(share.parameters)
+        rounded = RoundedPart(self.steps)
         headers = Operands(*share.operands(len(Operands._fields)))
         reader, size = PartReader(f, isa, self.source, self.steps), ELEMENTS[self.source].size
         k, depth = job.k.get(), job.depth.get()
@@ -81,7 +86,9 @@ class RoundSrc(Routine):
 
     def _round(self, reader: PartReader, values: list[Value], dst: Value, centre: Value, unit: Value) -> None:
         """`unit` is the scale of a part whose peak is 1."""
-        f, rounded, lanes = dst.f, RoundedPart(self.steps), reader.lanes
+        f = dst.f
+        rounded = RoundedPart(self.steps)
+        lanes = reader.lanes
         peak = lanes.largest(magnitudes(values)).cast("bitcast", "float")
         scale = peak * unit + (peak - peak)
         boost, divisor = f.variable(peak.like(1)), f.variable(peak)

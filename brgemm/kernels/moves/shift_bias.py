@@ -22,7 +22,9 @@ class ShiftBias(Routine):
     def emit(self, isa: Isa) -> Function:
         share = Share()
         f, headers = share.f, Operands(*share.operands(len(Operands._fields)))
-        zero, bias, size = f.variable(f.value(self.shift, "i32")), headers.bias.data, ELEMENTS["int32"].size
+        zero = f.variable(f.value(self.shift, "i32"))
+        bias = headers.bias.data
+        size = ELEMENTS["int32"].size
         with f.when(headers.src_zero.data.ne(0)):
             zero.set(zero + headers.src_zero.data.load("i16").cast("sext", "i32"))
         for column, lanes in isa.vector(f, 1).sweep(headers.wei_sums.sizes[0].get()):
