@@ -54,15 +54,19 @@ class TileChoice:
         heights: Callable[[int], Iterable[int]],
         *,
         plane: int = 0,
+        prefetch: int = 0,
     ) -> "TileChoice":
         """For matrices with these numbers of columns. `heights` lists those in use, given the tallest.
 
-        `plane` is as for a `Tile`. A tail must then be exactly one plane wide.
+        `plane` and `prefetch` are as for a `Tile`. With planes, a tail must be exactly one wide.
         """
 
         def by_height(shape: TileShape) -> dict[int, Tile]:
             cut = plane if shape.vectors * shape.lmul * isa.lanes > plane else 0
-            return {height: Tile(replace(shape, rows=height), plane=cut) for height in heights(shape.rows)}
+            return {
+                height: Tile(replace(shape, rows=height), prefetch * (shape is whole), cut)
+                for height in heights(shape.rows)
+            }
 
         width = whole.vectors * whole.lmul * isa.lanes
         rest = max(count % width for count in columns)
@@ -91,13 +95,13 @@ class TileChoice:
 
 
 def every_tile(
-    isa: Isa, whole: TileShape, columns: Iterable[int] | None = None, *, plane: int = 0
+    isa: Isa, whole: TileShape, columns: Iterable[int] | None = None, **settings: int
 ) -> set[Routine]:
     """All that a `TileChoice` can hold, for these numbers of columns or else for any."""
     width = whole.vectors * whole.lmul * isa.lanes
     counts = columns or [*range(1, width, isa.lanes), *range(isa.lanes, width + 1, isa.lanes)]
     choices = (
-        TileChoice.of(isa, whole, [count], lambda most: range(1, most + 1), plane=plane) for count in counts
+        TileChoice.of(isa, whole, [count], lambda most: range(1, most + 1), **settings) for count in counts
     )
     return {routine for choice in choices for routine in choice.routines}
 

@@ -12,7 +12,7 @@ from brgemm.kernels.micro.epilogue import Finish
 from brgemm.kernels.moves.stage import Stage, StageBytes
 from brgemm.primitives.common.checks import float_types
 from brgemm.primitives.common.strips import every_tile
-from brgemm.primitives.convolution.plan import dense_tile
+from brgemm.primitives.convolution.plan import PACE, dense_tile
 from brgemm.primitives.convolution.window import MOST_LINES
 
 
@@ -28,6 +28,8 @@ def routines(target: Target) -> set[Routine]:
     for operand in ("float32", "int16"):
         found |= every_tile(target.isa, dense_tile(target, operand))
         found |= {DepthwiseTile(rows, operand) for rows in range(1, MOST_ROWS + 1)}
+    if tuning.prefetch:
+        found |= every_tile(target.isa, dense_tile(target, "float32"), [target.panel], prefetch=PACE)
     for type in (*floats, *BYTES):
         found |= {Stage(type, run) for run in (tuning.unroll, target.panel)}
     if target.matrix_unit:  # the products list its tiles

@@ -22,6 +22,9 @@ from brgemm.primitives.convolution.blocks import BlockPlan, Blocks, Split, best_
 from brgemm.primitives.convolution.checks import Problem
 
 SHORTEST_PRODUCT = 32  # steps that repay starting the tile's loop
+COLD_SHARE = 0.25  # of scratch, that other layers' data has pushed out of L2
+FEW_PIXELS = 256  # in a block
+PACE = 4  # steps between prefetches
 WIDEST_SPAN = 256  # output channels, which repay starting a stream in out
 
 
@@ -74,7 +77,7 @@ class DenseBlocks(Blocks):
         self.pixel_channels = order.pixel_channels
         self.columns = min(problem.out_channels, target.panel)
         # A strip alone would write a line or two of each pixel, and wait for memory each time.
-        gathers = problem.out_last and self.strips > 1 and self.is_far
+        gathers = problem.out_last and self.strips > 1
         spans = ceil_div(self.strips * target.panel, WIDEST_SPAN) if gathers else self.strips
         self.span = ceil_div(self.strips, spans) * target.panel if self.strips > 1 else self.columns
         self.done_bytes = self.pixels * self.ld_done if self.span > target.panel else 0
@@ -119,6 +122,10 @@ class DenseBlocks(Blocks):
         jumps = src * (outer_blocks if problem.src_last else 1) + out * (spans if problem.out_last else 1)
         return strips * strip + staging + jumps + spills
 
+    def cycles(self) -> float:
+        """With the first piece's scattered misses on `done`."""
+        return super().cycles() + self.done_bytes / LINE * self.target.costs.memory.scattered * COLD_SHARE
+
 
 class ConvolutionPlan(BlockPlan[Blocks]):
     driver = ConvolutionDriver()
@@ -131,13 +138,15 @@ class ConvolutionPlan(BlockPlan[Blocks]):
             problem, options, cpus, cycles=problem.multiply_adds * target.costs.fma / useful_lanes
         )
         whole = dense_tile(target, problem.packing.type)
+        # Few pixels use weights as fast as memory gives them.
+        waits = target.tuning.prefetch and problem.operand_size == FLOAT and self.blocks.pixels <= FEW_PIXELS
         self.tiles = TileChoice.of(
-            target.isa, whole, [problem.out_channels], lambda most: heights(self.widths, most)
+            target.isa, whole, [problem.out_channels], partial(heights, self.widths), prefetch=PACE * waits
         )
         # Each row of a tile is then a stream of its own, which the prefetcher must be able to follow.
-        self.in_place = (
-            problem.is_matrix and problem.src == "float32" and whole.rows < target.costs.sure_streams
-        )
+        # Staging writes a stream for each plane, so with many planes it would be worse.
+        streams = max(target.costs.sure_streams, problem.in_channels // target.tuning.unroll // 2 + 1)
+        self.in_place = problem.is_matrix and problem.src == "float32" and whole.rows < streams
 
     def _blocks(self, threads: int) -> Blocks:
         problem, target = self.problem, self.target

@@ -347,11 +347,14 @@ class _Loops(BlockLoops[Parameters]):
         with f.loop(steps.count, job.inner_steps) as inner_step:
             step, planes = steps.first + inner_step, pixels.start + inner_step / job.run * job.a_run
             k = f.min(job.inner_steps, steps.count - inner_step)
+            next_strip = steps.first + job.taps * job.depth
+            following = f.where(inner_step + k < steps.count, step + k, next_strip)
             with f.loop(job.taps, job.inner_taps) as tap:
                 taps = f.min(job.inner_taps, job.taps - tap)
                 strip.multiply(
                     a=replace(pixels, start=planes + offsets[tap]),
                     b=Matrix(weights + (tap * job.depth + step) * step_bytes, step_bytes * job.together),
+                    ahead=(following - step) * step_bytes,
                     init=sums.unless((step | tap).eq(0), bias),
                     c=sums.unless((step + k).eq(job.depth) & (tap + taps).eq(job.taps), done),
                     k=k,

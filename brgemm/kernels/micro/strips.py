@@ -103,10 +103,16 @@ class Strip:
         k: Int,
         hop_count: Int = 0,
         hops: Int = 0,
+        ahead: Int = 0,
     ) -> None:
-        """Emit c = init + the batch's products. The arguments are as in `TileArguments`."""
+        """Emit c = init + the batch's products. The arguments are as in `TileArguments`.
+
+        `ahead` is the bytes from this b to the next. Tiles that prefetch share the work of fetching it.
+        """
         f, count = self.f, self.f.variable(0)
         groups = self._groups
+        fetching = f.variable(b.start + ahead)
+        ahead_step = 0 if isinstance(ahead, int) else f.ceil_div(f.value(b.row), groups.count * self._lines)
         with f.loop(groups.count, count) as group:
             height, row = groups.height(group), groups.first_row(group)
             count.set(groups.alike(group, groups.count))
@@ -123,6 +129,7 @@ class Strip:
                     + call * f.where(through, height * matrix.row, matrix.line)
                 )
 
+            tiles = f.where(through, self._lines, count)
             with f.loop(f.where(through, count, self._lines)) as call:
                 TileArguments.call(
                     self._tiles.by_height[height],
@@ -132,7 +139,7 @@ class Strip:
                     c=start(c, call),
                     k=k,
                     n=self._columns,
-                    tiles=f.where(through, self._lines, count),
+                    tiles=tiles,
                     lda=a.row,
                     ldb=b.row,
                     ld_init=init.row,
@@ -143,10 +150,11 @@ class Strip:
                     b_move=f.where(through, b.line, 0),
                     init_move=move(init),
                     c_move=move(c),
-                    ahead=0,
-                    ahead_step=0,
+                    ahead=fetching,
+                    ahead_step=ahead_step,
                     hop_count=hop_count,
                     hops=hops,
                     init_plane=init.plane,
                     c_plane=c.plane,
                 )
+                fetching.set(fetching + tiles * k * ahead_step)

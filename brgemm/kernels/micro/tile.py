@@ -63,6 +63,7 @@ class TileArguments(Signature):
             self.b.set(self.b + self.b_move)
             self.init.set(self.init + self.init_move)
             self.c.set(self.c + self.c_move)
+            self.ahead.set(self.ahead + self.k * self.ahead_step)
 
     @contextmanager
     def each_product(self) -> Iterator[tuple[Value, Value]]:
@@ -99,7 +100,6 @@ class Tile(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = TileArguments()
-        prefetcher = Prefetcher(given.ahead, given.ahead_step, self.prefetch) if self.prefetch else None
         in_vectors = TwinNest if isinstance(self.shape.product, MatrixProduct) else Nest
         nest = (UnitNest if self.on_matrix_unit else in_vectors)(given.f, isa, self.shape, given.n)
         with given.each_tile():
@@ -111,12 +111,18 @@ class Tile(Routine):
                 factors = Factors(
                     a=a, lda=given.lda, a_run=given.a_run, b=b, ldb=given.ldb, b_panel=given.b_panel
                 )
-                nest.multiply(factors, given.k, prefetcher)
+                nest.multiply(factors, given.k, self._prefetcher(given, b))
             if self.plane:
                 _Planes(nest, self.plane, given.c, given.ldc, given.c_plane).store()
             else:
                 nest.store(given.c, given.ldc)
         return given.f
+
+    def _prefetcher(self, given: TileArguments, b: Value) -> Prefetcher | None:
+        """For the product that has this b. It hops as that does."""
+        hopped = b.cast("ptrtoint", "i64") - given.b.cast("ptrtoint", "i64")
+        ahead = given.f.variable(given.ahead + hopped)
+        return Prefetcher(ahead, given.ahead_step, self.prefetch) if self.prefetch else None
 
 
 class _Planes:

@@ -150,6 +150,14 @@ def test_a_small_depthwise_window_is_read_in_place_with_the_same_bits(target, va
         assert_same_bits(conv(np.ascontiguousarray(src), add=add), out)
 
 
+@pytest.mark.parametrize("target", BOTH)
+def test_a_deep_pointwise_layer_reads_its_pixels_in_place(target):
+    src, wei = channels_last(ints(2, 205, 5, 9))[:, 3:-2], ints(70, 200, 1, 1)
+    conv = Convolution(wei, stride=(1, 2), target=target)
+    assert "in place" in str(conv.explain(src))
+    assert_exact(conv(src), reference(src, wei, np.zeros(70), stride=(1, 2)))
+
+
 @pytest.mark.parametrize("target", EVERYWHERE)
 def test_a_program_fuses_residuals_and_writes_into_a_concatenation(target):
     dense, other, depthwise = ints(20, 20, 3, 3), ints(20, 20, 3, 3), ints(20, 1, 3, 3)
