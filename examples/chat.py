@@ -109,11 +109,14 @@ class Model:
         heads = config["attention.head_count"]
         kv_heads = config.get("attention.head_count_kv", heads)
         self.depth = config.get("attention.key_length", config["embedding_length"] // heads)
+        turned = config.get("rope.dimension_count", self.depth)
+        rows = {tensor.name: len(tensor.data) for tensor in file.tensors}
+        if kv_heads * self.depth != rows["blk.0.attn_k.weight"] or turned > self.depth:
+            raise ValueError("the sizes of its heads do not fit its tensors")
         self.eps = config["attention.layer_norm_rms_epsilon"]
         self.interleaved = architecture == "llama"  # its converter permutes each head of q and k
         if (scaling := config.get("rope.scaling.type", "linear")) not in ("none", "linear"):
             raise ValueError(f"its positions are scaled by {scaling!r}, which this example lacks")
-        turned = config.get("rope.dimension_count", self.depth)
         frequencies = config.get("rope.freq_base", 1e4) ** -(np.arange(0, turned, 2) / turned)
         frequencies /= 1 if slowing is None else slowing
         if scaling == "linear":

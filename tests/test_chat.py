@@ -231,6 +231,7 @@ def test_a_damaged_or_foreign_file_gets_one_line(tmp_path, monkeypatch, capsys):
         "'yarn'": {"llama.rope.scaling.type": "yarn"},
         "no 'blk.2.attn_norm.weight'": {"llama.block_count": 3},
         "no use for its tensor blk.1.": {"llama.block_count": 1},
+        "its heads do not fit": {"llama.rope.dimension_count": 2**30},
         "the prompt has 4 tokens": {"llama.context_length": 4},
     }.items():
         write(path, architecture, settings | changes, tensors)
