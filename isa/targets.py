@@ -1,6 +1,7 @@
 """Targets and their core profiles. A new core is one row of `TARGETS`."""
 
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 from brgemm.isa.avx2 import Avx2
@@ -54,6 +55,7 @@ class Costs:
     bus: float  # the least time for a line from memory, for all the cores together
     sure_streams: int  # of misses, that the prefetcher is known to follow at once
     unaligned: float = 0  # added to a load from an array that the caller placed
+    thread_bytes: float = inf  # of a layer's weights, for which one more thread pays whatever the work
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,7 @@ X86 = Costs(
     memory=Miss(2, 15),
     tlb=2,
     thread=30_000,
+    thread_bytes=64 * KIB,
     bus=0.5,
     sure_streams=16,
 )

@@ -19,7 +19,7 @@ from brgemm.primitives.gemm import partition
 from brgemm.primitives.gemm.blocks import prefetch_pace
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.record import ProductPlan
-from brgemm.primitives.gemm.search import alone, on_threads, output_of
+from brgemm.primitives.gemm.search import alone, on_threads, output_of, paid_threads
 from brgemm.primitives.gemm.tiles import Tiling, layout_for
 from brgemm.primitives.weights.layout import Panels
 
@@ -128,7 +128,7 @@ def make_plan(problem: Problem, target: Target, impl: str | None, cpus: int) -> 
         kernels=kernels_for(tiling, piece_rows, problem.oc, tail=False),
         tail_kernels=kernels_for(tiling, piece_rows, problem.oc, tail=True),
         finish=finish_for(problem, target, copies=bool(on_unit) and _far_out(largest, target)),
-        scalable=threads_worth(best.cycles, target) > 1,
+        scalable=paid_threads(largest, target, best) > 1,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import Way
+from brgemm.isa.formats import FORMATS
 from brgemm.isa.targets import Target
 from brgemm.primitives.common.plan import threads_worth
 from brgemm.primitives.gemm import partition
@@ -13,6 +14,7 @@ from brgemm.primitives.gemm.cost import call_cycles, cost
 from brgemm.primitives.gemm.partition import Grid, Output
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.tiles import Tiling, tilings
+from brgemm.primitives.weights.layout import Panels
 
 WHOLE = Grid()
 NEARLY_FREE = 1.02  # what fewer threads, or finer pieces, may cost
@@ -41,6 +43,12 @@ def alone(problem: Problem, target: Target, impl: str, way: Way) -> Offer:
     return _cheapest(offer for tiling in choices for offer in _offers(problem, target, tiling, WHOLE))
 
 
+def paid_threads(problem: Problem, target: Target, single: Offer) -> int:
+    """In a model, a layer finds its weights gone from the caches, and one core cannot fill the bus."""
+    weights = problem.oc * problem.depth * FORMATS[problem.format].size if problem.layout(Panels) else 0
+    return max(threads_worth(single.cycles, target), int(weights / target.costs.thread_bytes))
+
+
 def on_threads(problem: Problem, target: Target, impl: str, way: Way, single: Offer, cpus: int) -> Offer:
     """Its best on up to `cpus` threads. Where the bus is the limit, it takes as few as will fill it."""
     offered = tilings(problem, target, impl, way.operand)
@@ -56,7 +64,7 @@ def on_threads(problem: Problem, target: Target, impl: str, way: Way, single: Of
             for offer in _offers(problem, target, tiling, grid)
         )
 
-    threads = min(cpus, threads_worth(single.cycles, target))
+    threads = min(cpus, paid_threads(problem, target, single))
     best = best_with(threads)
     limit = NEARLY_FREE * best.cycles
     # Half as many cannot do if even perfect scaling would be too slow.

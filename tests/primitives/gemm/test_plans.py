@@ -171,6 +171,12 @@ def test_a_layer_that_waits_for_the_bus_takes_fewer_threads():
     assert layer_plan(1, 4096, 4096, costs=replace(TARGETS["spacemit-x60"].costs, bus=0)).work.threads == 8
 
 
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+def test_one_row_shares_a_layers_weights_among_threads(target):
+    assert layer_plan(1, 64, 128, target).work.threads == 1
+    assert layer_plan(1, 128, 512, target, threads=2).work.threads == 2
+
+
 def test_the_blocks_of_a_cluster_fit_its_l2_together():
     caches = TARGETS["spacemit-x60"].caches
     made = layer_plan(1024, 2048, 1024)
