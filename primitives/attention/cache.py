@@ -11,7 +11,7 @@ import numpy as np
 
 from brgemm import arrays
 from brgemm.arrays import Array, ArrayLike, DTypeLike
-from brgemm.errors import InvalidArgumentError, TraceError, choice, integer
+from brgemm.errors import InvalidArgumentError, choice, integer
 from brgemm.isa.capabilities import FLOATS
 from brgemm.kernels.drivers.kv_cache import POSITIONS
 from brgemm.primitives.attention.append import Append, storage_shape, store, stored
@@ -37,8 +37,7 @@ class KVCache:
     """
 
     def __init__(self, kv_heads: int, depth: int, capacity: int, dtype: DTypeLike = "float16") -> None:
-        if recording.thread.recorder:
-            raise TraceError.here("a cache would be made only while tracing: give it to the program")
+        recording.refuse("a cache would be made only while tracing: give it to the program")
         self.kv_heads = integer("kv_heads", kv_heads, 1, MOST_SIZE)
         self.depth = integer("depth", depth, 1, MOST_SIZE)
         self.capacity = integer("capacity", capacity, 1, MOST_SIZE)
@@ -53,8 +52,7 @@ class KVCache:
             raise InvalidArgumentError(f"{self!r} needs {size:,} bytes, which cannot be allocated") from None
 
     def __len__(self) -> int:
-        if recording.thread.recorder:
-            raise TraceError.here("a cache's length changes from call to call: give the cache itself to rope")
+        recording.refuse("a cache's length changes from call to call: give the cache itself to rope")
         return self._length
 
     def append(
@@ -72,8 +70,7 @@ class KVCache:
 
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
-        if recording.thread.recorder:
-            raise TraceError.here("a cache would be truncated only while tracing: do it outside the program")
+        recording.refuse("a cache would be truncated only while tracing: do it outside the program")
         self._length = integer("length", length, 0, self._length)
 
     # What follows is for operations. A program traces with a copy, whose storage is one of its values.

@@ -1,10 +1,12 @@
 """While a program is traced, its thread's operations are recorded, and not run."""
 
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from brgemm.errors import TraceError
 from brgemm.runtime.native import native
 
 T = TypeVar("T")
@@ -40,3 +42,15 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+def refuse(why: str) -> None:
+    """Raise if this thread is tracing."""
+    if thread.recorder:
+        raise TraceError.here(why)
+
+
+def refuse_new_layer() -> None:
+    """For a layer's constructor. A front end may pack while it traces, as it watches its own weights."""
+    if thread.recorder and not sys._getframe(2).f_globals.get("__name__", "").startswith("brgemm."):
+        refuse("a layer copies its weights, which a trace would freeze: make it outside")

@@ -9,6 +9,7 @@ import numpy as np
 from brgemm import arrays
 from brgemm.arrays import AnyTensor, Array, ArrayLike, DTypeLike
 from brgemm.kernels.micro.activations import Activation
+from brgemm.primitives.common import recording
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import Explanation
 from brgemm.primitives.convolution.filters import Filters, check_weights
@@ -61,6 +62,7 @@ class Convolution(PackedLayer[Filters]):
         wei_zero_point: ArrayLike | None = None,
         out_zero_point: ArrayLike | None = None,
     ) -> None:
+        recording.refuse_new_layer()
         options = Options.check(
             target=target,
             threads=threads,

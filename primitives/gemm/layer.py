@@ -71,6 +71,7 @@ class InnerProduct(PackedLayer[Weights]):
         wei_zero_point: ArrayLike | None = None,
         out_zero_point: ArrayLike | None = None,
     ) -> None:
+        recording.refuse_new_layer()
         options = check_options(
             target=target,
             threads=threads,

@@ -46,6 +46,8 @@ def add_to_array(x):
         lambda x: KVCache(1, 4, 4).truncate(0),
         lambda x: brgemm.softmax(x, out=OFFSET),
         lambda x: InnerProduct(x.reshape(2, 2)),
+        lambda x: InnerProduct(OFFSET[None])(-x),
+        lambda x: brgemm.Convolution(OFFSET[None, None])(x[None, None]),
         assign,
         add_to_argument,
         add_to_array,
