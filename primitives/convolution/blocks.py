@@ -97,6 +97,7 @@ class Blocks(ABC):
     staged_channels: int
     outer_steps: int  # of a dense convolution's sums, whose pixels are staged at once
     span: int  # output channels that the epilogue takes at once
+    sweeps = False  # and that the tiles take at once too
     sums_bytes: int
     done_bytes: int
 

@@ -44,6 +44,7 @@ class UnitBlocks(Blocks):
         self.outer_steps = order.depth
         self.staged_channels = self.run if order.by_lines else order.depth
         self.span = ceil_div(self.strips, ceil_div(self.strips * width, span)) * width
+        self.sweeps = self.height.block == order.passes == 1 and problem.out_channels % width == 0
         self.done_bytes = self.pixels * self.ld_done if self.span > width else 0
         self.sums_bytes = 0 if self.done_bytes and order.passes == 1 else self.pixels * width * FLOAT
 
@@ -56,7 +57,9 @@ class UnitBlocks(Blocks):
         sums = order.passes * groups * costs.tile + (2 * order.passes - 1) * pixels * STORE_ROW
         strip_bytes = order.taps * order.depth * width
         spans = math.ceil(strips * width / self.span)
-        pipeline = strips * (lines * (products + sums) + order.passes * STRIP)
+        pipeline = (
+            strips * lines * (products + sums) + (spans if self.sweeps else strips * order.passes) * STRIP
+        )
         pipeline += spans * lines * pixels * FINISH_ROW + self.staged_bytes / 2 + PIECE
 
         def missing(size: float) -> float:

@@ -181,6 +181,7 @@ class ConvolutionPlan(BlockPlan[Blocks]):
             a_run=blocks.run * problem.operand_size if order.by_lines or self.in_place else self.plane_bytes,
             in_place=self.in_place,
             sums_bytes=blocks.pixels * FLOAT if blocks.outer_steps < order.depth else 0,
+            sweeps=blocks.sweeps,
             span=max(blocks.span, self.tiles.width),
         )
         return super().parameters(load) + own + self._tables()

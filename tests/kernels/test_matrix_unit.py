@@ -120,6 +120,8 @@ def test_inner_products(target, twins, variant):
         (3, 20, 7, 2, 1, 1, False),
         (16, 40, 3, 1, 2, 2, True),
         (75, 70, 1, 3, 1, 1, True),
+        (5, 96, 1, 1, 1, 2, True),
+        (24, 160, 1, 1, 1, 1, True),
         (130, 33, 3, 2, 2, 1, True),
         (9, 40, 2, 3, 1, 2, False),
     ],
@@ -127,13 +129,14 @@ def test_inner_products(target, twins, variant):
 def test_convolutions(target, ic, oc, kernel, stride, dilation, groups, last, twins, variant):
     src, wei = ints(groups * ic, 9, 14, dtype=np.uint8), ints(groups * oc, ic, kernel, kernel, dtype=np.int8)
     src = np.ascontiguousarray(src.transpose(1, 2, 0)).transpose(2, 0, 1) if last else src
-    slides = {"stride": stride, "dilation": dilation, "padding": 2, "groups": groups}
+    padding = 0 if kernel == stride else 2  # without any, the pixels make one line
+    slides = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
     layer = Convolution(wei, src_zero_point=200, target=variant(target, tiny=True), threads=8, **slides)
     assert uses_unit(layer, src)
 
     reach = (kernel - 1) * dilation + 1
     for zero, result in ((200, layer(src)), (3, layer(src, src_zero_point=3))):
-        padded = np.pad(src - np.int32(zero), [(0, 0), (2, 2), (2, 2)])
+        padded = np.pad(src - np.int32(zero), [(0, 0), (padding, padding), (padding, padding)])
         windows = sliding_window_view(padded, (reach, reach), (1, 2))
         windows = windows[:, ::stride, ::stride, ::dilation, ::dilation]
         parts = zip(np.split(wei, groups), np.split(windows, groups), strict=True)

@@ -122,6 +122,9 @@ class Parameters(BlockParameters):
     in_place: Word  # src is read as it lies, and not staged
     sums_bytes: Word  # for each output channel, if they wait between outer blocks; else 0
     span: Word  # channels that the epilogue takes at once: one strip, or else several in `done`
+    sweeps: (
+        Word  # 1 if those are multiplied at once too. They must be whole, and a block one line and one pass
+    )
 
 
 J = TypeVar("J", bound=BlockParameters)
@@ -285,12 +288,13 @@ class BlockLoops(Generic[J]):
 class _Loops(BlockLoops[Parameters]):
     def emit(self) -> None:
         f, job, share, width = self.f, self.job, self.share, self.job.tiles.width
+        at_once = f.where(job.sweeps.ne(0), job.span, width)
         with share.pieces() as piece:
             place, channels = self.locate(piece, columns=job.out_channels, together=width, repeats=job.groups)
             first_channel = place.group * job.out_channels + channels.first
             with (
                 share.blocks(job.depth, job.outer_steps) as (step, steps),
-                share.blocks(channels.count, width) as (column, columns),
+                share.blocks(channels.count, at_once) as (column, columns),
             ):
                 share.checkpoint()
                 inputs = Span(place.group * job.in_channels + step, f.min(steps, job.in_channels - step))
@@ -311,7 +315,7 @@ class _Loops(BlockLoops[Parameters]):
                     sums=sums,
                     done=replace(done, start=done.start + waiting * FLOAT),
                 )
-                ends_span = (waiting + width).eq(job.span) | (column + columns).eq(channels.count)
+                ends_span = (waiting + at_once).eq(job.span) | (column + columns).eq(channels.count)
                 with f.when(ends_span & (step + steps).eq(job.depth)):
                     self.finish(place, Span(first_channel + column - waiting, waiting + columns), done)
 
@@ -331,17 +335,20 @@ class _Loops(BlockLoops[Parameters]):
     ) -> None:
         """The sums wait in `sums` between inner blocks, and the last of all leaves them in `done`."""
         f, job = self.f, self.job
-        spare = job.stored_columns - 1
-        step_bytes = (channels.count + spare & (spare ^ -1)) * job.size
-        strip = Strip(
-            job.tiles.of(channels.count),
-            rows=place.pixels.count,
-            columns=channels.count,
-            lines=place.lines.count,
-        )
+        columns, spare = f.min(channels.count, job.tiles.width), job.stored_columns - 1
+        step_bytes = (columns + spare & (spare ^ -1)) * job.size
+        # In a sweep, the strips take the place of the lines.
+        sweeps, strip_sums = job.sweeps.ne(0), job.sweeps * columns * FLOAT
+        strip_weights = job.sweeps * job.taps * job.depth * step_bytes
+        pixels = replace(pixels, line=f.where(sweeps, 0, pixels.line))
+        done = replace(done, line=f.where(sweeps, strip_sums, done.line))
+        lines = f.variable(place.lines.count)
+        with f.when(sweeps):
+            lines.set(channels.count / columns)
+        strip = Strip(job.tiles.of(columns), rows=place.pixels.count, columns=columns, lines=lines.get())
         first_stored = channels.first + place.group * (0 - job.out_channels & spare)
         weights = self.data.wei + first_stored * job.taps * job.depth * job.size
-        bias = Matrix(self.data.bias + channels.first * FLOAT, 0)
+        bias = Matrix(self.data.bias + channels.first * FLOAT, 0, strip_sums)
         offsets = Words(job.address + Parameters.SIZE)
         hops = offsets[job.taps].address + f.where(channels.count < job.tiles.width, job.taps * Hop.SIZE, 0)
         with f.loop(steps.count, job.inner_steps) as inner_step:
@@ -353,7 +360,11 @@ class _Loops(BlockLoops[Parameters]):
                 taps = f.min(job.inner_taps, job.taps - tap)
                 strip.multiply(
                     a=replace(pixels, start=planes + offsets[tap]),
-                    b=Matrix(weights + (tap * job.depth + step) * step_bytes, step_bytes * job.together),
+                    b=Matrix(
+                        weights + (tap * job.depth + step) * step_bytes,
+                        step_bytes * job.together,
+                        strip_weights,
+                    ),
                     ahead=(following - step) * step_bytes,
                     init=sums.unless((step | tap).eq(0), bias),
                     c=sums.unless((step + k).eq(job.depth) & (tap + taps).eq(job.taps), done),
