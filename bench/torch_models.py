@@ -1,4 +1,4 @@
-"""Wall time, memory and accuracy of PyTorch models on this machine, stock against offloaded.
+"""Wall time, memory and accuracy of PyTorch models on this machine, stock against offloaded and compiled.
 
     python bench/torch_models.py [--only speed|memory|accuracy] [--threads 1 2] [--seconds 2]
 
@@ -48,6 +48,11 @@ def offloaded(model, quantize=None, compute=None):
     return model
 
 
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, backend=brgemm.torch_backend, dynamic=False)
+
+
 def race(calls, seconds):
     """The milliseconds that each call takes."""
     times = interleaved(
@@ -67,17 +72,18 @@ def decode_step(model):
     return step
 
 
-def show(case, threads, stock, ours):
-    print(f"{case:34} {threads:7} {stock:9.2f} {ours:13.2f} {stock / ours:8.2f}x", flush=True)
+def show(case, threads, stock, *ours):
+    columns = "".join(f" {ms:13.2f} {stock / ms:8.2f}x" for ms in ours)
+    print(f"{case:34} {threads:7} {stock:9.2f}{columns}", flush=True)
 
 
 def speed(thread_counts, seconds):
     minilm = AutoModel.from_pretrained(MINILM)
     f32, bf16 = (AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=t) for t in ("float32", "bfloat16"))
-    print(f"{'':34} threads  stock ms  offloaded ms  speed-up")
+    print(f"{'':34} threads  stock ms  offloaded ms  speed-up   compiled ms  speed-up")
     for threads in thread_counts:
         torch.set_num_threads(threads)
-        encoders = minilm, offloaded(minilm)
+        encoders = minilm, offloaded(minilm), compiled(minilm)
         decoders = {name: offloaded(f32, *options) for name, options in VARIANTS.items()}
         decoders["bf16"] = offloaded(bf16)
         with torch.inference_mode():
@@ -91,7 +97,8 @@ def speed(thread_counts, seconds):
                 show(f"SmolLM2 decode, {kind}", threads, stock_bf16 if kind == "bf16" else stock, ms)
             for name, shape in OTHERS.items():
                 model, image = AutoModel.from_pretrained(name), torch.randn(shape)
-                show(name, threads, *race([partial(x, image) for x in (model, offloaded(model))], seconds))
+                variants = model, offloaded(model), compiled(model)
+                show(name, threads, *race([partial(x, image) for x in variants], seconds))
 
 
 def resident(field):

@@ -3,6 +3,7 @@
 Beside the names below, these take over whole models. Each imports its framework when it is first used.
 
     offload(model)          a PyTorch model
+    torch_backend           the same, as torch.compile(model, backend="brgemm")
     OnnxSession(path)       an ONNX model, in place of onnxruntime.InferenceSession
     offload_relax(module)   a module of TVM's Relax
 """
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from brgemm.frontends.onnx import OnnxSession as OnnxSession
     from brgemm.frontends.relax import offload_relax as offload_relax
     from brgemm.frontends.torch import offload as offload
+    from brgemm.frontends.torch.compiled.backend import torch_backend as torch_backend
     from brgemm.graph.function import program as program
     from brgemm.kernels.micro.activations import Clamp as Clamp
     from brgemm.kernels.micro.activations import HardSigmoid as HardSigmoid
@@ -103,6 +105,7 @@ __all__ += list(_HOMES)
 # it needs, of which the first has the name of the extra.
 _FRONT_ENDS = {
     "offload": ("torch", "torch"),
+    "torch_backend": ("torch.compiled.backend", "torch"),
     "OnnxSession": ("onnx", "onnx"),
     "offload_relax": ("relax", "tvm"),
 }

@@ -10,7 +10,7 @@ from support import ints, needs_kernels, run_python
 
 import brgemm
 
-FRONT_ENDS = ["offload", "OnnxSession", "offload_relax"]
+FRONT_ENDS = ["offload", "torch_backend", "OnnxSession", "offload_relax"]
 ARRAYS = ["src", "wei", "bias", "out", "mul", "add", "a", "b", "q", "k", "v", "mask", "levels", "scales"]
 CALLABLES = [
     name

@@ -1,4 +1,4 @@
-"""Meters one layer of each of several models in riscv64 PyTorch: stock, then offloaded.
+"""Meters one layer of each of several models in riscv64 PyTorch: stock, offloaded and compiled.
 
     ci/lab meter
     lab=${BRGEMM_LAB:-~/.cache/brgemm-lab}
@@ -10,7 +10,8 @@
     PYTHONPATH=$lab/transformers bench/run-meter --threads 8 --script bench/meter/torch_layers.py smollm2:int4
 
 `--no-deps` keeps out `kernels`, which transformers can do without. An argument is a layer's name, with any
-of its variants after a colon. The script names each call that it meters, and the results follow in order.
+of its variants after a colon. `compiled-f32` is `f32` through torch.compile, and so on. The script names each
+call that it meters, and the results follow in order.
 
 The layers have the models' shapes and random weights, so nothing is downloaded. Meter threads on an idle
 machine: on a busy one, idle workers are slow to sleep.
@@ -133,9 +134,9 @@ def encoder():
 
 LAYERS = {
     "whisper": (whisper, "stock,f32,int4+int8"),
-    "minilm": (minilm, "stock,f32"),
-    "smollm2": (smollm2, "stock,f32,int8,int4,int4+int8"),
-    "resnet": (resnet, "stock,f32"),
+    "minilm": (minilm, "stock,f32,compiled-f32"),
+    "smollm2": (smollm2, "stock,f32,int8,int4,int4+int8,compiled-int4+int8"),
+    "resnet": (resnet, "stock,f32,compiled-f32"),
     "plain": (plain, "stock,f32"),
     "encoder": (encoder, "stock,f32"),
 }
@@ -150,14 +151,21 @@ def run(name, variants):
         expected = call()
         for variant in (variants or usual).split(","):
             print(f"metering {name}, {variant}", flush=True)
+            metered = call
             if variant != "stock":
-                options, tolerance = VARIANTS[variant]
-                report = brgemm.offload(layer, **options)
-                error = (call() - expected).norm() / expected.norm()
-                if report.left or not error < tolerance:
-                    sys.exit(f"{report}\nthe relative error is {error}")
+                options, tolerance = VARIANTS[variant.removeprefix("compiled-")]
+                if variant.startswith("compiled-"):
+                    brgemm.offload(layer, target="numpy")
+                    metered = torch.compile(
+                        call, backend=brgemm.torch_backend, options=options, fullgraph=True
+                    )
+                elif left := brgemm.offload(layer, **options).left:
+                    sys.exit(str(left))
+                error = (metered() - expected).norm() / expected.norm()
+                if not error < tolerance:
+                    sys.exit(f"the relative error is {error}")
                 time.sleep(SETTLE_SECONDS)
-            meter(call)
+            meter(metered)
 
 
 if __name__ == "__main__":

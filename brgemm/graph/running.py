@@ -83,10 +83,11 @@ class Executable:
             arena=self._arena,
         )
 
-    def run(self, arguments: list[Array], caches: list[KVCache]) -> list[Any]:
+    def run(self, arguments: list[Array], caches: list[KVCache], results: Sequence[Array] = ()) -> list[Any]:
         """Gives the outputs: the results, and then the caches from last to first.
 
-        The caches grow only if all has gone well.
+        A front end may supply the `results`, as new arrays in C's order. The caches grow only if all has
+        gone well.
         """
         graph = self._graph
         caches = caches + graph.own_caches
@@ -98,7 +99,7 @@ class Executable:
                 cache.position(*use.tightest)  # raises
         positions = np.array([lengths[cache] + tokens for cache, tokens in graph.position_of], np.int64)
 
-        results = [np.empty(value.shape, value.dtype) for value in graph.results]
+        results = results or [np.empty(value.shape, value.dtype) for value in graph.results]
         storage = [cache.storage for cache in caches]
         self._sequence.run([*results, *storage, *arguments, positions], self._run_in_python)
         set_lengths(caches, map(operator.add, lengths, self._appended))

@@ -1,4 +1,4 @@
-"""Small models through `offload` and `OnnxSession`, with the framework's own arithmetic ruled out.
+"""Small models through each front end, with the framework's own arithmetic ruled out.
 
 `ci/test-wheel` runs these inside riscv64 Python, on Debian's frameworks and the wheel's kernels. So they have
 no `board` mark, and import their frameworks late. On any other machine they run under QEMU.
@@ -7,6 +7,7 @@ no `board` mark, and import their frameworks late. On any other machine they run
 import platform
 
 import numpy as np
+import pytest
 from support import assert_within, floats
 
 import brgemm
@@ -26,7 +27,8 @@ model (float[1, 3, 6, 6] image) => (float[1, 8, 6, 10] y) {
 """
 
 
-def test_a_pytorch_model():
+@pytest.mark.parametrize("front_end", ["offload", "compile"])
+def test_a_pytorch_model(front_end):
     import torch
     from torch import nn
 
@@ -40,20 +42,24 @@ def test_a_pytorch_model():
     ).eval()
     image = torch.from_numpy(floats(1, 3, 6, 6))
 
-    def run():
+    def run(call):
         with torch.no_grad(), torch.autograd.profiler.profile() as profile:
-            result = model(image)
+            result = call(image)
         operators = {event.name.removeprefix("aten::") for event in profile.function_events}
         return result.numpy(), operators.intersection(ARITHMETIC.split())
 
-    expected, by_pytorch = run()
+    expected, by_pytorch = run(model)
     assert {"addmm", "convolution"} <= by_pytorch
-    report = brgemm.offload(model, target=TARGET)
+    if front_end == "offload":
+        report = brgemm.offload(model, target=TARGET)
+    else:
+        model = torch.compile(model, backend=brgemm.torch_backend, options={"target": TARGET}, fullgraph=True)
+        run(model)  # Dynamo calls PyTorch's operators, on tensors without data
     for _ in range(2):  # a repeated call takes shortcuts
-        result, by_pytorch = run()
+        result, by_pytorch = run(model)
         assert not by_pytorch
         assert_within(result, expected, 1e-4)
-    assert report.share == 1
+    assert front_end == "compile" or report.share == 1
 
 
 def test_an_onnx_model(monkeypatch):

@@ -23,7 +23,7 @@ from brgemm import once
 from brgemm.errors import UnsupportedError
 from brgemm.frontends.torch import internals, operations, released
 from brgemm.frontends.torch.internals import FAST_PATH_MODULES, MODULE_GLOBALS, UNDISTURBED
-from brgemm.frontends.torch.records import SITE, Site, running
+from brgemm.frontends.torch.records import NO_INPUTS, SITE, Inputs, Site, running
 from brgemm.runtime.native import native
 
 OMP_PAUSE_SOFT = 1
@@ -150,13 +150,13 @@ def _entry(own: Any) -> Any:
     # It gets the globals of `own`, in which TorchScript looks names up. So it uses none of ours.
     is_compiling, run, run_uncompiled = is_dynamo_compiling, _run, internals.uncompiled(_run)
     frame, site_name = sys._getframe, SITE
-    callers = MODULE_GLOBALS
+    callers = id(MODULE_GLOBALS)  # PyTorch 2.6's Dynamo would fail on the dict itself
 
     def forward(attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
             # PyTorch may be calling for a replica, which has a copy of all the module's attributes.
             caller = frame(1)
-            module = caller.f_locals.get("self") if caller.f_globals is callers else None
+            module = caller.f_locals.get("self") if id(caller.f_globals) == callers else None
             if module is None or module.__dict__.get(site_name) is not attachment.state.get(site_name):
                 module = attachment.module()
             return run(module, args, kwargs)
@@ -165,7 +165,7 @@ def _entry(own: Any) -> Any:
         if site is not None and site.holds_released:
             return run_uncompiled(module, args, kwargs)
         if site is not None and site.is_root:
-            site.usage.unseen = "the call was under torch.compile"
+            site.usage.unseen = "the call was under torch.compile, whose back end decides what runs it"
         return module.__class__.forward(module, *args, **kwargs)
 
     # torch.compile limits how often one piece of code is compiled, so each class has a copy.
@@ -182,7 +182,7 @@ def _run(module: nn.Module, args: Any, kwargs: Any) -> Any:
     calls = running.calls
     depth = len(calls)
     if not depth:
-        return _run_outermost(module, site, args, kwargs)
+        return hosted(module, site, lambda: _run_listening(module, site, args, kwargs))
     try:
         calls.append((module, site))
         if running.listening and site.settled and not isinstance(module, FAST_PATH_MODULES):
@@ -192,20 +192,23 @@ def _run(module: nn.Module, args: Any, kwargs: Any) -> Any:
         del calls[depth:]
 
 
-def _run_outermost(module: nn.Module, site: Site, args: Any, kwargs: Any) -> Any:
-    """Kernels run on PyTorch's threads meanwhile."""
+def hosted(module: nn.Module, site: Site, function: Callable[[], Any], inputs: Inputs = NO_INPUTS) -> Any:
+    """Make a whole call of a model or of a compiled graph. Kernels run on PyTorch's threads meanwhile."""
     threaded = torch.get_num_threads() > 1
     own_team = native().team if threaded else 0
+    depth, own_inputs = len(running.calls), running.inputs
     start = perf_counter()
 
     def call() -> Any:
         running.calls.append((module, site))
+        running.inputs = inputs
         if threaded:
             native().use_team(_pytorchs_team())
-        return _run_listening(module, site, args, kwargs)
+        return function()
 
     def restore() -> None:
-        running.calls.clear()
+        del running.calls[depth:]
+        running.inputs = own_inputs
         running.census = None
         if threaded:
             native().use_team(own_team)

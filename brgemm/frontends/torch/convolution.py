@@ -7,9 +7,9 @@ from torch import Tensor
 
 from brgemm.frontends.torch import packed
 from brgemm.frontends.torch.internals import has_channels_last
-from brgemm.frontends.torch.layers import Recipe, Window
+from brgemm.frontends.torch.layers import Window
 from brgemm.frontends.torch.operands import new, read, read_beside
-from brgemm.frontends.torch.records import CONVOLUTION, FASTER, Declined, Site
+from brgemm.frontends.torch.records import FASTER, Declined, Site
 
 CHANNELS_LAST = {4: (0, 2, 3, 1), 3: (1, 2, 0)}  # the order of the axes in memory, by their number
 
@@ -32,13 +32,7 @@ def convolve(
     if weight.ndim != axes + 2 or weight.dtype is not input.dtype:
         raise Declined("its weight does not suit its input")
     window = Window.of(axes, stride, padding, dilation, groups)
-    use = packed.find(site, weight, window)
-    if use:
-        layer = use.layer(site, shift)
-    else:  # a computed weight, as under weight_norm. Packing it is little beside the convolution
-        layer = Recipe.of(weight, window, site.settings).pack(weight)
-        layer = layer.variant(bias=shift, threads=site.threads(), activation=None)
-
+    use = packed.convolution(site, weight, window)
     oc, *filter_shape = weight.shape
     shape = (*src.shape[: -axes - 1], oc, *window.result_sizes(src.shape[-axes:], filter_shape[1:]))
     order = None
@@ -47,11 +41,7 @@ def convolve(
     ):
         order = CHANNELS_LAST[src.ndim]
     result, out = new(shape, input.dtype, order)
-    layer(src, out)
-    multiply_adds = out.size * math.prod(filter_shape)
-    if use:
-        use.record.ran = True
-        use.record.taken += multiply_adds
-    else:
-        site.note(CONVOLUTION, multiply_adds)
+    use.layer(site, shift)(src, out)
+    use.record.ran = True
+    use.record.taken += out.size * math.prod(filter_shape)
     return result

@@ -59,6 +59,7 @@ tree_map_only = _find("utils._pytree.tree_map_only")
 CONVERT = "_apply"  # the method behind a module's `to`, `half` and the like
 QUANTIZED_WEIGHTS = "_packed_params"  # an attribute of the layers that PyTorch has quantised
 GROUPED_MM = "_grouped_mm"
+NATIVE_FUNCTIONS = _find("_C._nn")  # the home of some that `functional` only wraps
 LIBRARY = _find("_C.__file__")
 native_attention = _find("_native_multi_head_attention")
 native_encoder_layer = _find("_transformer_encoder_layer_fwd")
@@ -68,6 +69,7 @@ _suggest_memory_format = _find("_prims_common.suggest_memory_format")
 uncompiled = _find("_disable_dynamo")  # `torch.compiler.disable` would import the compiler at once
 MODULE_GLOBALS = vars(nn.modules.module)  # of the frames from which PyTorch calls a `forward`
 
+_fake_tensor = _find("_subclasses.FakeTensor")
 _autocasts = _find("_C._is_any_autocast_enabled")
 tracing_state = _find("_C._get_tracing_state")
 _functorch_is_active = _find("_C._are_functorch_transforms_active")
@@ -88,13 +90,34 @@ def is_transformed() -> bool:
 
 def storage_holders(tensor: Tensor) -> int:
     """How many tensors lie in this one's storage, itself included."""
-    address = _storage_object.__get__(tensor.untyped_storage())
-    return ctypes.c_uint32.from_address(address + COUNT_OFFSET).value - 1  # less the Python object
+    storage = tensor.untyped_storage()
+    count = ctypes.c_uint32.from_address(_storage_object.__get__(storage) + COUNT_OFFSET)
+    return count.value - 1  # less `storage` itself
 
 
 def has_channels_last(tensor: Tensor) -> bool:
     """PyTorch's own test, by which it lays out a convolution's result."""
     return tensor.stride(1) <= tensor.stride(3) and _suggest_memory_format(tensor) is torch.channels_last
+
+
+def hint(number: Any) -> Any:
+    """What a symbolic number of Dynamo's is in the call that is being compiled. It adds no guard."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+
+
+def symbols(values: Any) -> set[Any]:
+    """The unknowns in the sizes, strides and integers among some of Dynamo's values."""
+    numbers = []
+    for x in tree_leaves(values):
+        numbers += [*x.shape, *x.stride(), x.storage_offset()] if is_plain_fake(x) else [x]
+    return set().union(*(x.node.expr.free_symbols for x in numbers if isinstance(x, torch.SymInt)))
+
+
+def is_plain_fake(x: Any) -> bool:
+    """Whether one of Dynamo's values stands for an ordinary tensor on the CPU."""
+    return (
+        type(x) is _fake_tensor and x.device.type == "cpu" and x.layout is torch.strided and not x.is_nested
+    )
 
 
 def _with_globals(function: Any, **names: Any) -> Any:

@@ -18,6 +18,12 @@ from brgemm.runtime import selection
 Layer: TypeAlias = InnerProduct | Convolution
 
 
+def per_axis(axes: int, given: Any) -> tuple[Any, ...]:
+    """From one setting for all axes, or one for each."""
+    settings = tuple(given) if isinstance(given, tuple | list) else (given,)
+    return settings * axes if len(settings) == 1 else settings
+
+
 class Window(NamedTuple):
     """A convolution's arguments, each with a number for every axis."""
 
@@ -25,16 +31,13 @@ class Window(NamedTuple):
     padding: tuple[int, ...] | str  # or "same"
     dilation: tuple[int, ...]
     groups: int
+    gains: bytes = b""  # a float32 for each output channel, which is folded into its weights
 
     @classmethod
     def of(cls, axes: int, stride: Any, padding: Any, dilation: Any, groups: int) -> Self:
-        def each(sizes: Any) -> tuple[int, ...]:
-            sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
-            return sizes * axes if len(sizes) == 1 else sizes  # type: ignore[no-any-return]
-
         if padding != "same":
-            padding = each(0 if padding == "valid" else padding)
-        return cls(each(stride), padding, each(dilation), groups)
+            padding = per_axis(axes, 0 if padding == "valid" else padding)
+        return cls(per_axis(axes, stride), padding, per_axis(axes, dilation), groups)
 
     def result_sizes(self, sizes: Sequence[int], kernel: Sequence[int]) -> Sequence[int]:
         if isinstance(self.padding, str):
@@ -82,7 +85,10 @@ class Recipe(NamedTuple):
                 way_for(selection.resolve(settings.target), name, name)
             except UnsupportedError as error:
                 raise Declined(str(error)) from error
-            return Convolution(weights, **self.window._asdict(), target=settings.target)
+            window = self.window._asdict()
+            if gains := window.pop("gains"):
+                weights = (weights.T * np.frombuffer(gains, np.float32)).T
+            return Convolution(weights, **window, target=settings.target)
         layer = InnerProduct(
             weights, target=settings.target, quantize=settings.quantize, compute=settings.compute
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from brgemm.errors import FallbackWarning, InvalidArgumentError, UnsupportedError, choice, invalid
+from brgemm.errors import FallbackWarning, InvalidArgumentError, UnsupportedError, invalid
 from brgemm.frontends.report import Left, Report
 from brgemm.frontends.torch import attachment, internals, operands, packed, writes
 from brgemm.frontends.torch.layers import Recipe, Window
@@ -26,8 +26,6 @@ from brgemm.frontends.torch.records import (
 )
 from brgemm.frontends.torch.released import Contents, Released, restore
 from brgemm.frontends.torch.summary import LiveReport
-from brgemm.isa.capabilities import QUANTIZED
-from brgemm.runtime import selection
 
 HEAD_NAMES = ("lm_head", "head", "classifier", "score")
 ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -84,7 +82,7 @@ def offload(
         raise invalid("model", model, "must be a torch.nn.Module")
     if not isinstance(keep_weights, bool):
         raise invalid("keep_weights", keep_weights, "must be True or False")
-    settings = _settings(quantize, target, compute)
+    settings = Settings.check(quantize, target, compute)
     if any(isinstance(parameter, Released) for parameter in model.parameters()):
         raise InvalidArgumentError(
             "model was offloaded with keep_weights=False, so its float weights are gone. Load it again"
@@ -123,15 +121,6 @@ def offload(
     finally:
         running.census = None
     return LiveReport(list(sites.values()))
-
-
-def _settings(quantize: str | None, target: str | None, compute: str | None) -> Settings:
-    quantize = None if quantize is None else choice("quantize", quantize, QUANTIZED)
-    compute = None if compute is None else choice("compute", compute, ["int8"])
-    if compute and not quantize:
-        raise invalid("compute", compute, "needs quantised weights: pass quantize= as well")
-    selection.check_runnable(selection.resolve(target))
-    return Settings(None if target is None else selection.requested(target), quantize, compute)
 
 
 def _own(module: nn.Module) -> dict[str, nn.Parameter]:

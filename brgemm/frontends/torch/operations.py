@@ -206,6 +206,15 @@ def warn_once(reason: str, *, is_released: bool) -> None:
 _INTERCEPTORS = {False: Interceptor(EVERYWHERE), True: Interceptor(WHERE_PYTORCH_IS_SCALAR)}
 
 
+def offered(function: Any) -> Callable[..., Any]:
+    """One of the table's functions, as it is under the mode."""
+
+    def taken_if_possible(*args: Any, **kwargs: Any) -> Any:
+        return _INTERCEPTORS[running.calls[-1][1].scalar_peer].__torch_function__(function, (), args, kwargs)
+
+    return taken_if_possible
+
+
 def is_observed() -> bool:
     """Whether a tracer or a caller's own mode is on. It must see every call, and none that we would add."""
     modes = (type(mode_at(index)) for index in range(mode_count()))

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import threading
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -15,13 +16,14 @@ from brgemm.frontends.torch import writes
 from brgemm.frontends.torch.internals import base_of, is_marked
 from brgemm.frontends.torch.layers import Layer, Recipe, Window
 from brgemm.frontends.torch.operands import GRADIENTS, PLAIN, obstacle
-from brgemm.frontends.torch.records import Declined, Record, Site, running, site_of
+from brgemm.frontends.torch.records import CONVOLUTION, Declined, Record, Site, running, site_of
 from brgemm.frontends.torch.released import Released
 
 MOST_COPIES = 3  # of a storage, in all its packed views. Further views are multiplied as they lie
 COPIES = "_brgemm_copies"  # an attribute of a storage, or of a released weight's contents
 UNWATCHED = "its weight lies in memory that others can write, so it is neither packed nor quantised"
 Role: TypeAlias = bool | Window  # for a matrix, whether it is (IC, OC); or a convolution's window
+_serials = itertools.count()
 _packing = threading.RLock()
 os.register_at_fork(
     before=_packing.acquire, after_in_parent=_packing.release, after_in_child=_packing.release
@@ -51,10 +53,12 @@ class Copies:
     """All that was packed from one storage. The storage holds it, so they are freed together."""
 
     def __init__(self) -> None:
+        self.serial = next(_serials)
         self.watched = False
         self.holders = math.inf  # when watching last failed. It is tried again once there are fewer
         self.layers: dict[Recipe, Layer] = {}
         self.uses: dict[tuple[Any, ...], Use | str] = {}  # a string says why there is no kernel
+        self.programs: dict[Hashable, Any] = {}  # of compiled graphs
 
 
 class Owner(NamedTuple):
@@ -82,6 +86,30 @@ def find(site: Site, weight: Any, role: Role) -> Use | None:
     return use
 
 
+def convolution(site: Site, weight: Tensor, window: Window) -> Use:
+    """A computed weight, as under weight_norm, is packed for one call. That is little beside convolving."""
+    if use := find(site, weight, window):
+        return use
+    recipe, record = Recipe.of(weight, window, site.settings), site.record(CONVOLUTION)
+    use = Use(recipe.pack(weight), recipe, record)
+    record.what = record.what or CONVOLUTION
+    return use
+
+
+def version(weights: Sequence[Tensor]) -> object:
+    """Equal for two calls only if no weight has changed between them. None if that cannot be told."""
+    try:
+        found = [weight.untyped_storage().__dict__[COPIES] for weight in weights]
+        serials = [copies.serial for copies in found if copies.watched]
+        if len(serials) == len(weights) and all(map(is_marked, weights)):
+            # Dynamo may skip its guards on a parameter that is still the same object.
+            return serials, [(x.storage_offset(), x.shape, x.stride(), x.dtype) for x in weights]
+    except KeyError:
+        pass
+    with _packing:
+        return version(weights) if all(map(_watch, weights, weights)) else None
+
+
 def forget(parameter: Tensor) -> None:
     """Drop whatever was packed from this parameter's storage, and stop watching it."""
     if not obstacle(parameter, "it"):
@@ -105,7 +133,7 @@ def _good_copies(tensor: Tensor) -> Copies | None:
     return None if copies and copies.watched and not is_marked(tensor) else copies
 
 
-def _copies(parameter: Tensor) -> Copies:
+def copies_of(parameter: Tensor) -> Copies:
     copies = vars(_home(parameter))[COPIES] = _good_copies(parameter) or Copies()
     return copies
 
@@ -122,7 +150,7 @@ def _first_use(weight: Tensor, role: Role, key: tuple[Any, ...]) -> Use | str | 
     except (BrgemmError, Declined) as error:
         use = str(error)
     if use is not None:
-        _copies(owner.parameter).uses[key] = use
+        copies_of(owner.parameter).uses[key] = use
     return use
 
 
@@ -134,7 +162,7 @@ def _pack(owner: Owner, view: Tensor, role: Role) -> Use | None:
         record.declined = UNWATCHED
         record.nbytes.clear()
         return None
-    copies = _copies(parameter)
+    copies = copies_of(parameter)
     if recipe not in copies.layers:
         is_released = type(parameter) is Released
         stored = parameter.numel() if is_released else parameter.untyped_storage().nbytes() // view.itemsize
@@ -151,10 +179,10 @@ def _pack(owner: Owner, view: Tensor, role: Role) -> Use | None:
 
 def _watch(parameter: Tensor, view: Tensor) -> bool:
     """Arrange to learn of the next write. False if that cannot be, so that a copy could go stale."""
-    copies, holders = _copies(parameter), writes.holders(parameter)
+    copies, holders = copies_of(parameter), writes.holders(parameter)
     if not copies.watched and holders < copies.holders:
         if writes.watch(parameter, view):
-            copies = _copies(parameter)  # of its new storage, if it has moved
+            copies = copies_of(parameter)  # of its new storage, if it has moved
             copies.watched = True
         else:
             copies.holders = holders
@@ -162,15 +190,26 @@ def _watch(parameter: Tensor, view: Tensor) -> bool:
 
 
 def _owner(weight: Tensor) -> Owner | None:
-    """The parameter that `weight` is a view of, in the running module or else anywhere in the model."""
+    """The parameter that `weight` is a view of."""
     home = _home(weight)
-    modules = [running.calls[-1][0]]
     # Activations come here on every call, and must not cost a search.
-    if isinstance(weight, nn.Parameter) or isinstance(base_of(weight), nn.Parameter) or COPIES in vars(home):
-        modules = itertools.chain(modules, running.calls[0][0].modules())  # type: ignore[assignment]
-    for module in modules:
-        for name, parameter in module.named_parameters(recurse=False):
-            is_readable = isinstance(parameter, Released) or not obstacle(parameter, "it")
-            if is_readable and _home(parameter) is home and (site := site_of(module)):
-                return Owner(site, name, parameter)
+    is_likely = (
+        isinstance(weight, nn.Parameter) or isinstance(base_of(weight), nn.Parameter) or COPIES in vars(home)
+    )
+    for owner in _parameters(everywhere=is_likely):
+        is_readable = isinstance(owner.parameter, Released) or not obstacle(owner.parameter, "it")
+        if is_readable and _home(owner.parameter) is home:
+            return owner
     return None
+
+
+def _parameters(*, everywhere: bool) -> Iterator[Owner]:
+    """The running module's, and then perhaps all those of its model or its compiled graph."""
+    for module in itertools.chain(
+        [running.calls[-1][0]], running.calls[0][0].modules() if everywhere else ()
+    ):
+        if site := site_of(module):
+            yield from (Owner(site, *named) for named in module.named_parameters(recurse=False))
+    if everywhere:
+        given = zip(*running.inputs, strict=True)
+        yield from (Owner(site, "weight", x) for x, site in given if isinstance(x, nn.Parameter))

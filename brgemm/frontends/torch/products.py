@@ -2,6 +2,8 @@
 
 import math
 import string
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -95,44 +97,57 @@ def grouped_mm(
     return result
 
 
+class Contraction:
+    """An `einsum` that is one product, once the axes are reordered and merged. Any other is declined."""
+
+    def __init__(self, equation: str, first: Any, second: Any) -> None:
+        terms, _, output = equation.replace(" ", "").partition("->")
+        left, right = terms.split(",")
+        if "..." in left and "..." not in right:  # its axes are given digits for letters
+            digits = string.digits[: first.ndim - len(left) + len("...")]
+            left, output = left.replace("...", digits), output.replace("...", digits)
+        sizes = dict(zip(left, first.shape, strict=True)) | dict(zip(right, second.shape, strict=True))
+        batch = [axis for axis in output if axis in left and axis in right]
+        rows, columns = ([axis for axis in output if axis not in term] for term in (right, left))
+        summed = [axis for axis in left if axis not in output]
+        if (
+            not (output and any(sizes[axis] > 1 for axis in summed))
+            or [sorted(left), sorted(right)] != [sorted(batch + summed + own) for own in (rows, columns)]
+            or len(sizes) != len(batch + summed + rows + columns)
+            or first.shape != tuple(sizes[axis] for axis in left)
+        ):
+            raise Declined("it is not a plain product")
+        self._output, self._sizes = output, sizes
+        self._batch, self._rows, self._columns = batch, rows, columns
+        self._factors = (first, left, rows, summed), (second, right, summed, columns)
+
+    def compute(self, multiply: Callable[[Any, Any], Any]) -> Any:
+        result = multiply(*(self._matrices(*factor) for factor in self._factors))
+        axes = self._batch + self._rows + self._columns
+        return result.view([self._sizes[axis] for axis in axes]).permute(list(map(axes.index, self._output)))
+
+    def _matrices(self, tensor: Any, term: str, *groups: list[str]) -> Any:
+        groups = (self._batch, *groups) if self._batch else groups
+        ordered = tensor.permute([term.index(axis) for group in groups for axis in group])
+        return ordered.reshape([math.prod(self._sizes[axis] for axis in group) for group in groups])
+
+    def laid_out(self, result: Tensor) -> Tensor:
+        """As PyTorch's own product would lay the axes out. Those of size 1 count as columns."""
+        output, sizes = self._output, self._sizes
+        batch, rows = ([axis for axis in group if sizes[axis] > 1] for group in (self._batch, self._rows))
+        columns = [axis for axis in output if axis not in batch + rows]
+        swap = rows and columns and output.index(columns[-1]) < output.index(rows[0])
+        order = batch + (columns + rows if swap and internals.self_test().einsum_swaps else rows + columns)
+        flat = result.permute(list(map(output.index, order))).contiguous().view(-1)
+        return flat.view([sizes[axis] for axis in order]).permute(list(map(order.index, output)))
+
+
 def einsum(site: Site, equation: str, *operands: Any) -> Tensor:
-    """Takes the equations that are one product, once the axes are reordered and merged."""
     first, second = listed(operands)
-    terms, _, output = equation.replace(" ", "").partition("->")
-    left, right = terms.split(",")
-    if "..." in left and "..." not in right:  # its axes are given digits for letters
-        digits = string.digits[: first.ndim - len(left) + len("...")]
-        left, output = left.replace("...", digits), output.replace("...", digits)
-    sizes = dict(zip(left, first.shape, strict=True)) | dict(zip(right, second.shape, strict=True))
-    batch = [axis for axis in output if axis in left and axis in right]
-    rows, columns = ([axis for axis in output if axis not in term] for term in (right, left))
-    summed = [axis for axis in left if axis not in output]
-    if (
-        not (output and any(sizes[axis] > 1 for axis in summed))
-        or [sorted(left), sorted(right)] != [sorted(batch + summed + own) for own in (rows, columns)]
-        or len(sizes) != len(batch + summed + rows + columns)
-        or first.shape != tuple(sizes[axis] for axis in left)
-    ):
-        raise Declined("it is not a plain product")
+    contraction = Contraction(equation, first, second)
     if not site.scalar_peer and 2 not in (first.ndim, second.ndim):
         raise Declined(FASTER)
-
-    def matrices(tensor: Tensor, term: str, *groups: list[str]) -> Tensor:
-        groups = (batch, *groups) if batch else groups
-        ordered = tensor.permute([term.index(axis) for group in groups for axis in group])
-        return ordered.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
-
-    result = matmul(site, matrices(first, left, rows, summed), matrices(second, right, summed, columns))
-    ours = batch + rows + columns
-    result = result.view([sizes[axis] for axis in ours])
-
-    # The order in which PyTorch's own product would lay the axes out. Those of size 1 count as columns.
-    batch, rows = ([axis for axis in group if sizes[axis] > 1] for group in (batch, rows))
-    columns = [axis for axis in output if axis not in batch + rows]
-    swap = rows and columns and output.index(columns[-1]) < output.index(rows[0])
-    order = batch + (columns + rows if swap and internals.self_test().einsum_swaps else rows + columns)
-    flat = result.permute([ours.index(axis) for axis in order]).contiguous().view(-1)
-    return flat.view([sizes[axis] for axis in order]).permute([order.index(axis) for axis in output])
+    return contraction.laid_out(contraction.compute(partial(matmul, site)))
 
 
 def listed(operands: Any) -> Any:

@@ -1,12 +1,15 @@
 """What `offload` keeps for each module: its settings, and who ran its operations."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from brgemm.errors import choice, invalid
+from brgemm.isa.capabilities import QUANTIZED
 from brgemm.runtime import cpus, selection
 
 SCALAR_ARCHES = ("riscv64",)  # for which PyTorch has no vector code
@@ -25,6 +28,15 @@ class Settings:
     target: str | None = None
     quantize: str | None = None
     compute: str | None = None
+
+    @classmethod
+    def check(cls, quantize: Any = None, target: Any = None, compute: Any = None) -> Self:
+        quantize = None if quantize is None else choice("quantize", quantize, QUANTIZED)
+        compute = None if compute is None else choice("compute", compute, ["int8"])
+        if compute and not quantize:
+            raise invalid("compute", compute, "needs quantised weights: pass quantize= as well")
+        selection.check_runnable(selection.resolve(target))
+        return cls(None if target is None else selection.requested(target), quantize, compute)
 
 
 @dataclass(slots=True)
@@ -103,11 +115,16 @@ def site_of(module: nn.Module) -> Site | None:
     return vars(module).get(SITE)
 
 
+Inputs = tuple[Sequence[Any], Sequence[Site]]  # values, and the site that packs each if it is a parameter
+NO_INPUTS: Inputs = (), ()
+
+
 class _Running(threading.local):
     """What this thread is in the middle of."""
 
     def __init__(self) -> None:
         self.calls: list[tuple[nn.Module, Site]] = []  # of offloaded modules, the outermost first
+        self.inputs: Inputs = NO_INPUTS  # of a compiled graph
         self.listening = False  # the function mode is on
         self.census: dict[int, list[Tensor] | None] | None = None  # see writes.py
 

@@ -1,7 +1,7 @@
 """Norms, softmax, activations, arithmetic and copies, where PyTorch is scalar."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,12 +108,17 @@ def _norm(site: Site, norm: Any, input: Tensor, shape: Any, eps: float, *paramet
     if not shape or src.shape[-len(shape) :] != shape:
         raise Declined("its shapes do not match")
     result, out = new(src.shape, input.dtype)
-    if len(shape) > 1:
-        src, out = (x.reshape(*x.shape[: -len(shape)], -1) for x in (src, out))
-        vectors = [None if x is None else x.reshape(-1) for x in vectors]
-    norm(src, *vectors, eps, out=out, **site.options())
+    rows, out, *vectors = over_last_axes(len(shape), src, out, *vectors)
+    norm(rows, *vectors, eps, out=out, **site.options())
     site.note(norm.__name__)
     return result
+
+
+def over_last_axes(count: int, *operands: Any) -> Sequence[Any]:
+    """With so many last axes merged into one."""
+    return (
+        operands if count == 1 else [x if x is None else x.reshape(*x.shape[:-count], -1) for x in operands]
+    )
 
 
 def softmax(

@@ -26,6 +26,10 @@ ARITHMETIC = PRODUCTS | aten(
     "convolution scaled_dot_product_attention layer_norm rms_norm batch_norm "
     "relu relu_ gelu silu tanh sigmoid leaky_relu hardtanh relu6 hardswish hardsigmoid_"
 )
+VIEWS = aten(
+    "alias as_strided chunk detach expand flatten item _local_scalar_dense narrow numpy_T permute reshape "
+    "_reshape_alias select slice split split_with_sizes squeeze t transpose unbind unsqueeze view"
+)
 SMALL = {
     "vocab_size": 96,
     "hidden_size": IC,
@@ -74,6 +78,19 @@ def on_pytorch(call, *args):
         result = call(*args)
     assert not layers
     return result
+
+
+def compiled(model, *, dynamic=None, **options):
+    torch.compiler.reset()
+    return torch.compile(model, backend=brgemm.torch_backend, dynamic=dynamic, options=options)
+
+
+def operators_of(call, *args, **kwargs):
+    """The result of a repeated call, and the operators of PyTorch's that computed or copied in it."""
+    call(*args, **kwargs)
+    with torch.autograd.profiler.profile() as profile:
+        result = call(*args, **kwargs)
+    return result, {x.name for x in profile.function_events if x.name.startswith("aten::")} - VIEWS
 
 
 def close(actual, expected, tolerance=1e-5):

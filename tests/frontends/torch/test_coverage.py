@@ -94,15 +94,15 @@ def long_strides(tensor):
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_einsum_lays_its_result_out_as_pytorch_does(tokens):
-    x = torch.randn(2, tokens, IC)
+    model, x = Calling(None, w=(OC, IC)), torch.randn(2, tokens, IC)
+    stock, report = pair(model)
     for output in map("".join, itertools.permutations("bto")):
         for product in (
             lambda self, x, output=output: torch.einsum(f"bti,oi->{output}", x, self.w),
             lambda self, x, output=output: torch.einsum(f"oi,bti->{output}", self.w, x),
             lambda self, x, output=output: torch.einsum(f"io,tbi->{output}", self.w.T, x.transpose(0, 1)),
         ):
-            model = Calling(product, w=(OC, IC))
-            stock, report = pair(model)
+            model.function = stock.function = product
             close(model(x), stock(x))
             assert long_strides(model(x)) == long_strides(stock(x)), output
             assert report.share == 1

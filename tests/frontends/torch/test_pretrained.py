@@ -1,7 +1,17 @@
 """Pretrained models agree with stock PyTorch."""
 
 import pytest
-from models import RVV, all_on_kernels, close, on_kernels, reloaded, torch, transformers
+from models import (
+    RVV,
+    all_on_kernels,
+    close,
+    compiled,
+    on_kernels,
+    operators_of,
+    reloaded,
+    torch,
+    transformers,
+)
 from support import needs_kernels
 
 from brgemm import offload
@@ -71,6 +81,9 @@ def test_a_resnet_of_timms():
     model = pytest.importorskip("timm").create_model("resnet18.a1_in1k", pretrained=True).eval()
     image = torch.randn(1, 3, 64, 64)
     expected = model(image)
+    result, operators = operators_of(compiled(model), image)
+    close(result, expected, 1e-4)
+    assert not operators
     offload(model)
     close(on_kernels(model, image), expected, 1e-4)
     report = offload(model, target=RVV)
