@@ -64,8 +64,6 @@ class _Traced:
     executables: dict[Hashable, Executable] = field(default_factory=dict)
 
     def filled(self, outputs: list[Any]) -> Any:
-        if type(self.result) is _Output:
-            return outputs[self.result.number]
         return replaced(self.result, lambda x: outputs[x.number] if type(x) is _Output else x)
 
 
@@ -81,14 +79,14 @@ class Program:
         self._threads = Options.check(threads=threads, target=target or "numpy").threads
         self._traces: dict[Hashable, _Traced] = {}
         self._closure = Closure(None)
-        self._last: tuple[Shortcut, Any] = no_shortcut, None  # of the last call, with its trace
+        self._last: tuple[Shortcut, Any, bool] = no_shortcut, None, False  # see `__call__`
         # Operations with this program's options, by the id of the original, which is held too.
         self._adapted: dict[int, tuple[AnyOperation, AnyOperation]] = {}
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        shortcut, traced = self._last
+        shortcut, traced, is_one_array = self._last
         if (outputs := shortcut((arguments, keywords))) is not None:
-            return traced.filled(outputs)
+            return outputs[0] if is_one_array else traced.filled(outputs)
         if recording.thread.recorder:  # it becomes part of the program that calls it
             return self._function(*arguments, **keywords)
         given = Arguments(arguments, keywords)
@@ -97,7 +95,7 @@ class Program:
             threads, planned = self._threads, cpus.available(self._threads)
             executable.learn((arguments, keywords), self._closure, lambda: cpus.available(threads) == planned)
         own = executable.shortcut or no_shortcut
-        self._last = own, traced
+        self._last = own, traced, type(traced.result) is _Output and traced.result.number == 0
         if own is shortcut or (outputs := own((arguments, keywords))) is None:
             outputs = executable.run(given.arrays, given.caches)
         for index, result in enumerate(outputs[: len(traced.graph.results)]):

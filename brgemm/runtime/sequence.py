@@ -22,7 +22,7 @@ from brgemm.runtime.shares import DONE
 from brgemm.runtime.steps import STEP_BYTES, Cursor, RunSteps, RunStepsArguments
 
 NOWHERE, ARENA, FIRST_ARRAY = range(3)  # the numbers of the bases. The call's arrays come last
-SCRIPT_SLICES = 8  # the most work in a script, which Ctrl-C cannot enter
+SCRIPT_SLICES = 16  # the most work in a script, which Ctrl-C cannot enter: some tenths of a second
 
 
 class Reference(NamedTuple):
