@@ -139,6 +139,15 @@ def batch_norm(context: Context, node: Node) -> list[Task]:
     return [Task([node], node.inputs[:1], node.writes, run, cheap=True)]
 
 
+def rotary_table(context: Context, node: Node) -> list[Task]:
+    """The Sin and the Cos of the same angles are few, and all that a decoder would need ONNX Runtime for."""
+    graph, angles = context.graph, node.input(0)
+    if not {"Sin", "Cos"} <= {reader.op for reader in graph.readers[angles]}:
+        return []
+    run = numpy_operators.elementwise(getattr(np, node.op.lower()))(node)
+    return [Task([node], (angles,), node.writes, run, kind=Kind.PYTHON, cheap=True)]
+
+
 def softmax_axis(graph: Graph, node: Node) -> int:
     return int(node.attribute("axis", -1 if graph.opset >= LAST_AXIS_ONLY_FROM else 1))
 

@@ -63,6 +63,7 @@ OPERATORS: dict[str, Pattern] = {
     "Pad": images.pad,
     "BatchNormalization": elementwise.batch_norm,
     "Softmax": elementwise.softmax,
+    **dict.fromkeys(("Sin", "Cos"), elementwise.rotary_table),
     "PRelu": elementwise.prelu,
     **dict.fromkeys(("Swish", "com.microsoft.QuickGelu"), elementwise.swish),
     **dict.fromkeys(activations.WITH_BIAS, elementwise.gelu_with_bias),

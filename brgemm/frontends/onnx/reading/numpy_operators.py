@@ -193,7 +193,7 @@ def _triangle(node: Node) -> Function:
     return lambda x, diagonal=None: keep(x, 0 if diagonal is None else diagonal.item())
 
 
-def _elementwise(function: Function) -> Callable[[Node], Function]:
+def elementwise(function: Function) -> Callable[[Node], Function]:
     return lambda _: lambda *operands: np.asarray(function(*operands))
 
 
@@ -232,7 +232,7 @@ ELEMENTWISE: dict[str, Function] = {
 }
 OPERATORS: dict[str, Callable[[Node], Function]] = {
     **VIEWS,
-    **{op: _elementwise(function) for op, function in ELEMENTWISE.items()},
+    **{op: elementwise(function) for op, function in ELEMENTWISE.items()},
     "Gather": _gather,
     "ConstantOfShape": _constant_of_shape,
     "Range": lambda _: _range,
