@@ -4,7 +4,7 @@ On an in-order core, a call's Python can cost as much as a small kernel. So the 
 at places that are worked out beforehand, and a result takes the place of an operand that is dead.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ class Call(NamedTuple):
     frozen: tuple[str, ...] = ()
     counter: Callable[..., float] | None = None
     only: "Callable[[tuple[str, ...]], Sequence[Call]] | None" = None
+    meaning: Hashable = None  # equal for calls that give the same for the same operands, if that is known
 
 
 class Tally:
@@ -59,6 +60,22 @@ def needed(calls: Sequence[Call], outputs: Collection[str]) -> list[Call]:
                 found.append(part)
                 live.update(part.reads)
     return found[::-1]
+
+
+def without_repeats(calls: Sequence[Call], constants: Mapping[str, Any]) -> Iterator[Call]:
+    """Exporters make the same mask again in each layer. All would be held at once, ahead of a program."""
+    first: dict[Hashable, str] = {}
+    for call in calls:
+        if call.meaning:
+            fixed = {name: x for name in call.reads if (x := constants.get(name)) is not None and x.size == 1}
+            operands = [
+                (fixed[x].dtype, fixed[x].shape, fixed[x].tobytes()) if x in fixed else x for x in call.reads
+            ]
+            earlier = first.setdefault((call.meaning, *operands), call.writes[0])
+            if earlier != call.writes[0]:
+                yield Call(call.name, itemgetter(...), (earlier,), call.writes, Kind.VIEW)
+                continue
+        yield call
 
 
 class _PlacedCall(NamedTuple):

@@ -10,6 +10,7 @@ from support import BOTH, finish, floats, ints, needs_kernels, start_python
 
 from brgemm import ExecutionError, InvalidArgumentError
 from brgemm.frontends.onnx.programs import stretches
+from brgemm.frontends.onnx.reading import numpy_operators
 from brgemm.graph.running import Executable
 
 pytestmark = needs_kernels
@@ -170,6 +171,23 @@ def test_numpys_work_on_the_feeds_does_not_part_a_program(builds):
     assert len(builds) == 1
     with pytest.raises(InvalidArgumentError, match="node e"):
         session.run(None, {**feed, "keep": np.array([1, 2, 1])})
+
+
+def test_a_mask_that_each_layer_makes_is_made_once(monkeypatch):
+    layer = """c{i} = Constant<value_float={filler}>() m{i} = Where(seen, zero, c{i}) p{i} = MatMul(v{i}, w)
+               v{j} = Add(p{i}, m{i})"""
+    body = " ".join(layer.format(i=i, j=i + 1, filler=x) for i, x in enumerate([-1.0, -1.0, -2.0, -1.0]))
+    feed, made = {"v0": floats(3, 8), "seen": floats(3, 8) > 0}, []
+    where = numpy_operators.elementwise(lambda *operands: made.append(None) or np.where(*operands))
+    monkeypatch.setitem(numpy_operators.OPERATORS, "Where", where)
+    compare(model_for(body, feed, "v4", zero=0.0), feed, tolerance=1e-3)
+    assert len(made) == 2 * 2  # in two runs
+
+
+def test_a_rotary_table_needs_no_session(remainder):
+    body = "s = Sin(x) c = Cos(x) p = MatMul(s, w) y = Mul(p, c)"
+    compare(model_of(body))
+    assert not remainder
 
 
 def test_a_program_is_made_for_the_sizes_that_it_reads():

@@ -158,8 +158,8 @@ def _masks(match: Match, name: str) -> tuple[list[Call], list[str]]:
     if not count:
         return [], added
     reads = [values.get(f"{mask} {role}", "") for mask, kind in kinds[:count] for role in (kind, "filler")]
-    combine = partial(_one_mask, [kind for _, kind in kinds[:count]])
-    return [Call(name, combine, tuple(reads), (name,))], [name, *added]
+    order = tuple(kind for _, kind in kinds[:count])
+    return [Call(name, partial(_one_mask, order), tuple(reads), (name,), meaning=order)], [name, *added]
 
 
 def _one_mask(kinds: Sequence[str], *operands: Array) -> Array:

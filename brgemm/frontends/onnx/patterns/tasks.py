@@ -45,9 +45,11 @@ class Task:
         return self.nodes[0].name
 
     def call(self) -> Call:
-        return Call(
+        call = Call(
             self.name, self.run, self.reads, self.writes, self.kind, self.frozen, self.count, self.only
         )
+        is_where = self.cheap and self.nodes[0].op == "Where" and self.kind is Kind.PYTHON
+        return call._replace(meaning="Where") if is_where else call
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from brgemm.frontends.onnx.patterns.search import Findings
 from brgemm.frontends.onnx.patterns.tasks import Task
 from brgemm.frontends.onnx.programs import partition, sizes, stretches
 from brgemm.frontends.onnx.reading.node import Node
-from brgemm.frontends.onnx.walk import RUN_OPTIONS, Call, Kind, Walk, needed
+from brgemm.frontends.onnx.walk import RUN_OPTIONS, Call, Kind, Walk, needed, without_repeats
 from brgemm.tables import remember
 
 MOST_WALKS = 64  # lists of wanted outputs
@@ -61,7 +61,8 @@ class Runner:
         """`feeds` has every input, and RUN_OPTIONS."""
         walk = self._walks.get(names)
         if walk is None:
-            calls = stretches.joined(needed(self._calls, names), names, self._shared)
+            calls = list(without_repeats(needed(self._calls, names), self._shared.constants))
+            calls = stretches.joined(calls, names, self._shared)
             walk = Walk(calls, self._inputs, names, self._shared.constants, self._shared.tally)
             remember(self._walks, names, walk, MOST_WALKS)
         results = walk.run(*map(feeds.__getitem__, self._inputs))

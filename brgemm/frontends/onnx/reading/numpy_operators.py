@@ -60,6 +60,12 @@ def _squeeze(x: Array, axes: Sequence[int] | None) -> Array:
     return np.squeeze(x, tuple(distinct) or None)[...]
 
 
+def _unsqueeze(x: Array, axes: Sequence[int]) -> Array:
+    if len(axes) == 1 and 0 <= axes[0] <= x.ndim:  # NumPy's function takes five times as long
+        return x.reshape((*x.shape[: axes[0]], 1, *x.shape[axes[0] :]))
+    return np.expand_dims(x, tuple(axes))
+
+
 def _shape(node: Node) -> Function:
     axes = slice(node.attribute("start"), node.attribute("end"))
     return lambda x: np.array(x.shape[axes], np.int64)
@@ -124,7 +130,8 @@ def _concat(node: Node) -> Function:
 
 
 def _expand(x: Array, shape: Array) -> Array:
-    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.tolist())))
+    sizes = tuple(shape.tolist())
+    return x[...] if sizes == x.shape else np.broadcast_to(x, np.broadcast_shapes(x.shape, sizes))
 
 
 def _constant_of_shape(node: Node) -> Function:
@@ -203,7 +210,7 @@ VIEWS: dict[str, Callable[[Node], Function]] = {
     "Flatten": _flatten,
     "Transpose": _transpose,
     "Squeeze": _with_axes(_squeeze),
-    "Unsqueeze": _with_axes(np.expand_dims),
+    "Unsqueeze": _with_axes(_unsqueeze),
     "Expand": lambda _: _expand,
     "Slice": _slice,
     "Split": _split,
