@@ -5,12 +5,22 @@ import sys
 
 import numpy as np
 import pytest
-from graphs import OnnxSession, compare, fused, model_for, model_of, onnx, onnxruntime
+from graphs import (
+    OnnxSession,
+    compare,
+    fused,
+    model_for,
+    model_of,
+    node_cases,
+    onnx,
+    onnxruntime,
+    run_node_case,
+)
 from support import BOTH, finish, floats, ints, needs_kernels, start_python
 
 from brgemm import ExecutionError, InvalidArgumentError
 from brgemm.frontends.onnx.programs import stretches
-from brgemm.frontends.onnx.reading import numpy_operators
+from brgemm.frontends.onnx.reading import numpy_operators, stock
 from brgemm.graph.running import Executable
 
 pytestmark = needs_kernels
@@ -94,15 +104,15 @@ def decoder(layers):
 def test_a_growing_past_builds_nothing_anew(with_weights, builds, remainder):
     model, first, outputs = decoder(2)
     names = outputs if with_weights else outputs[:3]
-    session, stock = OnnxSession(model), onnxruntime.InferenceSession(model.SerializeToString())
+    session, theirs = OnnxSession(model), onnxruntime.InferenceSession(model.SerializeToString())
     counts = []
     for _ in range(2):  # the second sequence meets every length again
         feed = dict(first)
         for _ in range(20):
             feed["x"] = floats(1, 1, 8)
             results = session.run(names, feed)
-            for ours, theirs in zip(results, stock.run(names, feed), strict=True):
-                np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4, strict=True)
+            for actual, expected in zip(results, theirs.run(names, feed), strict=True):
+                np.testing.assert_allclose(actual, expected, 1e-4, 1e-4, strict=True)
             feed["past0"], feed["past1"] = results[1:3]
             counts.append(len(builds))
     assert counts[4] == counts[-1] == 1 + 3  # the first shape, and what lies round the two attentions
@@ -242,3 +252,18 @@ for number in range(4):
     printed, _ = finish(start_python(code, before="import sys; sys.modules['onnxruntime'] = None"))
     needed = "onnxruntime is not installed, and is needed for"
     assert printed.splitlines() == ["0.8413", "1.0", f"{needed} Sin s, Rfft y", f"{needed} Sin s"]
+
+
+BETWEEN_LAYERS = "add sub mul div neg concat split slice expand clip hardswish hardsigmoid prelu softmax if"
+
+
+def is_of_floats(case):
+    return case.model.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+
+
+@pytest.mark.parametrize("case", node_cases(*BETWEEN_LAYERS.split(), only=is_of_floats))
+def test_onnx_node_case(case, remainder, monkeypatch):
+    """As if there were no ONNX Runtime, which would get a model with no layer whole."""
+    monkeypatch.setattr(stock, "knows", lambda opset=0: False)
+    run_node_case(case, fed=1 if "clip" in case.name else 9)
+    assert not remainder or case.name == "test_clip_min_greater_than_max"
