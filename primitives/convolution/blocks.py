@@ -16,7 +16,7 @@ from brgemm.kernels.drivers.convolution import BlockParameters, Operands
 from brgemm.kernels.moves.stage import BAND_BYTES, FLOAT, Stage
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import JobPlan, Loader, size_class, threads_worth
-from brgemm.primitives.common.strips import L2_SHARE, TileChoice, l2_room, lay_out, odd_lines
+from brgemm.primitives.common.strips import TileChoice, l2_room, lay_out, odd_lines
 from brgemm.primitives.convolution.checks import Axis, Problem, Steps
 from brgemm.runtime.job import Work
 from brgemm.tables import remember
@@ -147,11 +147,6 @@ class Blocks(ABC):
             turns = ceil_div(self.pieces, self.threads)
         return piece * turns * max(1, self.bytes / self.room)
 
-    @property
-    def is_far(self) -> bool:
-        """Whether src and out are likely to be in memory, and not in L2."""
-        return self.problem.operand_bytes > self.target.caches.l2 * L2_SHARE
-
     def jumps(self, lines: float, pixels: float, channels: float, *, last: bool, whole: bool) -> float:
         """The cycles lost where a piece's part of src or of out breaks off, and a new stream has to start.
 
@@ -160,7 +155,7 @@ class Blocks(ABC):
         costs, runs = self.target.costs, 1 if self.width.parts == 1 else lines
         if not last:
             return channels * runs * costs.memory.scattered
-        return (runs if whole else lines * pixels) * (costs.memory if self.is_far else costs.l2).scattered
+        return (runs if whole else lines * pixels) * costs.memory.scattered
 
     def spills(self, reads: float, resident: int) -> float:
         """The cycles of L1's misses on scratch, which has so many bytes of other data to keep there.

@@ -96,13 +96,6 @@ class Problem:
         return ELEMENTS[self.packing.type].size
 
     @property
-    def operand_bytes(self) -> int:
-        """Of src, out and the weights."""
-        pixels = self.images.inputs * self.height.inputs * self.width.inputs
-        for_channel = pixels * ELEMENTS[self.src].size + self.out_channels * self.taps * self.operand_size
-        return self.groups * self.in_channels * for_channel + self.outputs * ELEMENTS[self.out].size
-
-    @property
     def src_last(self) -> bool:
         """Whether a pixel's channels lie side by side in src."""
         return self.channel_steps.src == ELEMENTS[self.src].size

@@ -181,6 +181,7 @@ class BlockLoops(Generic[J]):
         self.f = share.f
         self.share = share
         self.job = job
+        self.isa = isa
         self.lanes = isa.vector(self.f, isa.lmuls[-1])
         self.data = Operands(*(header.data.get() for header in share.operands(len(Operands._fields))))
         self.zero = self.f.variable(0)
@@ -365,7 +366,7 @@ class _Loops(BlockLoops[Parameters]):
                         step_bytes * job.together,
                         strip_weights,
                     ),
-                    ahead=(following - step) * step_bytes,
+                    ahead=(following - step) * step_bytes if self.isa.backend.prefetches else 0,
                     init=sums.unless((step | tap).eq(0), bias),
                     c=sums.unless((step + k).eq(job.depth) & (tap + taps).eq(job.taps), done),
                     k=k,

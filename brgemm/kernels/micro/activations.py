@@ -132,7 +132,13 @@ def _relu(x: X, *_: X) -> X:
 
 
 def _clamp(x: X, lo: X, hi: X) -> X:
-    return _where(x < lo, lo, _where(x > hi, hi, x))
+    if not isinstance(x, Value):
+        return _where(x < lo, lo, _where(x > hi, hi, x))
+    # On RVV cores a comparison and a selection take as long as four maxima.
+    y = x
+    for name, bound in (("maxnum", lo), ("minnum", hi)):
+        y = x.f.emit(x.type, f"call nnan {x.type} @llvm.{name}({y}, {x.like(bound)})")
+    return x.f.where(x.eq(x), y, x)
 
 
 def _leaky_relu(x: X, slope: X, _: X) -> X:

@@ -63,7 +63,6 @@ class TileArguments(Signature):
             self.b.set(self.b + self.b_move)
             self.init.set(self.init + self.init_move)
             self.c.set(self.c + self.c_move)
-            self.ahead.set(self.ahead + self.k * self.ahead_step)
 
     @contextmanager
     def each_product(self) -> Iterator[tuple[Value, Value]]:
@@ -111,18 +110,19 @@ class Tile(Routine):
                 factors = Factors(
                     a=a, lda=given.lda, a_run=given.a_run, b=b, ldb=given.ldb, b_panel=given.b_panel
                 )
-                nest.multiply(factors, given.k, self._prefetcher(given, b))
+                nest.multiply(factors, given.k, self._prefetcher(given, b) if self.prefetch else None)
+            if self.prefetch:
+                given.ahead.set(given.ahead + given.k * given.ahead_step)
             if self.plane:
                 _Planes(nest, self.plane, given.c, given.ldc, given.c_plane).store()
             else:
                 nest.store(given.c, given.ldc)
         return given.f
 
-    def _prefetcher(self, given: TileArguments, b: Value) -> Prefetcher | None:
+    def _prefetcher(self, given: TileArguments, b: Value) -> Prefetcher:
         """For the product that has this b. It hops as that does."""
         hopped = b.cast("ptrtoint", "i64") - given.b.cast("ptrtoint", "i64")
-        ahead = given.f.variable(given.ahead + hopped)
-        return Prefetcher(ahead, given.ahead_step, self.prefetch) if self.prefetch else None
+        return Prefetcher(given.f.variable(given.ahead + hopped), given.ahead_step, self.prefetch)
 
 
 class _Planes:
