@@ -302,7 +302,7 @@ def _kernel(settings: Settings) -> None:
 def _convolution(type: str, settings: Settings) -> int:
     """Padded, with channels first and last, in one group, in two with a stride, and depthwise."""
     threads = []
-    wei_type, out = ("int8", "int32") if type in BYTES else (type, type)
+    wei_type = "int8" if type in BYTES else type
     cases = (18, 38, 1, 1, False), (18, 38, 2, 2, True), (64, 64, 64, 1, True), (18, 36, 18, 2, False)
     for ic, oc, groups, stride, last in cases:
         src = _draw(type, 1, 13, 21, ic).transpose(0, 3, 1, 2) if last else _draw(type, 1, ic, 13, 21)
@@ -312,8 +312,12 @@ def _convolution(type: str, settings: Settings) -> int:
             np.split(_wide(wei), groups), np.split(windows[:, ::stride, ::stride], groups), strict=True
         )
         expected = np.concatenate([np.tensordot(w, x, ([1, 2, 3], [0, 3, 4])) for w, x in parts])
-        layer = brgemm.Convolution(wei, stride=stride, padding=1, groups=groups, **settings)
-        _compare("Convolution", layer(src), arrays.rounded(expected[None], out, zero_point=0))
+        scale = BYTE_SCALE if type in BYTES and last else None
+        out = "int32" if type in BYTES and not scale else type
+        layer = brgemm.Convolution(
+            wei, stride=stride, padding=1, groups=groups, scale=scale, out_dtype=out, **settings
+        )
+        _compare("Convolution", layer(src), arrays.rounded(expected[None] * (scale or 1), out, zero_point=0))
         threads.append(layer.explain(src).threads)
     return max(threads)
 

@@ -24,7 +24,8 @@ def routines(target: Target) -> set[Routine]:
         WindowDriver(),
         PointwiseDriver(tuning.unroll, target.panel),
     }
-    found |= {WindowTile(count + 1, stride) for stride, most in MOST_LINES.items() for count in range(most)}
+    for (type, stride), most in MOST_LINES.items():
+        found |= {WindowTile(lines, stride, type) for lines in range(1, most + 1)}
     for operand in ("float32", "int16"):
         found |= every_tile(target.isa, dense_tile(target, operand))
         found |= {DepthwiseTile(rows, operand) for rows in range(1, MOST_ROWS + 1)}

@@ -53,7 +53,7 @@ class Convolve(Operation[ConvolutionCall, Problem]):
 
     def plan(self, problem: Problem, cpus: int) -> JobPlan:
         if problem.packing.across_groups:
-            in_place = window.suits(problem, self.options.target)
+            in_place = window.suits(problem, self.options)
             return (window.WindowPlan if in_place else DepthwisePlan)(problem, self.options, cpus)
         if problem.packing.for_unit:
             return UnitPlan(problem, self.options, cpus)

@@ -1,9 +1,14 @@
 """The plan of a depthwise 3 x 3 convolution that reads src and writes out as they lie."""
 
+import math
+
 from brgemm.integers import ceil_div
+from brgemm.isa.capabilities import BYTES
+from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.records import WORD
 from brgemm.isa.targets import PAGE, Target
 from brgemm.kernels.drivers.depthwise import WindowDriver, WindowParameters
+from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.depthwise import SMALL, WindowTile, columns
 from brgemm.kernels.moves.stage import FLOAT
 from brgemm.primitives.common.options import Options
@@ -12,17 +17,27 @@ from brgemm.primitives.common.strips import TileChoice
 from brgemm.primitives.convolution.blocks import BlockPlan, Blocks, Split, best_blocks
 from brgemm.primitives.convolution.checks import Problem
 
-MOST_LINES = {1: 3, 2: 2}  # in a tile, by stride
-READ_LINES = 5  # by such a tile. More would crowd L1's sets
+# In a tile, by type and stride. More lines of floats would crowd L1's sets.
+MOST_LINES = {(type, 1): 4 for type in BYTES} | {("float32", 1): 3} | {(x, 2): 2 for x in ("float32", *BYTES)}
+READ_LINES = 6  # the most, by such a tile
 FEW_LINES = 2  # if pixels leave L1 between their uses. Each tap's is then a stream of its own
 LOADS = 10  # for each vector of outputs
-L1_SHARE = 0.75  # for the weights and the pixels that neighbouring outputs share
+L1_SHARE = 0.8  # for the weights and the pixels that neighbouring outputs share
 
 
-def suits(problem: Problem, target: Target) -> bool:
-    down, across = problem.height.slide, problem.width.slide
+def _limits(options: Options) -> tuple[float, float] | None:
+    """Of the activation, if it does nothing but limit its input."""
+    name, *bounds = activations.split(options.activation)
+    return {"": (-math.inf, math.inf), "relu": (0, math.inf), "clamp": (bounds[0], bounds[1])}.get(name)
+
+
+def suits(problem: Problem, options: Options) -> bool:
+    """Bytes are requantised in the tile, which has no other epilogue."""
+    down, across, target = problem.height.slide, problem.width.slide, options.target
+    requantizes = problem.src in BYTES and _limits(options) is not None and not problem.add_size
     return (
-        problem.src == problem.out == "float32"
+        problem.src == problem.out
+        and (requantizes or problem.src == "float32")
         and problem.src_last
         and problem.out_last
         and bool(problem.channels_last)
@@ -31,7 +46,7 @@ def suits(problem: Problem, target: Target) -> bool:
         and problem.groups % columns(target.isa) == 0
         and down.kernel == across.kernel == SMALL
         and down.dilation == across.dilation == 1
-        and down.stride == across.stride in MOST_LINES
+        and down.stride == across.stride <= 2
     )
 
 
@@ -44,8 +59,8 @@ class WindowBlocks(Blocks):
     def __init__(self, problem: Problem, target: Target, threads: int, split: Split) -> None:
         down = problem.height
         shared = (READ_LINES + SMALL) * SMALL * problem.groups * FLOAT
-        stay = shared <= target.caches.l1 * L1_SHARE and down.steps.src % PAGE
-        lines = MOST_LINES[down.slide.stride] if stay or not target.isa.in_order else FEW_LINES
+        stay = problem.src in BYTES or (shared <= target.caches.l1 * L1_SHARE and down.steps.src % PAGE)
+        lines = MOST_LINES[problem.src, down.slide.stride] if stay or not target.isa.in_order else FEW_LINES
         split = split._replace(height=max(ceil_div(down.outputs, lines), split.height))
         super().__init__(problem, target, threads, split, columns(target.isa))
         self.run = target.panel
@@ -72,7 +87,9 @@ class WindowPlan(BlockPlan[WindowBlocks]):
         super().__init__(problem, options, cpus, cycles)
         height = self.blocks.height
         lines = {height.block, height.axis.outputs // height.parts}
-        self.tiles = TileChoice(columns(isa), {count: WindowTile(count, stride) for count in lines}, {})
+        self.tiles = TileChoice(
+            columns(isa), {count: WindowTile(count, stride, problem.src) for count in lines}, {}
+        )
 
     def _blocks(self, threads: int) -> WindowBlocks:
         problem, target = self.problem, self.target
@@ -87,5 +104,9 @@ class WindowPlan(BlockPlan[WindowBlocks]):
         return {"tile": tile, **super().details, "staged": "nothing: src is read in place"}
 
     def parameters(self, load: Loader) -> bytes:
-        rewrites = bool(self.options.activation or self.problem.add_size)
-        return super().parameters(load) + WindowParameters.pack(rewrites=rewrites)
+        problem, options, zero = self.problem, self.options, self.options.out_zero_point
+        least, most = ELEMENTS[problem.out].limits or (0, 0)
+        low, high = (min(max(x, least - zero), most - zero) for x in _limits(options) or (0, 0))
+        rewrites = problem.src not in BYTES and bool(options.activation or problem.add_size)
+        own = WindowParameters.pack(rewrites=rewrites, out_zero=zero, low=low, high=high)
+        return super().parameters(load) + own

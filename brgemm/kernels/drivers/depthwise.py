@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.ir import Function, Value
-from brgemm.isa.records import WORD, Word
+from brgemm.isa.records import WORD, Float, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.convolution import BlockLoops, BlockParameters, Place, Span
 from brgemm.kernels.micro.depthwise import SMALL, WindowArguments
@@ -101,9 +101,12 @@ class _Loops(BlockLoops[Parameters]):
 
 
 class WindowParameters(BlockParameters):
-    """Scratch starts with zeros, as long as a block's line of src. `sums` has the tile's table of sources."""
+    """Scratch starts with padding, as long as a block's line of src. `sums` has the tile's sources."""
 
     rewrites: Word  # the epilogue has work to do
+    out_zero: Word  # these three are as for the tile
+    low: Float
+    high: Float
 
 
 @dataclass(frozen=True)
@@ -115,11 +118,11 @@ class WindowDriver(Routine):
         f, job = share.f, WindowParameters(share.parameters)
         loops, height, width = BlockLoops(share, isa, job), job.height, job.width
         data, sources = loops.data, share.scratch + job.sums
-        fill(loops.lanes, share.scratch, job.sums / FLOAT)
+        fill(loops.lanes, share.scratch, job.sums.get(), "int8", loops.zero.cast("trunc", "i8"))
         with share.pieces() as piece:
             share.checkpoint()
             place, groups = loops.locate(piece, columns=job.groups, together=job.tiles.width, repeats=1)
-            image = data.src + place.image * job.src.image + groups.first * FLOAT
+            image = data.src + place.image * job.src.image + groups.first * job.src.channel
             out = Matrix(data.out + job.out.of(place, groups.first), job.out.pixel, job.out.line)
             top = place.lines.first * height.stride - height.padding
             with f.loop(place.pixels.count, count := f.variable(0)) as pixel:
@@ -137,12 +140,17 @@ class WindowDriver(Routine):
                     sources=sources,
                     src_pixel=width.stride * job.src.pixel,
                     pixels=count,
-                    channel_bytes=groups.count * FLOAT,
-                    wei=data.wei + groups.first * (SMALL**2 * FLOAT),
+                    channels=groups.count,
+                    wei=data.wei + groups.first * SMALL**2 * job.size,
                     bias=data.bias + groups.first * FLOAT,
                     out=out.start + pixel * out.row,
                     out_pixel=out.row,
                     out_line=out.line,
+                    scale=data.scale + groups.first * FLOAT,
+                    src_zero=loops.zero,
+                    out_zero=job.out_zero,
+                    low=job.low,
+                    high=job.high,
                 )
             with f.when(job.rewrites.ne(0)):
                 loops.finish(place, groups, out)

@@ -4,19 +4,21 @@ Taps whose pixels are as far apart as those of neighbouring outputs make a *slid
 reads for one output, the next tap reads for the output before. So a slide loads each pixel once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise, product
 
 import numpy as np
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import accumulator
+from brgemm.isa.elements import ELEMENTS, accumulator, widen
 from brgemm.isa.ir import Function, Value, Variable
-from brgemm.isa.records import WORD, Pointer, Signature, Word
+from brgemm.isa.records import WORD, Float, Pointer, Signature, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
+from brgemm.kernels.micro.epilogue import shifted
 from brgemm.kernels.micro.tile import Hop, TileArguments
-from brgemm.kernels.moves.stage import FLOAT
+from brgemm.kernels.moves.stage import FLOAT, staged_type
 
 SLIDE_TAPS = (1, 2, 3, 5)  # in the order in which slides are summed
 MOST_ROWS = 9  # which leaves 7 of 16 register groups for a slide's weights and two pixels
@@ -81,10 +83,7 @@ class DepthwiseTile(Routine):
             ahead = lanes.load(pixels[following], self.operand) if following < len(pixels) else None
             for tap, weight in enumerate(loaded):
                 if pixel is not None and 0 <= (row := position - tap) < self.rows:
-                    total = lanes.fma(sums[row].get(), pixel, weight, self.operand)
-                    sums[row].set(
-                        total if total.is_float or not isa.backend.dots_pairs else lanes.pinned(total)
-                    )
+                    sums[row].set(_added(isa, lanes, sums[row].get(), pixel, weight, self.operand))
             pixel = ahead
             if not lanes.f.keep_order:
                 lanes.f.barrier()  # or LLVM would hoist later pixels' loads until the sums spill
@@ -96,63 +95,103 @@ class WindowArguments(Signature):
     sources: Pointer  # to the addresses of the first output's pixels, line by line
     src_pixel: Word  # from one output's to the next's
     pixels: Word
-    channel_bytes: Word  # whole vectors
+    channels: Word  # whole vectors
     wei: Pointer
     bias: Pointer
     out: Pointer
     out_pixel: Word
     out_line: Word
+    scale: Pointer  # this and the rest are for bytes
+    src_zero: Word
+    out_zero: Word
+    low: Float  # the limits of a scaled sum
+    high: Float
 
 
 @dataclass(frozen=True)
 class WindowTile(Routine):
-    """A small window, for a few lines of floats. It goes through one pixel's channels before the next's.
+    """A small window, for a few lines. It goes through one pixel's channels before the next's.
 
-    Each sum takes its terms in the order that `DepthwiseTile` gives them.
+    src and out are float32, or bytes of one type. Terms are summed in the order of a `DepthwiseTile`.
     """
 
     lines: int
     stride: int
+    type: str
 
     def emit(self, isa: Isa) -> Function:
-        given = WindowArguments()
-        f = given.f
+        given, size = WindowArguments(), ELEMENTS[self.type].size
+        f, operand = given.f, staged_type(self.type)
         f.keep_order = isa.backend.hand_scheduled
         lanes = isa.vector(f, _lmul(isa))
+        # At a stride of 2 each pass over floats meets one new column, so each line is still read in order.
+        passes = [[1], [0, 2]] if self.stride == 2 and size == FLOAT else [[0, 1, 2]]
         with f.loop(given.pixels) as pixel:
-            offset, out = pixel * given.src_pixel, given.out + pixel * given.out_pixel
-            # At a stride of 2 each pass meets one new column, so each line is still read in order.
-            for phase in reversed(range(self.stride)):
-                with f.loop(given.channel_bytes, lanes.width * FLOAT) as channel:
-                    outs = _apart(out + channel, given.out_line, self.lines)
-                    starts = outs if phase < self.stride - 1 else [given.bias + channel] * self.lines
-                    sums = [lanes.load(address, "float32") for address in starts]
-                    for line, x, weights in self._pixels(given, lanes, phase, channel, offset + channel):
+            src, out = pixel * given.src_pixel, given.out + pixel * given.out_pixel
+            for taps in passes:
+                with f.loop(given.channels, lanes.width) as channel:
+                    outs = _apart(out + channel * size, given.out_line, self.lines)
+                    starts = [given.bias + channel * FLOAT] * self.lines if taps is passes[0] else outs
+                    sums = [lanes.load(address, accumulator(operand)) for address in starts]
+                    weights: dict[tuple[int, int], Value] = {}
+                    pixels = _early(self._loads(given, lanes, taps, weights, channel, src + channel * size))
+                    if size < FLOAT:
+                        wide = _early(widen(x, self.type, operand) for x in pixels)
+                        pixels = _early(x - given.src_zero.cast("trunc", "i16") for x in wide)
+                    for (line, column), x in zip(product(self._lines, taps), pixels, strict=True):
                         for row in reversed(range(self.lines)):
                             if 0 <= (tap := line - row * self.stride) < SMALL:
-                                sums[row] = lanes.fma(sums[row], x, weights[tap], "float32")
-                    for address, total in zip(outs, sums, strict=True):
-                        lanes.store(address, total)
+                                sums[row] = _added(isa, lanes, sums[row], x, weights[tap, column], operand)
+                    results = sums if size == FLOAT else self._requantized(given, lanes, sums, channel)
+                    for address, result in zip(outs, results, strict=True):
+                        lanes.store(address, result)
         return f
 
-    def _pixels(
-        self, given: WindowArguments, lanes: Lanes, phase: int, channel: Value, offset: Value
-    ) -> Iterator[tuple[int, Value, list[Value]]]:
-        """Each one's line, its vector and its column's weights, once the next one has been loaded."""
-        filters, vector = given.wei + channel * SMALL**2, lanes.width * FLOAT
-        weights: dict[int, list[Value]] = {column: [] for column in range(phase, SMALL, self.stride)}
-        waiting = []
-        for line in range((self.lines - 1) * self.stride + SMALL):
-            taps = [line * SMALL + column for column in weights]
-            sources = [(given.sources + tap * WORD).load("ptr") for tap in taps]
-            addresses = [(filters + tap * vector, x + offset) for tap, x in zip(taps, sources, strict=True)]
-            for loaded, (weight, source) in zip(weights.values(), addresses, strict=True):
+    @property
+    def _lines(self) -> range:
+        return range((self.lines - 1) * self.stride + SMALL)
+
+    def _loads(
+        self,
+        given: WindowArguments,
+        lanes: Lanes,
+        taps: list[int],
+        weights: dict[tuple[int, int], Value],
+        channel: Value,
+        offset: Value,
+    ) -> Iterator[Value]:
+        """Those columns' pixels, line by line. Each weight goes into `weights` just before it is needed."""
+        operand = staged_type(self.type)
+        size = ELEMENTS[operand].size
+        filters = given.wei + channel * (SMALL**2 * size)
+        for line in self._lines:
+            places = [line * SMALL + column for column in taps]
+            sources = [(given.sources + place * WORD).load("ptr") for place in places]
+            starts = [filters + place * lanes.width * size for place in places]
+            for column, start, source in zip(taps, starts, [x + offset for x in sources], strict=True):
                 if line < SMALL:
-                    loaded.append(lanes.load(weight, "float32"))
-                waiting.append((line, lanes.load(source, "float32"), loaded))
-                if len(waiting) > 1:
-                    yield waiting.pop(0)
-        yield from waiting
+                    weights[line, column] = lanes.load(start, operand)
+                yield lanes.load(source, self.type)
+
+    def _requantized(
+        self, given: WindowArguments, lanes: Lanes, sums: list[Value], channel: Value
+    ) -> list[Value]:
+        """As `Finish` would. All take each step before any takes the next, which hides its latency."""
+        scale = lanes.load(given.scale + channel * FLOAT, "float32")
+        floats = [widen(total, "int32", "float32") for total in sums]
+        scaled = [y * scale for y in floats]
+        steps = [lanes.round_within(y, given.low.get(), given.high.get()) for y in scaled]
+        return [shifted(x, given.out_zero.cast("trunc", "i16")) for x in steps]
+
+
+def _early(values: Iterable[Value]) -> Iterator[Value]:
+    """Gives each once the next has been emitted, so that an in-order core does not wait for it."""
+    return (x for x, _ in pairwise(chain(values, [None])) if x is not None)
+
+
+def _added(isa: Isa, lanes: Lanes, total: Value, pixel: Value, weight: Value, operand: str) -> Value:
+    total = lanes.fma(total, pixel, weight, operand)
+    return total if total.is_float or not isa.backend.dots_pairs else lanes.pinned(total)
 
 
 def _apart(first: Value, stride: Value, count: int) -> list[Value]:

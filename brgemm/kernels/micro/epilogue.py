@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS, narrow, widen
-from brgemm.isa.ir import Function, Operand, Value, element_of
+from brgemm.isa.elements import ELEMENTS, limits, narrow, widen
+from brgemm.isa.ir import Function, Operand, Value
 from brgemm.isa.records import Float, Pointer, Signature, Struct, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.activations import FUNCTIONS, Activation, X, split
 
 PIECEWISE_LINEAR = ("", "relu", "clamp")
+TOGETHER = 4  # rows, whose steps hide each other's latency on an in-order core
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,16 @@ def _combined(y: X, operation: Callable[[X, X], X], *operands: X) -> X:
 
 def convert(lanes: Lanes, y: Value, to: str, zero_point: Operand) -> Value:
     """From float32 to the output type. Integers are rounded half to even, shifted, and saturated."""
-    if not (limits := ELEMENTS[to].limits):
+    if not ELEMENTS[to].limits:
         return narrow(y, to)
-    f = lanes.f
-    zero = f.value(zero_point, "float")
-    low, high = (limit - zero for limit in limits)
-    steps = lanes.round_within(y, low, high)
-    return (steps + zero.cast("fptosi", element_of(steps.type))).cast("trunc", ELEMENTS[to].ir)
+    zero = lanes.f.value(zero_point, "float")
+    low, high = (limit - zero for limit in limits(to))
+    return shifted(lanes.round_within(y, low, high), zero.cast("fptosi", "i16"))
+
+
+def shifted(steps: Value, zero_point: Value) -> Value:
+    """Bytes, from what `round_within` gave and an int16."""
+    return (steps.cast("trunc", "i16") + zero_point).cast("trunc", "i8")
 
 
 class FinishSettings(Struct):
@@ -141,6 +145,10 @@ class Finish(Routine):
                 f.leave()
             if self.sums == "int32":
                 with f.when(bare & given.row_scale.eq(0)):
+                    if ELEMENTS[self.out].is_byte and isa.in_order:
+                        with f.when(given.rows >= 2 * TOGETHER):
+                            self._requantize(given, isa)
+                            f.leave()
                     self._loop(given, isa, lambda operands: {"scale": operands["scale"].load()})
                     f.leave()
         self._loop(given, isa, dict)
@@ -164,6 +172,25 @@ class Finish(Routine):
                     y = post_ops(widen(y, self.sums, "float32"), activation, **operands)
                     y = convert(lanes, y, self.out, zero_point)
                 lanes.store(given.out + row * given.ld_out + ELEMENTS[self.out].size * column, y)
+
+    def _requantize(self, given: FinishArguments, isa: Isa) -> None:
+        """For scales alone. Each of the rows that go together runs through its own part, as a stream."""
+        f, settings = given.f, FinishSettings(given.settings)
+        activation = self.activation, settings.first.get(), settings.second.get()
+        zero = settings.zero_point.get()
+        low, high = (limit - zero for limit in limits(self.out))
+        shift, part = zero.cast("fptosi", "i16"), f.ceil_div(given.rows, TOGETHER)
+        with f.loop(part) as row:
+            rows = [row + f.min(part * index, given.rows - part) for index in range(TOGETHER)]  # may overlap
+            starts = [given.sums + x * given.ld_sums for x in rows]
+            outs = [given.out + x * given.ld_out for x in rows]
+            for column, lanes in isa.vector(f, self.lmul).sweep(given.n):
+                sums = [lanes.load(start + 4 * column, self.sums) for start in starts]
+                scale = lanes.load(given.scale + 4 * column, "float32")
+                scaled = [post_ops(widen(x, self.sums, "float32"), activation, scale=scale) for x in sums]
+                steps = [lanes.round_within(y, low, high) for y in scaled]
+                for out, levels in zip(outs, [shifted(x, shift) for x in steps], strict=True):
+                    lanes.store(out + column, levels)
 
     def _operands(
         self, given: FinishArguments, lanes: Lanes, row: Value, column: Value, add_first: Value

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import EVERYWHERE, HOSTS, assert_exact, assert_within, floats, ints
+from support import BOTH, EVERYWHERE, HOSTS, assert_exact, assert_within, floats, ints
 from test_convolution import LAYOUTS, channels_last, random_case, reference
 
 import brgemm
@@ -50,7 +50,7 @@ def test_the_extremes_do_not_saturate(target, groups):
 @pytest.mark.parametrize("groups", [1, 37])
 @pytest.mark.parametrize("lay", [np.asarray, channels_last])
 def test_the_epilogue_scales_each_channel_and_requantises(target, groups, lay):
-    src, wei = lay(ints(2, 37, 5, 6, dtype=np.uint8)), ints(37, 37 // groups, 3, 3, dtype=np.int8)
+    src, wei = lay(ints(2, 37, 5, 7, dtype=np.uint8)), ints(37, 37 // groups, 3, 3, dtype=np.int8)
     bias, scale = ints(37, dtype=np.int32) * 999, np.float32(2) ** -(7 + np.arange(37, dtype=np.float32) % 5)
     options = {"padding": 1, "groups": groups, "src_zero_point": 131, "wei_zero_point": 0}
     real = exact_sums(src, wei, bias, **options) * scale[:, None, None]
@@ -64,6 +64,26 @@ def test_the_epilogue_scales_each_channel_and_requantises(target, groups, lay):
         result = conv(src)
         assert result.dtype == type
         assert_exact(result, np.clip(levels, np.iinfo(type).min, np.iinfo(type).max))
+
+
+@pytest.mark.parametrize("target", BOTH)
+def test_a_small_depthwise_window_requantises_in_its_tile_with_the_same_bits(target, variant):
+    generator, tiny = np.random.default_rng(6), variant(target, tiny=True)
+    activations = [None, "relu", brgemm.Clamp(-20.5, 33.3), brgemm.Clamp(900, 999)]
+    for case in range(40 if target in HOSTS else 8):
+        type, channels = ("int8", "uint8")[case % 2], int(generator.choice([16, 48, 240]))
+        padding = [generator.integers(most, size=2).tolist() for most in (3, 5)]
+        sizes = [max(1, 3 - sum(ends)) + generator.choice([1, 4, 13]) for ends in padding]
+        src = channels_last(ints(2, channels + 5, *sizes, dtype=type))[:, 2:-3]
+        wei, bias = ints(channels, 1, 3, 3, dtype=np.uint8), ints(channels, dtype=np.int32) * 999
+        src_zero, out_zero = ints(2, dtype=type).tolist()
+        options = {"stride": 1 + case // 2 % 2, "padding": padding, "groups": channels, "out_dtype": type}
+        options |= {"src_zero_point": src_zero, "out_zero_point": out_zero, "wei_zero_point": 128}
+        options |= {"scale": floats(channels) / 200, "activation": activations[generator.integers(4)]}
+        conv = Convolution(wei, bias, **options, target=tiny if case % 4 else target, threads=1 + case % 3)
+        expected = Convolution(wei, bias, **options, target="numpy")(src)
+        assert "in place" in str(conv.explain(src)) or expected.shape[-1] == 1
+        assert_exact(conv(src), expected)
 
 
 @pytest.mark.parametrize("groups", [1, 6])

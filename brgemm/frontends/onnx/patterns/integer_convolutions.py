@@ -39,7 +39,7 @@ def _dequantized(graph: Graph, node: Node) -> tuple[Filters, Weights] | None:
     if not source or source.op != "DequantizeLinear" or source.attribute("block_size"):
         return None
     try:
-        filters, found = _read(graph, *map(source.input, range(3)), node.input(2))
+        filters, found = _read(graph, source.input(0), source.input(1), source.input(2), node.input(2))
     except UnsupportedError:
         return None
     is_single = graph.scalar(source.input(1)) is not None

@@ -112,12 +112,13 @@ def scaling(
 
     "add" is for its call. Tools give a dead channel such a small scale that its bias fills int32.
     """
-    options = {"scale": scales / result.scale if result else scales, "src_zero_point": src.zero_point}
+    scales = scales / result.scale if result else scales
+    options: dict[str, Any] = {"scale": scales, "src_zero_point": src.zero_point}
     if result:
         options |= {"out_dtype": result.dtype, "out_zero_point": result.zero_point}
     if bias is None or _fits(bias, depth):
         return {**options, "bias": bias, "add": None}
-    return {**options, "bias": None, "add": bias.astype(np.float32) * options["scale"]}
+    return {**options, "bias": None, "add": bias.astype(np.float32) * scales}
 
 
 def _fits(bias: Array, depth: int) -> bool:
@@ -130,7 +131,7 @@ def epilogue(chain: Chain, src: Quantized, scales: Array, bias: Array | None, de
     units = None
     if bias is not None:
         _, foreseen = _absorb(Chain(chain.context, chain.nodes[0]), activates=True)
-        units = _in_units(bias, scales, depth, slack=foreseen.scale * BIAS_SLACK if foreseen else 0)
+        units = _in_units(bias, scales, depth, slack=float(foreseen.scale) * BIAS_SLACK if foreseen else 0)
     add = bias if units is None else None  # which would come after an activation
     activation, result = _absorb(chain, activates=add is None)
     if result and add is not None:
