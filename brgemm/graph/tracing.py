@@ -70,6 +70,7 @@ class Trace(Recorder):
     def __init__(self, options: Options) -> None:
         self.options = options
         self.labels: tuple[str, ...] = ()
+        self.joined: dict[tuple[int, ...], tuple[Value, list[Value]]] = {}  # by the axis and the parts' ids
         self.graph = Graph(positions=Value(self, (1,), np.dtype(np.int64)))
         self._known: dict[int, tuple[object, Value]] = {}  # arrays, by id
         self._cache_numbers: dict[int, tuple[KVCache, int]] = {}  # by id

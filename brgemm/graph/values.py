@@ -33,6 +33,7 @@ class Owner(Protocol):
     """The trace that a value belongs to."""
 
     options: Options
+    joined: dict[tuple[int, ...], tuple[Value, list[Value]]]  # see `_concatenate`
 
     def value_of(self, array: Any) -> Value: ...
     def write(self, part: Value, destination: Value) -> None: ...
@@ -241,7 +242,12 @@ def _concatenate(given: Sequence[Any], axis: int | None = 0) -> Value:
     dtype = types.pop() if len(types) == 1 else np.result_type(*types - {arrays.BFLOAT16}, np.float32)
     shape = list(parts[0].shape)
     shape[axis] = sum(x.shape[axis] for x in parts)
-    whole, parts = Value(owner, tuple(shape), dtype), list(_rejoined(parts, axis))
+    whole = Value(owner, tuple(shape), dtype)
+    # One that only adds a part to an earlier one, as in DenseNet, can hold that where it lies.
+    key = axis, *map(id, parts)
+    owner.joined[key] = whole, parts
+    earlier = owner.joined.get(key[:-1])
+    parts = [earlier[0], parts[-1]] if earlier else list(_rejoined(parts, axis))
     spans = itertools.pairwise(itertools.accumulate((part.shape[axis] for part in parts), initial=0))
     # The whole lies as the first part to be copied does, so that is the largest.
     for part, span in sorted(zip(parts, spans, strict=True), key=lambda pair: -pair[0].size):

@@ -169,6 +169,19 @@ def test_the_pieces_of_a_split_are_not_copied_to_be_joined_again():
         )
 
 
+def test_a_concatenation_that_grows_copies_nothing():
+    layers, x = [InnerProduct(ints(3, 3 * max(1, count)) / np.float32(8)) for count in range(4)], ints(4, 3)
+
+    def grow(x):
+        parts = [layers[0](x)]
+        for layer in layers[1:]:
+            parts.append(layer(np.concatenate(parts, axis=1)))
+        return np.concatenate(parts, axis=1)
+
+    assert "copy" not in steps(grow, x)
+    assert_same_bits(program(grow)(x), grow(x))
+
+
 def test_images_keep_their_channels_last_through_a_shuffle_and_a_border():
     conv, x = brgemm.Convolution(ints(6, 3, 1, 1)), ints(2, 3, 4, 5)
 

@@ -126,15 +126,15 @@ def batch_norm(context: Context, node: Node) -> list[Task]:
     """One that no convolution has taken in."""
     dtype = context.float_type(node.input(0))
     gain, mean, shift = weights.of_batch_norm(context.graph, node)
-    subtract, multiply, add = (arithmetic(context, op, dtype) for op in ("Sub", "Mul", "Add"))
+    shift = shift - mean * gain  # as in ONNX Runtime
+    multiply, add = (arithmetic(context, op, dtype) for op in ("Mul", "Add"))
     narrow = convert(context, gain.dtype, dtype)
 
     def run(x: Tensor) -> Tensor:
         if x.shape[1:2] != gain.shape:
             raise ValueError(f"its input is {x.shape}, and it has {len(gain)} channels")
         column = -1, *[1] * (x.ndim - 2)
-        scaled = multiply(subtract(x, mean.reshape(column)), gain.reshape(column))
-        return narrow(add(scaled, shift.reshape(column)))
+        return narrow(add(multiply(x, gain.reshape(column)), shift.reshape(column)))
 
     return [Task([node], node.inputs[:1], node.writes, run, cheap=True)]
 
