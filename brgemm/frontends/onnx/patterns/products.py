@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -138,6 +139,9 @@ def task(chain: Chain, product: Product) -> Task:
             rank, activation = len(graph.shape(name)), activations.WITH_BIAS.get(node.op)
             chain.absorb(f"bias, {activation}" if activation else "bias", node)
     layer = _layer(chain, product, dtype, bias=bias, activation=activation or chain.absorb_activation())
+    if (node := chain.next("Mul")) and (factor := graph.scalar(node.other_input(chain.result))) is not None:
+        chain.absorb("mul", node)  # as a row, which a program could not make of one number
+        layer = partial(layer, mul=np.full(product.weights.oc, factor, np.float32))
     return _finished(chain, product, (product.src,), layer, rank)
 
 

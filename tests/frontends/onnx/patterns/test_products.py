@@ -112,6 +112,10 @@ def test_activation_is_fused(tail, name, remainder):
     assert not remainder
 
 
+def test_a_constant_factor_is_fused():
+    assert fused(compare(activated("r = Relu(q) m = Mul(half, r) y = Add(m, x)"))) == ["bias, relu, mul, add"]
+
+
 def test_clip_with_attributes():
     model = activated("y = Clip<min=0.0, max=6.0>(q)", opset=10)
     assert fused(compare(model)) == ["bias, Clamp(lo=0.0, hi=6.0)"]
