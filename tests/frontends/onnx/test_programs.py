@@ -194,6 +194,13 @@ def test_a_mask_that_each_layer_makes_is_made_once(monkeypatch):
     assert len(made) == 2 * 2  # in two runs
 
 
+def test_a_chain_of_views_too_long_for_a_program():
+    chain = " ".join(f"v{i + 1} = Transpose(v{i})" for i in range(1500))
+    model = model_of(f"v0 = MatMul(x, w) {chain} y = MatMul(v1500, w)")
+    x, w = floats(3, 8), onnx.numpy_helper.to_array(model.graph.initializer[0])
+    np.testing.assert_allclose(OnnxSession(model).run(None, {"x": x})[0], x @ w @ w, atol=1e-4)
+
+
 def test_a_rotary_table_needs_no_session(remainder):
     body = "s = Sin(x) c = Cos(x) p = MatMul(s, w) y = Mul(p, c)"
     compare(model_of(body))

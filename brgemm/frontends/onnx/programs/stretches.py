@@ -70,10 +70,9 @@ def _groups(
     otherwise after it. The stretch goes on until one of its kernels needs such a result.
     """
     before, stretch, after = list[Call](), list[Call](), list[Call]()
-    computed, late = (
-        set[str](),
-        set[str](),
-    )  # the values that need the stretch's kernels, and those of `after`
+    computed = set[str]()  # the values that need the stretch's kernels ...
+    free = set[str]()  # ... and its others
+    late = set[str]()  # those of `after`
     for place, call in enumerate(calls):
         is_known = call.kind is Kind.SHAPE or (call.kind is not Kind.KERNEL and known.issuperset(call.reads))
         known.update(call.writes if is_known else ())
@@ -82,26 +81,28 @@ def _groups(
         if traced and call.kind in (Kind.KERNEL, Kind.PYTHON) and not late.isdisjoint(call.reads):
             yield from ((before, False), (stretch, True))
             before, stretch, after = after, [], []
-            computed, late = set(), set()
+            computed, free, late = set(), set(), set()
         if not late.isdisjoint(call.reads) or not (traced or computed.isdisjoint(call.reads)):
             after.append(call)
             late.update(call.writes)
         elif traced:
             stretch.append(call)
-            if call.kind is Kind.KERNEL or not computed.isdisjoint(call.reads):
-                computed.update(call.writes)
+            is_computed = call.kind is Kind.KERNEL or not computed.isdisjoint(call.reads)
+            (computed if is_computed else free).update(call.writes)
         else:
-            before += [*_take_sources(stretch, call), call]
+            before += [*_take_sources(stretch, free, call), call]
     yield from ((before, False), (stretch, True), (after, False))
 
 
-def _take_sources(stretch: list[Call], reader: Call) -> list[Call]:
-    """Removes and gives the calls that `reader` depends on."""
-    wanted, sources = set(reader.reads), []
-    for place in reversed(range(len(stretch))):
+def _take_sources(stretch: list[Call], free: set[str], reader: Call) -> list[Call]:
+    """Removes and gives the calls that `reader` depends on. Their values leave `free`."""
+    wanted, sources, place = free.intersection(reader.reads), [], len(stretch)
+    while wanted:
+        place -= 1
         if not wanted.isdisjoint(stretch[place].writes):
-            sources.append(stretch.pop(place))
-            wanted.update(sources[-1].reads)
+            sources.append(source := stretch.pop(place))
+            free.difference_update(source.writes)
+            wanted = free.intersection([*wanted, *source.reads])
     return sources[::-1]
 
 
@@ -198,7 +199,8 @@ class Stretch:
         walk = self._walk_of([call._replace(run=partial(_labelled, call)) for call in self._calls], counted)
         try:
             built = Built(walk, counted, given, self._frozen, self._shared.options, self._shared.tally)
-        except BrgemmError as error:  # a walk may still have an answer, or else it says what is wrong
+        # A walk may still have an answer, as for a chain of a thousand views, or else it says what is wrong.
+        except (BrgemmError, RecursionError) as error:
             log.info("no program runs the nodes from %s, for these shapes: %s", self._calls[0].name, error)
             return None
         self._shared.steps.update((step.labels[0], step) for step in built.steps() if step.labels)
