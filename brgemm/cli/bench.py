@@ -89,7 +89,7 @@ def _measure(args: Namespace, shape: Shape, threads: int) -> dict[str, Any]:
     if threads > 1:
         calls[ALONE], _ = replace(layer, settings=layer.settings | {"threads": 1}).prepare()
     assert layer.bias is not None
-    src, wei, bias = (arrays.cast(x, np.dtype(np.float32)) for x in (layer.src, layer.wei, layer.bias))
+    src, wei, bias = (arrays.cast(x, arrays.FLOAT32) for x in (layer.src, layer.wei, layer.bias))
     calls["numpy"] = lambda: src @ wei.T + bias
 
     rounds = timing.interleaved(calls, args.seconds, burst=BURST, pause=QUIET * (threads > 1))

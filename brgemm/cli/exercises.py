@@ -14,8 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import brgemm
 from brgemm import arrays
 from brgemm.arrays import Array
-from brgemm.cli.reference import ACTIVATION_ERROR, ROUNDING
-from brgemm.cli.reference import wide as _wide
+from brgemm.cli.reference import ACTIVATION_ERROR, ROUNDING, wide
 from brgemm.errors import ExecutionError
 from brgemm.isa.capabilities import BYTES, COMPUTES, FLOATS, QUANTIZED, TABLE, Capability
 from brgemm.isa.elements import element
@@ -102,12 +101,12 @@ def _draw(type: str, *shape: int) -> Array:
 
 
 def _product(src: Array, wei: Array) -> Array:
-    return _wide(src) @ _wide(wei).swapaxes(-1, -2)
+    return wide(src) @ wide(wei).swapaxes(-1, -2)
 
 
 def _compare(what: str, actual: Any, expected: Array, tolerance: float = 0) -> None:
     """`tolerance` is absolute up to 1, and relative above. Only exponentials and roots need any."""
-    actual, expected = _wide(actual), _wide(expected)
+    actual, expected = wide(actual), wide(expected)
     if (wrong := ~(abs(actual - expected) <= tolerance * np.maximum(1, abs(expected)))).any():
         place = tuple(np.argwhere(wrong)[0].tolist())
         raise ExecutionError(
@@ -242,26 +241,26 @@ def _zero_points(settings: Settings) -> int:
     mb, ic, oc = FEW_ROWS
     src, wei = _draw("uint8", mb, ic), _draw("uint8", oc, ic)
     given: dict[str, Any] = {"src_zero_point": 7, "wei_zero_point": 100, **settings}
-    expected = _product(_wide(src) - 7, _wide(wei) - 100)
+    expected = _product(wide(src) - 7, wide(wei) - 100)
     _compare("inner_product", brgemm.inner_product(src, wei, **given), expected)
     return _run_layer(brgemm.InnerProduct(wei, **given), src, expected)
 
 
 def _rows(settings: Settings) -> None:
     x, cos, sin = (_draw("float32", FEW_ROWS[0], depth) for depth in (70, 35, 35))
-    wide = _wide(x)
-    centred = wide - wide.mean(axis=1, keepdims=True)
+    exact = wide(x)
+    centred = exact - exact.mean(axis=1, keepdims=True)
     results: dict[Callable[..., Any], Array] = {
         brgemm.layer_norm: centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5),
-        brgemm.rms_norm: wide / np.sqrt((wide * wide).mean(axis=1, keepdims=True) + 1e-6),
-        brgemm.softmax: np.exp(wide) / np.exp(wide).sum(axis=1, keepdims=True),
+        brgemm.rms_norm: exact / np.sqrt((exact * exact).mean(axis=1, keepdims=True) + 1e-6),
+        brgemm.softmax: np.exp(exact) / np.exp(exact).sum(axis=1, keepdims=True),
     }
     for function, expected in results.items():
         _compare(function.__name__, function(x, **settings), expected, SOFTMAX_ERROR)
-    _compare("activate", brgemm.activate(x, "relu", **settings), np.maximum(wide, 0))
-    _compare("add", combine("add", x[:, ::2], cos[0], **settings), wide[:, ::2] + cos[0])
-    _compare("copy", copy(np.tile(x, (4, 1)).T, **settings), np.tile(wide, (4, 1)).T)
-    turned = (wide.view(complex) * (cos + 1j * sin)).view(float)
+    _compare("activate", brgemm.activate(x, "relu", **settings), np.maximum(exact, 0))
+    _compare("add", combine("add", x[:, ::2], cos[0], **settings), exact[:, ::2] + cos[0])
+    _compare("copy", copy(np.tile(x, (4, 1)).T, **settings), np.tile(exact, (4, 1)).T)
+    turned = (exact.view(complex) * (cos + 1j * sin)).view(float)
     _compare("rope", brgemm.rope(x, cos, sin, interleaved=True, **settings), turned)
 
 
@@ -286,13 +285,13 @@ def _levels(settings: Settings) -> None:
 def _matmul(settings: Settings) -> None:
     mb, ic, oc = FEW_ROWS
     a, b = _draw("float32", 3, mb, ic), _draw("float32", 3, ic, oc)
-    _compare("matmul", brgemm.matmul(a, b, **settings), _wide(a) @ _wide(b))
+    _compare("matmul", brgemm.matmul(a, b, **settings), wide(a) @ wide(b))
 
 
 def _kernel(settings: Settings) -> None:
     m, k, n = FEW_ROWS
     a, b, c = _draw("float32", 3, m, k), _draw("float32", 3, k, n), _draw("float32", m, n)
-    expected = (_wide(a) @ _wide(b)).sum(axis=0) + c
+    expected = (wide(a) @ wide(b)).sum(axis=0) + c
     if settings["impl"] == "jit":  # a kernel takes no impl=, so a layer says whether NumPy would stand in
         brgemm.inner_product(a[0], a[0], **settings)
     kernel = brgemm.kernel(brgemm.Descriptor(m, n, k, beta=1), settings["target"])
@@ -306,10 +305,10 @@ def _convolution(type: str, settings: Settings) -> int:
     cases = (18, 38, 1, 1, False), (18, 38, 2, 2, True), (64, 64, 64, 1, True), (18, 36, 18, 2, False)
     for ic, oc, groups, stride, last in cases:
         src = _draw(type, 1, 13, 21, ic).transpose(0, 3, 1, 2) if last else _draw(type, 1, ic, 13, 21)
-        windows = sliding_window_view(np.pad(_wide(src[0]), [(0, 0), (1, 1), (1, 1)]), (3, 3), axis=(1, 2))
+        windows = sliding_window_view(np.pad(wide(src[0]), [(0, 0), (1, 1), (1, 1)]), (3, 3), axis=(1, 2))
         wei = _draw(wei_type, oc, ic // groups, 3, 3)
         parts = zip(
-            np.split(_wide(wei), groups), np.split(windows[:, ::stride, ::stride], groups), strict=True
+            np.split(wide(wei), groups), np.split(windows[:, ::stride, ::stride], groups), strict=True
         )
         expected = np.concatenate([np.tensordot(w, x, ([1, 2, 3], [0, 3, 4])) for w, x in parts])
         scale = BYTE_SCALE if type in BYTES and last else None
@@ -342,7 +341,7 @@ def _attention(type: str, settings: Settings) -> int:
         q = _draw(type, 4, queries, 24)
         seen = np.tri(queries) if mask is None else mask
         weights = np.exp(_product(q, k.repeat(2, axis=0)) * scale) * seen
-        expected = weights / weights.sum(axis=-1, keepdims=True) @ _wide(v).repeat(2, axis=0)
+        expected = weights / weights.sum(axis=-1, keepdims=True) @ wide(v).repeat(2, axis=0)
         given: dict[str, Any] = {"causal": mask is None, "scale": scale, **settings}
         tolerance = SOFTMAX_ERROR + ROUNDING[type][0]
         _compare("attention", brgemm.attention(q, k, v, mask, **given), expected, tolerance)
@@ -355,7 +354,7 @@ def _cache(settings: Settings) -> int:
     q, k, v = (_draw("float16", heads, 41, 24).astype(np.float32) for heads in (4, 2, 2))
     given: dict[str, Any] = {"causal": True, "scale": 1 / 32, **settings}
     weights = np.exp(_product(q, k.repeat(2, axis=0)) * given["scale"]) * np.tri(41)
-    expected = weights / weights.sum(axis=-1, keepdims=True) @ _wide(v).repeat(2, axis=0)
+    expected = weights / weights.sum(axis=-1, keepdims=True) @ wide(v).repeat(2, axis=0)
     cache = brgemm.KVCache(2, 24, 50)
     threads = brgemm.explain_attention(q, k, v, cache=cache, **given).threads
     for tokens in (slice(40), slice(40, None)):

@@ -28,7 +28,7 @@ def precompile(args: Namespace) -> None:
     target = _target(args)
     folder = args.output
     compiler.llvm()
-    profile = folder / selection.BUNDLE_PROFILE
+    profile = folder / profiles.IN_BUNDLE
     make_folder(folder)
     require_writable(profile)
     if profile.exists() and not _is_bundle_profile(profile):

@@ -58,7 +58,7 @@ def _src(case: Case, problem: Problem) -> Array:
     """Likewise, after any rounding that was asked for."""
     src = case.src.reshape(problem.mb, problem.ic)
     if problem.compute:
-        src = src if src.itemsize > 4 else arrays.cast(src, np.dtype(np.float32))
+        src = src if src.itemsize > 4 else arrays.cast(src, arrays.FLOAT32)
         src = fallback.rounded_src(src, BLOCK_FORMATS[problem.format].part)
     return wide(src)
 

@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
     if args.output:
         with files.replacing(args.output) as file:
             # .npy has no bfloat16, and float32 holds it exactly.
-            np.save(file, arrays.cast(result, np.dtype("f4")) if result.dtype == arrays.BFLOAT16 else result)
+            np.save(file, arrays.cast(result, arrays.FLOAT32) if result.dtype == arrays.BFLOAT16 else result)
         say(saved=str(args.output))
 
 

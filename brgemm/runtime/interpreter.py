@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from brgemm.runtime.lookup import Interpreter
+from brgemm.runtime.native import c_address
 
 METH_O = 0x0008  # a function of one argument
 PYARRAY_NEW_FROM_DESCR = 94  # places in NumPy's table of functions, in versions 1 and 2
@@ -31,11 +32,6 @@ class _MethodDef(ctypes.Structure):
 
 def _c_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-@functools.cache
-def c_address(name: str) -> int:
-    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 
 def _numpy_function(index: int) -> int:

@@ -37,6 +37,12 @@ def libc(name: str, *arguments: int) -> int:
     return int(function(*map(ctypes.c_long, arguments)))
 
 
+@functools.cache
+def c_address(name: str) -> int:
+    """Of a function of the C library, or of CPython."""
+    return ctypes.cast(_libc[name], ctypes.c_void_p).value or 0
+
+
 def cpu_mask(cpus: Collection[int]) -> "ctypes.Array[ctypes.c_char]":
     """A cpu_set_t."""
     size = WORD * (max(cpus) // 64 + 1)
@@ -91,14 +97,14 @@ class Native(Machine):
         self._threads: list[ctypes.c_ulong] = []
         self._seats: list[topology.Cpus] = []  # where each worker was last told to run ...
         self._steered_for: tuple[object, ...] | None = None  # ... and the caller's circumstances then
-        self._current_cpu = ffi.cast("int (*)(void)", ctypes.cast(_libc.sched_getcpu, ctypes.c_void_p).value)
+        self._current_cpu = ffi.cast("int (*)(void)", c_address("sched_getcpu"))
         self._dismiss = self._reseat = 0  # the addresses of those routines, once there are workers
         self.pool_address = _pages(pool.POOL_BYTES)
-        self._word("syscall").value = ctypes.cast(_libc.syscall, ctypes.c_void_p).value or 0
+        self._word("syscall").value = c_address("syscall")
         self._word("spare").value = _pages(SPARE_BYTES)
         self._word("team_key").value = self._team_key = _thread_key()
         self._word("pause_key").value = self._pause_key = _thread_key()
-        self._word("get_specific").value = ctypes.cast(_libc.pthread_getspecific, ctypes.c_void_p).value or 0
+        self._word("get_specific").value = c_address("pthread_getspecific")
         self._teams = threading.local()
 
     def _word(self, name: str) -> ctypes.c_int64:
@@ -188,7 +194,7 @@ class Native(Machine):
         mask = cpu_mask(seat)
         arguments = pool.ReseatArguments.ordered(
             control=self.pool_address,
-            set_affinity=ctypes.cast(_libc.pthread_setaffinity_np, ctypes.c_void_p).value or 0,
+            set_affinity=c_address("pthread_setaffinity_np"),
             thread=thread,
             size=len(mask),
             mask=ctypes.addressof(mask),

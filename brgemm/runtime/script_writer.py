@@ -11,7 +11,7 @@ from brgemm.arrays import address_of
 from brgemm.isa.backend import Isa
 from brgemm.isa.records import WORD
 from brgemm.runtime import interpreter
-from brgemm.runtime.native import native
+from brgemm.runtime.native import c_address, native
 from brgemm.runtime.script import ARGUMENTS, LOAD, VALUE, Action, RunScript, ScriptHead
 from brgemm.runtime.steps import Cursor
 
@@ -69,7 +69,7 @@ class ScriptWriter:
             into = self._word_count
             self._word_count += 1
         action = Action.pack(
-            function=interpreter.c_address(function) if isinstance(function, str) else function,
+            function=c_address(function) if isinstance(function, str) else function,
             answer=into,
             mask=0 if expected is None else mask,
             expected=expected or 0,

@@ -18,8 +18,6 @@ from brgemm.runtime.machine import Machine
 from brgemm.runtime.native import native
 from brgemm.runtime.probe import probe
 
-BUNDLE_PROFILE = profiles.IN_BUNDLE
-
 
 @functools.cache
 def probed() -> Probe:
@@ -70,13 +68,10 @@ def tuned_path(name: str) -> Path:
     return files.cache_folder() / f"profile-{name}.json"
 
 
-def _runs(target: Target, *, on: Target) -> bool:
-    """The VLEN must be the same: a job refuses a core with another."""
-    return (target.isa.arch, target.vlen) == (on.isa.arch, on.vlen) and target.extensions <= on.extensions
-
-
 def _host_for(target: Target) -> Target | None:
-    return next((here for here in hosts() if _runs(target, on=here)), None)
+    """The VLEN must be the same: a job refuses a core with another."""
+    alike = (here for here in hosts() if (here.isa.arch, here.vlen) == (target.isa.arch, target.vlen))
+    return next((here for here in alike if target.extensions <= here.extensions), None)
 
 
 def in_process(target: Target) -> bool:
@@ -103,7 +98,7 @@ def forget() -> None:
 def bundled(target: Target) -> bool:
     """Whether a resolved target is the one that BRGEMM_BUNDLE carries."""
     folder = files.bundle_folder()
-    return folder is not None and target.note == str(folder / BUNDLE_PROFILE)
+    return folder is not None and target.note == str(folder / profiles.IN_BUNDLE)
 
 
 def untuned(name: str | None) -> Target:
@@ -118,7 +113,7 @@ def untuned(name: str | None) -> Target:
 
 @functools.cache
 def _resolve(name: str | None, bundle: Path | None, _cache_setting: str | None) -> Target:
-    if bundle and (carried := _read("bundle", bundle / BUNDLE_PROFILE, generator=cache.generator())):
+    if bundle and (carried := _read("bundle", bundle / profiles.IN_BUNDLE, generator=cache.generator())):
         if name == carried.name:
             return replace(untuned(name), tuning=carried.tuning, note=carried.note)
         if name is None and (here := _host_for(carried)):

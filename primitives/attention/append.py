@@ -179,10 +179,6 @@ class AppendPlan(JobPlan):
             scalable=self.worth > 1,
         )
 
-    @property
-    def called(self) -> list[Routine]:
-        return [*self.stages]
-
     def parameters(self, load: Loader) -> bytes:
         stage_k, stage_v = map(load, self.stages)
         return AppendParameters.pack(

@@ -186,19 +186,6 @@ class AttentionPlan(JobPlan):
         return min([*splits, *((ceil_div(problem.group, count), parts[-1]) for count in runs)], key=duration)
 
     @property
-    def _by_name(self) -> dict[str, Routine | None]:
-        """What the driver calls besides the tiles, by its name in the parameters."""
-        problem = self.problem
-        return {
-            "stage_q": Stage(problem.q, self.run),
-            "stage_k": None if self.direct else Stage(readable(self.target, problem.k), self.width),
-            "stage_v": None if self.direct else Stage(readable(self.target, problem.v), self.width),
-            "stage_mask": Stage(problem.mask or problem.q, self.run),
-            "softmax": Softmax(self.run),
-            "finish": Finish("float32", problem.q, "", self.target.tuning.lmul),
-        }
-
-    @property
     def work(self) -> Work:
         problem, most_keys = self.problem, self.keys.counts[-1]
         return Work(
@@ -211,10 +198,6 @@ class AttentionPlan(JobPlan):
             scratch=self.scratch,
             scalable=most_keys >= _keys_for(problem, self.target, 2),
         )
-
-    @property
-    def called(self) -> list[Routine]:
-        return [*filter(None, self._by_name.values()), *self.score_tiles.routines, *self.value_tiles.routines]
 
     @property
     def details(self) -> dict[str, str]:
@@ -250,7 +233,12 @@ class AttentionPlan(JobPlan):
             narrow_keys=self.narrow_keys,
             value_tiles=self.value_tiles.pack(load),
             settings=FinishSettings.of(None),
-            **{name: load(routine) for name, routine in self._by_name.items()},
+            stage_q=load(Stage(problem.q, self.run)),
+            stage_k=0 if self.direct else load(Stage(readable(self.target, problem.k), self.width)),
+            stage_v=0 if self.direct else load(Stage(readable(self.target, problem.v), self.width)),
+            stage_mask=load(Stage(problem.mask or problem.q, self.run)),
+            softmax=load(Softmax(self.run)),
+            finish=load(Finish("float32", problem.q, "", self.target.tuning.lmul)),
         )
         return parameters + bytes(self.ld_mask)
 

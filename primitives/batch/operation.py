@@ -27,10 +27,36 @@ class Problem(NamedTuple):
     products: int  # the most in the call's class
 
 
+class _Matrix(NamedTuple):
+    rows: int
+    columns: int
+    ld: int
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """One side of a call, with all its matrices in one array."""
+
+    data: Array
+    matrix: _Matrix
+    starts: Any = None  # the byte at which each starts, unless `data` is a stack of them
+
+    @property
+    def count(self) -> int:
+        return len(self.data if self.starts is None else self.starts)
+
+    def at(self, index: int) -> Array:
+        if self.starts is None:
+            return np.asarray(self.data[index])
+        rows, columns, ld = self.matrix
+        size = self.data.itemsize
+        return np.ndarray((rows, columns), self.data.dtype, self.data, self.starts[index], (ld * size, size))
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchCall(Call):
-    a: "_Batch"
-    b: "_Batch"
+    a: _Batch
+    b: _Batch
     ldc: int
 
     @property
@@ -69,8 +95,8 @@ class BatchProduct(Operation[BatchCall, Problem]):
             a_offsets, b_offsets = (None, None) if offsets is None else offsets
         except (TypeError, ValueError):
             raise invalid("offsets", offsets, "must be a pair: (a_offsets, b_offsets)") from None
-        left = _Batch("a", a, d.dtype, (d.m, d.k, d.lda), d.batch, a_offsets)
-        right = _Batch("b", b, d.b_dtype, (d.k, d.n, d.ldb), d.batch, b_offsets)
+        left = _read_batch("a", a, d.dtype, _Matrix(d.m, d.k, d.lda), d.batch, a_offsets)
+        right = _read_batch("b", b, d.b_dtype, _Matrix(d.k, d.n, d.ldb), d.batch, b_offsets)
         if left.count != right.count:
             raise InvalidArgumentError(
                 f"a has {left.count} matrices and b has {right.count}: they must be as many"
@@ -78,12 +104,11 @@ class BatchProduct(Operation[BatchCall, Problem]):
 
         out = arrays.writable("c", c)
         _typed("c", out, d.out_dtype)
-        out = _window("c", out, (d.m, d.n, d.ldc), 2)
+        out = _window("c", out, _Matrix(d.m, d.n, d.ldc), 2)
         _check_overflow(d, left.count, bias, out)
-        (a_data, a_starts), (b_data, b_starts) = left.in_one_array(), right.in_one_array()
-        starts = None if a_starts is None or b_starts is None else np.stack([a_starts, b_starts], axis=1)
+        starts = None if d.batch == "stride" else np.stack([left.starts, right.starts], axis=1)
         return BatchCall(
-            inputs=(a_data, b_data, bias, starts),
+            inputs=(left.data, right.data, bias, starts),
             out=out,
             shape=(d.m, d.n),
             dtype=arrays.dtype_of(d.out_dtype),
@@ -119,7 +144,7 @@ class BatchProduct(Operation[BatchCall, Problem]):
         working = np.dtype("float64" if sums == "int32" else sums)  # exact for any int32 sum, and has a BLAS
         y: Array = np.zeros(result.shape, working)
         for i in range(call.a.count):
-            left, right = (arrays.cast(batch.matrix(i), working) for batch in (call.a, call.b))
+            left, right = (arrays.cast(batch.at(i), working) for batch in (call.a, call.b))
             y += (left - d.a_zero_point) @ (right - d.b_zero_point)
         if integers and bias is not None:
             y, bias = y + bias, None
@@ -143,58 +168,32 @@ def _check_overflow(d: Descriptor, count: int, bias: Array | None, c: Array) -> 
             raise invalid("count * k", count * d.k, rule)
 
 
-class _Batch:
-    """One side of a call, checked against its (rows, columns, leading dimension)."""
+def _read_batch(name: str, value: Any, type: str, matrix: _Matrix, kind: str, offsets: Any) -> _Batch:
+    if kind == "stride":
+        return _Batch(_with_stride(_window(name, _typed(name, value, type), matrix, 3), matrix.ld), matrix)
+    if kind == "address":
+        return _stacked(name, value, type, matrix)
+    flat = arrays.copyable(name, _typed(name, value, type)).ravel()
+    starts = arrays.read_whole("offsets", offsets)
+    last = flat.size - ((matrix.rows - 1) * matrix.ld + matrix.columns)
+    if starts.ndim != 1 or (starts.size and starts.dtype.kind not in "iu"):
+        raise invalid(f"{name}'s offsets", offsets, "must be a list of integers")
+    if (outside := starts[(starts < 0) | (starts.astype(np.float64) > last)]).size:
+        raise invalid(f"an offset into {name}", int(outside[0]), f"must be from 0 to {last}, to fit")
+    return _Batch(flat, matrix, starts.astype(np.int64) * flat.itemsize)
 
-    def __init__(
-        self, name: str, value: Any, type: str, matrix: tuple[int, int, int], kind: str, offsets: Any
-    ) -> None:
-        rows, columns, ld = matrix
-        self._kind, self._matrix, self._type, self.table = kind, matrix, type, None
-        if kind == "address":
-            if not hasattr(value, "__len__") or getattr(value, "ndim", 3) != 3:
-                raise invalid(name, value, "must be a list of matrices")
-            self.arrays = [_with_stride(_window(name, _typed(name, x, type), matrix, 2), ld) for x in value]
-            self.count = len(value)
-        elif kind == "stride":
-            stack = _with_stride(_window(name, _typed(name, value, type), matrix, 3), ld)
-            self.arrays, self.count = [stack], len(stack)
-        else:
-            flat = arrays.copyable(name, _typed(name, value, type)).ravel()
-            starts = arrays.read_whole("offsets", offsets)
-            last = flat.size - ((rows - 1) * ld + columns)
-            if starts.ndim != 1 or (starts.size and starts.dtype.kind not in "iu"):
-                raise invalid(f"{name}'s offsets", offsets, "must be a list of integers")
-            if (outside := starts[(starts < 0) | (starts.astype(np.float64) > last)]).size:
-                raise invalid(
-                    f"an offset into {name}",
-                    int(outside[0]),
-                    f"must be from 0 to {last}, to fit",
-                )
-            self.arrays = [flat]
-            self.count = len(starts)
-            self.table = starts.astype(np.int64)
 
-    def in_one_array(self) -> tuple[Array, Array | None]:
-        """What holds the matrices; and unless that is a stack of them, the byte at which each starts."""
-        if self._kind == "stride":
-            return self.arrays[0], None
-        if self.table is not None:
-            return self.arrays[0], self.table * ELEMENTS[self._type].size
-        rows, columns, ld = self._matrix
-        distinct = {x.ctypes.data: x for x in self.arrays}  # their strides are the same
-        stack = np.empty((len(distinct), rows, ld), arrays.dtype_of(self._type))
-        for copy, x in zip(stack, distinct.values(), strict=True):
-            copy[:, :columns] = x
-        start = {address: index * stack.strides[0] for index, address in enumerate(distinct)}
-        return stack, np.array([start[x.ctypes.data] for x in self.arrays], np.int64)
-
-    def matrix(self, i: int) -> Array:
-        if self._kind != "offset":
-            return self.arrays[i] if self._kind == "address" else np.asarray(self.arrays[0][i])
-        assert self.table is not None
-        (rows, columns, ld), flat = self._matrix, self.arrays[0][self.table[i] :]
-        return np.lib.stride_tricks.as_strided(flat, (rows, columns), (ld * flat.itemsize, flat.itemsize))
+def _stacked(name: str, value: Any, type: str, matrix: _Matrix) -> _Batch:
+    """A list of matrices, with each distinct one copied once."""
+    if not hasattr(value, "__len__") or getattr(value, "ndim", 3) != 3:
+        raise invalid(name, value, "must be a list of matrices")
+    listed = [_with_stride(_window(name, _typed(name, x, type), matrix, 2), matrix.ld) for x in value]
+    distinct = {x.ctypes.data: x for x in listed}  # their strides are the same
+    stack = np.empty((len(distinct), matrix.rows, matrix.ld), arrays.dtype_of(type))
+    for copy, x in zip(stack, distinct.values(), strict=True):
+        copy[:, : matrix.columns] = x
+    start = {address: index * stack.strides[0] for index, address in enumerate(distinct)}
+    return _Batch(stack, matrix, np.array([start[x.ctypes.data] for x in listed], np.int64))
 
 
 def _typed(name: str, value: Any, type: str) -> Array:
@@ -211,7 +210,7 @@ def _typed(name: str, value: Any, type: str) -> Array:
     return array
 
 
-def _window(name: str, array: Array, matrix: tuple[int, int, int], ndim: int) -> Array:
+def _window(name: str, array: Array, matrix: _Matrix, ndim: int) -> Array:
     """The part that the kernel uses, of an array as wide as the matrix or as its leading dimension."""
     rows, columns, ld = matrix
     if array.ndim != ndim or array.shape[-2:] not in ((rows, columns), (rows, ld)):

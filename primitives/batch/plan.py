@@ -77,10 +77,6 @@ class BatchPlan(JobPlan):
         )
 
     @property
-    def called(self) -> list[Routine]:
-        return [*filter(None, self.by_name.values()), *self.tiles.routines]
-
-    @property
     def work(self) -> Work:
         return Work(
             driver=BatchDriver(sums_of(self.descriptor.dtype)),
@@ -124,7 +120,7 @@ class BatchPlan(JobPlan):
             c_size=ELEMENTS[d.out_dtype].size,
             ldc=d.ldc * ELEMENTS[d.out_dtype].size,
             from_bias=d.starts_from_bias,
-            from_c=d.beta == 1 and not at["finish"],
+            from_c=d.beta == 1 and not self.by_name["finish"],
             alpha=d.alpha,
             beta=d.beta,
             tiles=self.tiles.pack(load),

@@ -49,7 +49,14 @@ class JobPlan(ABC):
     @property
     def called(self) -> list[Routine]:
         """The routines whose addresses are in that record."""
-        return []
+        asked = []
+
+        def note(routine: Routine | None) -> int:
+            asked.append(routine)
+            return 0
+
+        self.parameters(note)
+        return [routine for routine in asked if routine]
 
     @property
     def details(self) -> dict[str, str]:
@@ -60,8 +67,9 @@ class JobPlan(ABC):
     def routines(self) -> list[Routine]:
         """All that the job loads."""
         work = self.work
-        on_unit = [routine.for_matrix_unit() for routine in self.called if work.matrix_unit]
-        return [*self.called, *on_unit, *work.routines]
+        called = self.called
+        on_unit = [routine.for_matrix_unit() for routine in called if work.matrix_unit]
+        return [*called, *on_unit, *work.routines]
 
 
 @dataclass(frozen=True)

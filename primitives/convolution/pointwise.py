@@ -102,10 +102,6 @@ class PointwisePlan(JobPlan):
         )
 
     @property
-    def called(self) -> list[Routine]:
-        return [*self._by_name.values(), *self.tiles.routines]
-
-    @property
     def details(self) -> dict[str, str]:
         return {
             "tile": f"{self.tiles}, with vectors along the pixels",

@@ -84,7 +84,7 @@ class InnerProduct(PackedLayer[Weights]):
         kind = None if quantize is None else choice("quantize", quantize, QUANTIZED)
         integers = {"scale": scale, "zero_point": wei_zero_point, "src_zero_point": src_zero_point}
         if isinstance(wei, QuantizedWeights):
-            weights = wei.stored().with_bias(bias, np.dtype(np.float32)).requantized(**integers)
+            weights = wei.stored().with_bias(bias, arrays.FLOAT32).requantized(**integers)
         else:
             weights = Weights.check(wei, bias, **integers, list_type=arrays.float_type(wei, bias))
             arrays.copyable("wei", weights.data)

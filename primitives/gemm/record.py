@@ -1,7 +1,6 @@
 """A product's plan, with what follows from it: the driver's parameters, and the scratch that it needs."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import Way
@@ -15,7 +14,7 @@ from brgemm.kernels.micro.epilogue import Finish, FinishSettings
 from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.kernels.moves.rounding import ROW_SCALE_BYTES
 from brgemm.primitives.common.plan import JobPlan, Loader
-from brgemm.primitives.common.strips import SCRATCH_ALIGNMENT
+from brgemm.primitives.common.strips import lay_out
 from brgemm.primitives.gemm.blocks import Blocks, even_blocks
 from brgemm.primitives.gemm.partition import Rectangle
 from brgemm.primitives.gemm.problem import Problem
@@ -27,16 +26,6 @@ PREFETCH_BYTES = 8192  # about a busy DRAM's latency times one core's bandwidth
 FINISH_ROWS = 24  # few enough that their sums are still in L1
 ACROSS_GROUPS = 16
 ROUNDED_BY_A_THREAD = 1024  # the fewest elements of src that repay handing them to another
-
-
-@dataclass(frozen=True)
-class Scratch:
-    """The offset of each part of a thread's scratch, and its size. Packed src comes first."""
-
-    gathered: int
-    staged: int
-    sums: int
-    size: int
 
 
 @dataclass(frozen=True)
@@ -58,16 +47,12 @@ class ProductPlan(JobPlan):
     scalable: bool  # there is work for more than one thread
 
     @property
-    def called(self) -> list[Routine]:
-        optional = *self.tiling.movers, self.finish
-        return [*self.kernels.values(), *self.tail_kernels.values(), *filter(None, optional)]
-
-    @property
     def work(self) -> Work:
         problem, tiling = self.problem, self.tiling
         rounded_elements = problem.mb * problem.depth if tiling.round_src else 0
         unit = self.target.confirmed_unit if tiling.suits_unit else None
         speed = unit.slowdown if unit else 1
+        _, scratch = self._scratch()
         return Work(
             driver=Driver(self._sum_size),
             operands=len(Operands._fields),
@@ -75,7 +60,7 @@ class ProductPlan(JobPlan):
             between_checkpoints=self._block_rows() * self._strip_columns() * self.blocks.outer_steps // speed,
             threads=len(self.shares),
             pieces=len(self.pieces),
-            scratch=self._scratch().size,
+            scratch=scratch,
             scalable=self.scalable,
             prepare=tiling.round_src or tiling.shift_bias,
             prepare_threads=max(1, min(len(self.shares), rounded_elements // ROUNDED_BY_A_THREAD)),
@@ -85,7 +70,7 @@ class ProductPlan(JobPlan):
 
     def parameters(self, load: Loader) -> bytes:
         problem, tiling, blocks = self.problem, self.tiling, self.blocks
-        scratch = self._scratch()
+        offsets, _ = self._scratch()
         format = FORMATS[problem.format]
         isa = self.target.isa
         dot = isa.backend.vector.DOT
@@ -125,21 +110,17 @@ class ProductPlan(JobPlan):
             operand_size=operand_size,
             run=tiling.pack_src.run if tiling.pack_src else self.target.tuning.unroll,
             pack_src=load(tiling.pack_src),
-            packed_src=0,
             gather_src=load(tiling.gather_src),
             gather_steps=self._gather_steps(),
-            gathered=scratch.gathered,
             column_bytes=column_bytes,
             panel_bytes=panel * column_bytes,
             format_shift=format.steps.bit_length() - 1,
             pack_weights=load(tiling.pack_weights),
-            staged=scratch.staged,
             staged_ldb=tiling.width * together * operand_size,
             staged_column_bytes=round_up(problem.depth, together) * operand_size,
             keep_staged=blocks.keep_staged,
             prefetch_distance=PREFETCH_BYTES if lone_group else tiling.width * column_bytes,
             prefetch_rate=int(2**RATE_BITS * tiling.width * format.size / blocks.rows) if tiling.pace else 0,
-            sums=scratch.sums,
             block_sums_bytes=rows * self._sum_size if blocks.outer_steps < problem.depth else 0,
             zeros=Parameters.SIZE + len(pieces),
             out_stride=problem.out_stride,
@@ -153,6 +134,7 @@ class ProductPlan(JobPlan):
             add_stride=problem.add.stride,
             add_size=problem.add.itemsize,
             settings=FinishSettings.of(problem.activation, problem.out_zero_point),
+            **offsets,
         )
         return parameters + pieces + bytes(round_up(strip_columns, 2) * self._sum_size)
 
@@ -176,7 +158,7 @@ class ProductPlan(JobPlan):
         size = int(self.problem.depth * self.tiling.a_size(self.problem.src)) + ROW_SCALE_BYTES
         return size if self.tiling.round_src else 0
 
-    def _scratch(self) -> Scratch:
+    def _scratch(self) -> tuple[dict[str, int], int]:
         tiling, blocks = self.tiling, self.blocks
         depth = self.problem.depth
         rows = self._block_rows()
@@ -196,9 +178,7 @@ class ProductPlan(JobPlan):
             sums = rows * columns * self._sum_size
         elif blocks.inner_steps < depth or self.finish:
             sums = (tiling.tile.rows if blocks.across else rows) * self._strip_columns() * self._sum_size
-        return Scratch(
-            *accumulate(round_up(size, SCRATCH_ALIGNMENT) for size in (packed_src, gathered, staged, sums))
-        )
+        return lay_out(packed_src=packed_src, gathered=gathered, staged=staged, sums=sums)
 
     def _gather_steps(self) -> int:
         """As many as L1 has room for, in whole runs."""

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from brgemm.arrays import Array
 from brgemm.errors import InvalidArgumentError
+from brgemm.integers import ceil_div
 from brgemm.kernels.drivers.images import Windows
 
 MOST_POSITIONS = 2**26  # along one axis, since each has an entry in a table
@@ -44,7 +45,7 @@ class Pool(Rule):
         room = inputs + sum(self.padding) - (self.kernel - 1) * self.dilation - 1
         if not self.ceil_mode:
             return room // self.stride + 1
-        last = -(-room // self.stride)
+        last = ceil_div(room, self.stride)
         return last + (last * self.stride < inputs + self.padding[0])
 
     def windows(self, inputs: int, result: Array) -> Windows[ArrayLike]:

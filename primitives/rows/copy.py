@@ -15,8 +15,8 @@ from brgemm.kernels.drivers.walk import Numbers
 from brgemm.primitives.common.operation import Call
 from brgemm.primitives.rows.walking import SHORT, Axis, Problem, Walking, lmul_for, walked_call, write
 
-MOVED = {1: "int8", 2: "int16", 4: "int32"}  # by size. A wider element is moved as several words
-WORD = 4
+MOVED = {1: "int8", 2: "int16", 4: "int32"}  # by size. A wider element is moved as several pieces
+PIECE = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Copy(Walking):
         return walked_call(given[0], [src], src.shape, dtype, like=[src] if wanted else [])
 
     def inner_axes(self, call: Call) -> list[Axis]:
-        words = call.dtype.itemsize // WORD
-        return [Axis(words, (WORD, WORD))] if words > 1 else []
+        pieces = call.dtype.itemsize // PIECE
+        return [Axis(pieces, (PIECE, PIECE))] if pieces > 1 else []
 
     def types(self, problem: Problem) -> tuple[str, ...]:
         out, src = problem.types
@@ -52,11 +52,11 @@ class Copy(Walking):
         opposed = columns.strides[0] == rows.strides[1] == size
         if problem.is_crossed and opposed and min(columns.size, rows.size) >= SHORT:
             return CopyDriver(types[0], lmul_for(target, 1), transposes=True)
-        return CopyDriver(types[0], lmul_for(target, ceil_div(columns.size * size, WORD)))
+        return CopyDriver(types[0], lmul_for(target, ceil_div(columns.size * size, PIECE)))
 
     def on_numpy(self, call: Call, result: Array) -> None:
         write(result, np.asarray(call.inputs[0]))
 
 
 def _moved_size(problem: Problem) -> int:
-    return min(WORD, arrays.dtype_of(problem.types[0]).itemsize)
+    return min(PIECE, arrays.dtype_of(problem.types[0]).itemsize)

@@ -1,7 +1,7 @@
 """Rotary position embedding."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from brgemm.primitives.rows.norms import read_beside, read_rows
 from brgemm.primitives.rows.walking import Problem, Walking, float_choices, walked_call, widened, write
 
 
-@runtime_checkable
 class Positioned(Protocol):
     """What knows the next token's position, as a `KVCache` does."""
 

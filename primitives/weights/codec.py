@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from brgemm.arrays import Array, cast, dtype_of
+from brgemm.arrays import FLOAT32, Array, cast, dtype_of
 from brgemm.integers import round_up
 from brgemm.isa.formats import FLOAT8, FORMATS, QUAD, BlockFormat, Field, Plane
 
-FLOAT32 = np.dtype(np.float32)
 CHUNK = 1 << 17  # weights at a time, which bounds the temporaries
 EACH_BYTE = 0x01010101
 EXPONENT_MASKS = {"float16": 0x7C00, "bfloat16": 0x7F80}

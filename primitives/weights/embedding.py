@@ -126,10 +126,6 @@ class _Plan(JobPlan):
         self.staged = self.decoded + self.format.steps * self.decode_width * FLOAT
 
     @property
-    def called(self) -> list[Routine]:
-        return [self.decoder] if self.decoder else []
-
-    @property
     def work(self) -> Work:
         problem, target = self.problem, self.target
         is_contiguous = len(problem.strides) == 2 and problem.strides[1] <= FLOAT

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from brgemm import arrays
-from brgemm.arrays import BFLOAT16, Array, cast
+from brgemm.arrays import BFLOAT16, FLOAT32, Array, cast
 from brgemm.errors import InvalidArgumentError, UnsupportedError, invalid
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import TABLE, way_for
@@ -17,7 +17,6 @@ from brgemm.primitives.common import jobs
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import PlainPlan, threads_worth
 from brgemm.primitives.weights import codec
-from brgemm.primitives.weights.codec import FLOAT32
 from brgemm.primitives.weights.layout import Panels, block_panels
 from brgemm.primitives.weights.stored import Weights, type_in_blocks
 from brgemm.runtime import cpus
@@ -34,18 +33,19 @@ def quantized(weights: Weights, kind: str, options: Options) -> Weights:
     """In a block format: in the panels that the target wants, if it has kernels."""
     if not element(weights.type).is_float and weights.type != "float64":
         raise invalid("quantize", kind, f"needs float weights, and wei is {weights.type}")
-    data, format, peaks = _levels_of(weights.data, FORMAT_OF[kind], options)
+    data, format, peaks = _in_blocks(weights.data, FORMAT_OF[kind], options)
     if kind == "int8":
         scale: Array | None = peaks / np.float32(127)
     elif (scale := codec.headroom(peaks)) is not None:
-        data, format = _in_numpy(weights.data, FORMAT_OF[kind], scale)[0], FORMAT_OF[kind]
+        format = FORMAT_OF[kind]
+        data, _ = _in_numpy(weights.data, format, scale)
     bias = weights.bias
     if bias is not None and weights.type == "float64" == bias.dtype.name:
         bias = bias.astype(np.float32)  # asking to quantise is asking to narrow
     return replace(Weights.in_blocks(data, weights.shape, format, scale), bias=bias)
 
 
-def _levels_of(wei: Array, format: BlockFormat, options: Options) -> tuple[Array, BlockFormat, Array]:
+def _in_blocks(wei: Array, format: BlockFormat, options: Options) -> tuple[Array, BlockFormat, Array]:
     """The stored weights, their format, and each channel's peak."""
     if options.impl != "numpy" and wei.size:
         with suppress(UnsupportedError):  # arranging them meets the same obstacle, and reports it

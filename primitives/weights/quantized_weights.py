@@ -5,12 +5,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from brgemm import arrays
-from brgemm.arrays import Array, ArrayLike
+from brgemm.arrays import FLOAT32, Array, ArrayLike
 from brgemm.errors import InvalidArgumentError, invalid
 from brgemm.integers import ceil_div
 from brgemm.isa.formats import BLOCK_FORMATS, FLOAT8, GROUPED, BlockFormat
 from brgemm.primitives.weights import codec, gguf
-from brgemm.primitives.weights.codec import FLOAT32
 from brgemm.primitives.weights.stored import Weights
 from brgemm.tensors import torch_of
 

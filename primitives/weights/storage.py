@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from brgemm import arrays
-from brgemm.arrays import Array
+from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import UnsupportedError, integer, invalid
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import BYTES, QUANTIZED
@@ -130,7 +130,7 @@ def _from_old_int4(weights: Weights) -> Weights:
     format, oc = FORMAT_OF["int4"], weights.oc
     old, blocks = replace(weights, format="int32").rows(), ceil_div(weights.ic, format.steps)
     words = old.reshape(oc, old.shape[1] // OLD_WORDS, OLD_WORDS)
-    scales = arrays.cast(np.ascontiguousarray(words[..., 0]).view(arrays.BFLOAT16), codec.FLOAT32)[:, :blocks]
+    scales = arrays.cast(np.ascontiguousarray(words[..., 0]).view(arrays.BFLOAT16), FLOAT32)[:, :blocks]
     if (channel_scales := codec.headroom(abs(scales).max(axis=1, initial=0))) is not None:
         scales /= channel_scales[:, None]
     rows = codec.empty_rows(format, oc, weights.ic)
@@ -146,9 +146,11 @@ def _with_channels(weights: Weights, found: dict[str, Array], src_zero_point: ob
     for name, type in (("scale", np.float32), ("zero_point", np.int16)):
         if name in found and (found[name].shape != (weights.oc,) or found[name].dtype != type):
             raise ValueError(f"its {name} record does not match its header")
-    weights, scale = weights.with_bias(found.get("bias")), found.get("scale")
+    weights = weights.with_bias(found.get("bias"))
+    scale = found.get("scale")
     if format := BLOCK_FORMATS.get(weights.format):
         if scale is None and "scale" not in format.fields:
             raise ValueError("it has no scale record, which does not match its header")
-        weights, scale = weights if scale is None else replace(weights, scale=scale), None
+        weights = weights if scale is None else replace(weights, scale=scale)
+        scale = None  # it is the blocks' own, not one for integer sums
     return weights.requantized(scale=scale, zero_point=found.get("zero_point"), src_zero_point=src_zero_point)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from brgemm import arrays
-from brgemm.arrays import Array
+from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import invalid
 from brgemm.isa.capabilities import QUANTIZED, has_integer_sums
 from brgemm.isa.elements import element, limits
@@ -86,10 +86,7 @@ class Weights:
             elif name == "src_zero_point":
                 changes[name] = options.zero_point(name, values)
             elif name == "scale":
-                if (
-                    values.dtype.kind == "c"
-                    or not np.isfinite(values := arrays.cast(values, np.dtype(np.float32))).all()
-                ):
+                if values.dtype.kind == "c" or not np.isfinite(values := arrays.cast(values, FLOAT32)).all():
                     raise invalid(name, value, "must be real, and finite in float32")
                 changes[name] = self._per_channel(name, values)
             else:
@@ -113,7 +110,7 @@ class Weights:
         if element(self.type).is_byte and bias.dtype.kind in "iu":  # only int16 src can use more than int32
             bias = _integers("bias", bias, "int32" if _fits(bias, "int32") else "int64")
         elif element(arrays.type_name(bias.dtype)).is_float:
-            bias = arrays.cast(bias, np.dtype(np.float32))
+            bias = arrays.cast(bias, FLOAT32)
         return replace(self, bias=np.ascontiguousarray(bias))
 
     def summed_in(self, sums: str) -> "Weights":
@@ -150,7 +147,7 @@ class Weights:
 
     def values(self, channels: slice) -> Array:
         """Their weights as float32, with the zero point and the scale applied."""
-        values = arrays.cast(self.matrix(channels), arrays.FLOAT32)
+        values = arrays.cast(self.matrix(channels), FLOAT32)
         with np.errstate(over="ignore", under="ignore"):
             if self.zero_point is not None:
                 values = values - self.zero_point[channels, None]

@@ -152,7 +152,7 @@ def test_tune_refuses_where_it_would_be_useless(folder, capsys, monkeypatch):
 
     assert "emulation" in refusal("--target=spacemit-x60")
     assert "no kernels" in refusal("--target=numpy")
-    profiles.write(folder / selection.BUNDLE_PROFILE, brgemm.host(), generator=cache.generator())
+    profiles.write(folder / profiles.IN_BUNDLE, brgemm.host(), generator=cache.generator())
     monkeypatch.setenv("BRGEMM_BUNDLE", str(folder))
     assert "BRGEMM_BUNDLE" in refusal()
     monkeypatch.setattr("brgemm.runtime.probe.emulated", lambda: True)
