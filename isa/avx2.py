@@ -95,7 +95,7 @@ class Avx2Lanes(Lanes):
 
     def reinterpreted(self, x: Value, element: str) -> Value:
         type = f"<{self.width * 4 // BYTES[element]} x {element}>"
-        return x if x.type == type else self.f.emit(type, f"bitcast {x} to {type}")
+        return x if x.type == type else x.bits_as(type)
 
     def pinned(self, x: Value) -> Value:
         return self.f.emit(x.type, f'call {x.type} asm sideeffect "", "=v,0"({x})')
@@ -142,12 +142,12 @@ class Avx2Lanes(Lanes):
         return self._gathered(self._addresses(address, stride), element)
 
     def load_indexed(self, table: Value, indices: Value) -> Value:
-        places = (self.f.emit("i8", f"extractelement {indices}, i64 {lane}") for lane in range(self.width))
+        places = (indices.lane(lane) for lane in range(self.width))
         return self._gathered((table + place.cast("zext", "i64") for place in places), "uint8")
 
     def store_strided(self, address: Value, stride: Value, x: Value) -> None:
         for lane, at in reversed(list(enumerate(self._addresses(address, stride)))):
-            at.store(self.f.emit(element_of(x.type), f"extractelement {x}, i64 {lane}"))
+            at.store(x.lane(lane))
 
     def _addresses(self, address: Value, stride: Value) -> list[Value]:
         """Of each lane. One that is not active has the last active one's."""
@@ -192,7 +192,7 @@ class Avx2Lanes(Lanes):
         half = self.width
         while half := half // 2:
             x = x + self.shuffle(x, x, [lane ^ half for lane in range(self.width)])
-        return self.f.emit(element_of(x.type), f"extractelement {x}, i64 0")
+        return x.lane(0)
 
     def largest(self, x: Value) -> Value:
         return self.f.call("i32", "@llvm.vector.reduce.smax", x)

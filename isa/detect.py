@@ -153,11 +153,6 @@ def without_kernels(reason: str) -> Target:
     return replace(TARGETS["numpy"], note=reason)
 
 
-def detect(probe: Probe) -> Target:
-    """The target that the machine uses unless another is named."""
-    return native_targets(probe)[0]
-
-
 def native_targets(probe: Probe) -> list[Target]:
     """Each target that the machine is, with its own extensions and caches. The default comes first."""
     if probe.refusal:

@@ -50,6 +50,13 @@ class Value:
         type = retyped(self.type, element)
         return self if type == self.type else self.f.emit(type, f"{how} {self} to {type}")
 
+    def bits_as(self, type: str) -> Value:
+        """The same bits, as a type that may have another number of elements."""
+        return self.f.emit(type, f"bitcast {self} to {type}")
+
+    def lane(self, index: int) -> Value:
+        return self.f.emit(element_of(self.type), f"extractelement {self}, i64 {index}")
+
     def _binary(self, integer: str, floating: str, other: Operand) -> Value:
         opcode = floating if self.is_float else integer
         type = retyped(self.type, "i1") if "cmp" in opcode else self.type

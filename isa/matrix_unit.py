@@ -83,9 +83,6 @@ class Blocks:
     def _op(self, name: str, returns: str, *arguments: "Int | str") -> Value:
         return self.f.call(returns, f"@llvm.{name}", *arguments)
 
-    def _as(self, type: str, x: Value) -> Value:
-        return self.f.emit(type, f"bitcast {x} to {type}")
-
     def factors(self, address: Value, count: int) -> list[Value]:
         """So many registers, which lie one after another from a multiple of 4 bytes.
 
@@ -95,7 +92,7 @@ class Blocks:
         for group in (4, 2, 1):
             if count - len(found) >= group:
                 x = (address + len(found) * self.register_bytes).load(f"<vscale x 8 x i{8 * group}>")
-                x = self._as(f"<vscale x {8 * group} x i8>", x)
+                x = x.bits_as(f"<vscale x {8 * group} x i8>")
                 found += [self._op("vector.extract", BYTE_REGISTER, x, 8 * i) for i in range(group)]
         return found
 
@@ -138,7 +135,7 @@ class Blocks:
             else:
                 x = self._op("riscv.vle", type, whole.zero("int8"), src + first, lanes.length)
                 runs = f.ceil_div(lanes.length, self.depth)
-            x = self._as(words, x)
+            x = x.bits_as(words)
             to = dst + first / self.depth * stride
             if self.depth == WORD:
                 self._op("riscv.vsse", "void", x, to, stride, runs)

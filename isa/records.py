@@ -104,14 +104,20 @@ class Struct:
 
 
 class Signature:
-    """A generated function's arguments. An instance starts such a function, as `f`, and holds them."""
+    """A generated function's arguments. An instance starts such a function, as `f`, and holds them.
+
+    A call in generated code need not name the arguments from `optional_from` on, which are then 0.
+    """
 
     _types: ClassVar[dict[str, str]]
     _returns: ClassVar[str]
+    _defaults: ClassVar[dict[str, int]]
 
-    def __init_subclass__(cls, returns: str = "void") -> None:
+    def __init_subclass__(cls, returns: str = "void", optional_from: str = "") -> None:
         cls._types = {name: get_args(kind)[1] for name, kind in inspect.get_annotations(cls).items()}
         cls._returns = returns
+        names = list(cls._types)
+        cls._defaults = dict.fromkeys(names[names.index(optional_from) :], 0) if optional_from else {}
 
     def __init__(self) -> None:
         self.f = Function(self._types, self._returns)
@@ -132,6 +138,7 @@ class Signature:
     @classmethod
     def call(cls, callee: Value, **arguments: Operand) -> Value:
         """Emit a call of the function at the address `callee`."""
+        arguments = {**cls._defaults, **arguments}
         _require_names(cls, cls._types, arguments)
         f = callee.f
         values = [f.value(arguments[name], type) for name, type in cls._types.items()]

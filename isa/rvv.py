@@ -71,7 +71,7 @@ class RvvDot(ByteDot):
         if rows == 1:
             return [lanes.load(address, "uint8")]
         # As 16-bit elements they need no other setting of the vector unit.
-        both = lanes.f.emit(PAIR, f"bitcast {lanes.load(address, 'int16')} to {PAIR}")
+        both = lanes.load(address, "int16").bits_as(PAIR)
         type = lanes.type("uint8")
         return [lanes.f.call(type, "@llvm.vector.extract", both, first) for first in (0, 8)]
 
@@ -147,22 +147,24 @@ class RvvLanes(Lanes):
     def _op(self, name: str, returns: str, *arguments: "Int | str") -> Value:
         return self.f.call(returns, f"@llvm.riscv.{name}", *arguments)
 
+    def _new(self, name: str, returns: str, *arguments: Int) -> Value:
+        """An operation on the active lanes, which keeps nothing of its destination."""
+        return self._op(name, returns, f"{returns} poison", *arguments, self.vl)
+
     def type(self, element: str) -> str:
         return f"<vscale x {2 * self.lmul} x {ELEMENTS[element].ir}>"
 
     def load(self, address: Value, element: str) -> Value:
-        type = self.type(element)
-        return self._op("vle", type, f"{type} poison", address, self.vl)
+        return self._new("vle", self.type(element), address)
 
     def store(self, address: Value, x: Value) -> None:
         self._op("vse", "void", x, address, self.vl)
 
     def load_strided(self, address: Value, stride: Value, element: str) -> Value:
-        type = self.type(element)
-        return self._op("vlse", type, f"{type} poison", address, stride, self.vl)
+        return self._new("vlse", self.type(element), address, stride)
 
     def load_indexed(self, table: Value, indices: Value) -> Value:
-        return self._op("vluxei", indices.type, f"{indices.type} poison", table, indices, self.vl)
+        return self._new("vluxei", indices.type, table, indices)
 
     def store_strided(self, address: Value, stride: Value, x: Value) -> None:
         self.store_columns(address, stride, [x])
@@ -189,8 +191,7 @@ class RvvLanes(Lanes):
             if self.lmul == 1:
                 return self._halved(self._wider.widen(self._doubled(x), source, to))
             # As exact as vfwcvt, and twice as fast on SpacemiT's cores.
-            type, one = self.type(to), self.constant("one")
-            return self._op("vfwmul", type, f"{type} poison", x, one, DYNAMIC, self.vl)
+            return self._new("vfwmul", self.type(to), x, self.constant("one"), DYNAMIC)
         return super().widen(x, source, to)
 
     def widen_finite_half(self, x: Value) -> Value:
@@ -201,8 +202,8 @@ class RvvLanes(Lanes):
     def half_times_byte(self, half: Value, byte: Value) -> Value:
         if "zvfh" not in self.extensions or self.lmul == 1:
             return super().half_times_byte(half, byte)
-        type, factors = self.type("float32"), (half.cast("bitcast", "half"), byte.cast("sitofp", "half"))
-        return self._op("vfwmul", type, f"{type} poison", *factors, DYNAMIC, self.vl)
+        factors = half.cast("bitcast", "half"), byte.cast("sitofp", "half")
+        return self._new("vfwmul", self.type("float32"), *factors, DYNAMIC)
 
     def load_levels(self, address: Value, element: str) -> Value:
         return self.load(address, element)
@@ -230,13 +231,11 @@ class RvvLanes(Lanes):
         element = element_of(x.type)
         zero = self.f.value(0, f"<vscale x {8 // BYTES[element]} x {element}>")  # one register
         name, rounding = ("vfredusum", [DYNAMIC]) if x.is_float else ("vredsum", [])
-        total = self._op(name, zero.type, f"{zero.type} poison", x, zero, *rounding, self.vl)
-        return self.f.emit(element, f"extractelement {total}, i64 0")
+        return self._new(name, zero.type, x, zero, *rounding).lane(0)
 
     def largest(self, x: Value) -> Value:
         least = self.f.value(-(2**31), replace(self, lmul=1).type("int32"))
-        found = self._op("vredmax", least.type, f"{least.type} poison", x, least, self.vl)
-        return self.f.emit("i32", f"extractelement {found}, i64 0")
+        return self._new("vredmax", least.type, x, least).lane(0)
 
     def table(self, entries: Sequence[int]) -> Callable[[Value], Value]:
         def whole(x: Value | str) -> Value:  # part of a register might not reach all the entries
@@ -248,14 +247,12 @@ class RvvLanes(Lanes):
         )
 
     def round(self, x: Value) -> Value:
-        type = retyped(x.type, "i32")
-        return self._op("vfcvt.x.f.v", type, f"{type} poison", x, NEAREST_EVEN, self.vl)
+        return self._new("vfcvt.x.f.v", retyped(x.type, "i32"), x, NEAREST_EVEN)
 
     def round_within(self, x: Value, low: Value, high: Value) -> Value:
         for name, bound in (("vfmax", low), ("vfmin", high)):
-            x = self._op(name, x.type, f"{x.type} poison", x, bound, self.vl)
-        type = retyped(x.type, "i16")
-        return self._op("vfncvt.x.f.w", type, f"{type} poison", x, NEAREST_EVEN, self.vl)
+            x = self._new(name, x.type, x, bound)
+        return self._new("vfncvt.x.f.w", retyped(x.type, "i16"), x, NEAREST_EVEN)
 
 
 class Rvv(Backend):

@@ -177,13 +177,6 @@ class Lanes(ABC):
         self.f.call("void", "@llvm.prefetch", address, "i32 0", "i32 2", "i32 1")
 
 
-def plain_nibbles(rows: Iterator[Value]) -> Iterator[Value]:
-    """The high nibbles of each vector of bytes, and then the low ones."""
-    for row in rows:
-        yield row >> 4
-        yield row & 15
-
-
 class ByteDot(ABC):
     """One vector of exact sums of int8 src times levels of `bits` bits. The class holds a back end's way.
 
@@ -196,7 +189,7 @@ class ByteDot(ABC):
     ROWS_IN_TURN: ClassVar[bool] = True  # all of a tile's rows take each step in turn, if registers allow
 
     def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
-        self.lanes, self.bits, self.start, self.alongside = lanes, bits, start, alongside
+        self.lanes, self.bits, self.start = lanes, bits, start
 
     @staticmethod
     @abstractmethod
@@ -220,8 +213,10 @@ class ByteDot(ABC):
 
     @classmethod
     def nibbles(cls, lanes: Lanes, rows: Iterator[Value], alongside: int) -> Iterator[Value]:
-        """What `plain_nibbles` gives, by the quickest means."""
-        return plain_nibbles(rows)
+        """The high nibbles of each vector of bytes, and then the low ones."""
+        for row in rows:
+            yield row >> 4
+            yield row & 15
 
     @property
     def int16_terms(self) -> int:

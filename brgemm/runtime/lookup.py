@@ -287,7 +287,7 @@ def circumstances(isa: Isa, python: Interpreter, control: Control, threads: Valu
     with f.when(setting.ne(0)):
         digest.set(digest * HASH_PRIME ^ f.call("i64", python.hash, setting))
     mask = f.stack(f"[{MASK_BYTES} x i8]", WORD)
-    filled = f.call("i64", control.syscall, isa.backend.sched_getaffinity, 0, MASK_BYTES, mask)
+    filled = control.ask_linux(isa.backend.sched_getaffinity, 0, MASK_BYTES, mask)
     with f.loop(filled, WORD) as offset:
         digest.set(digest * HASH_PRIME ^ (mask + offset).load())
     cpu = f.variable(control.placed_for)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Int, Value
+from brgemm.isa.ir import Function, Value
 from brgemm.isa.matrix_unit import BLOCK, MOST_CPUS, SIGNS, Blocks, MatrixUnit
 from brgemm.isa.records import WORD, Pointer, Signature, Struct, Word, Words
 from brgemm.jit.routine import Routine
@@ -17,10 +17,6 @@ SET_AFFINITY, GET_AFFINITY = 122, 123  # Linux's numbers on riscv64
 CLOSE, EXIT_GROUP, SIGPROCMASK, PRCTL, CLONE, WAIT4 = 57, 94, 135, 167, 220, 260
 SIG_SETMASK, PR_SET_DUMPABLE, SIGCHLD, STDERR = 2, 4, 17, 2
 MASK, MASK_BYTES = f"i{MOST_CPUS}", MOST_CPUS // 8  # a set of CPUs
-
-
-def _syscall(control: Control, number: int, *arguments: Int) -> Value:
-    return control.address.f.call("i64", control.syscall, number, *arguments)
 
 
 def _mask_at(address: Value) -> Value:
@@ -38,13 +34,13 @@ class _Affinity:
     def get(self) -> Value:
         """Empty if Linux would not say."""
         self.f.do(f"store {MASK} 0, {self.address}, align {WORD}")
-        _syscall(self.control, GET_AFFINITY, 0, MASK_BYTES, self.address)
+        self.control.ask_linux(GET_AFFINITY, 0, MASK_BYTES, self.address)
         return _mask_at(self.address)
 
     def set(self, mask: Value) -> Value:
         """Whether that worked. If so, the thread is on one of those CPUs by now."""
         self.f.do(f"store {mask}, {self.address}, align {WORD}")
-        return _syscall(self.control, SET_AFFINITY, 0, MASK_BYTES, self.address).eq(0)
+        return self.control.ask_linux(SET_AFFINITY, 0, MASK_BYTES, self.address).eq(0)
 
 
 class Seating(Struct):
@@ -122,16 +118,16 @@ class ProbeUnit(Routine):
         f, control = given.f, Control(given.control)
         signals = f.variable(-1)
         usual_signals = f.variable(0)
-        _syscall(control, SIGPROCMASK, SIG_SETMASK, signals.address, usual_signals.address, WORD)
-        child = _syscall(control, CLONE, SIGCHLD, 0, 0, 0, 0)
+        control.ask_linux(SIGPROCMASK, SIG_SETMASK, signals.address, usual_signals.address, WORD)
+        child = control.ask_linux(CLONE, SIGCHLD, 0, 0, 0, 0)
         with f.when(child.eq(0)):
-            _syscall(control, PRCTL, PR_SET_DUMPABLE, 0, 0, 0, 0)
-            _syscall(control, CLOSE, STDERR)
+            control.ask_linux(PRCTL, PR_SET_DUMPABLE, 0, 0, 0, 0)
+            control.ask_linux(CLOSE, STDERR)
             self._multiply(given, Blocks(f, isa, self.depth), _Affinity(control))
-            _syscall(control, EXIT_GROUP, 0)
+            control.ask_linux(EXIT_GROUP, 0)
         with f.when(child > 0):
-            _syscall(control, WAIT4, child, 0, 0, 0)
-        _syscall(control, SIGPROCMASK, SIG_SETMASK, usual_signals.address, 0, WORD)
+            control.ask_linux(WAIT4, child, 0, 0, 0)
+        control.ask_linux(SIGPROCMASK, SIG_SETMASK, usual_signals.address, 0, WORD)
         return f
 
     def _multiply(self, given: ProbeArguments, blocks: Blocks, affinity: _Affinity) -> None:

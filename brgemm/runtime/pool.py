@@ -8,7 +8,7 @@ wake, and runs even with no workers at all.
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Int, Operand, Value
+from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.runtime.limits import MAX_THREADS
@@ -47,15 +47,17 @@ class Control(Struct):
     def slot(self, index: Int) -> "Slot":
         return Slot(self.address + index * SLOT_BYTES)
 
+    def ask_linux(self, number: int, *arguments: Int) -> Value:
+        """Emit a system call."""
+        return self.address.f.call("i64", self.syscall, number, *arguments)
+
     def pause(self, isa: Isa) -> None:
         # Yielding, unlike spinning, lets a worker that shares this CPU get on.
-        self.address.f.call("i64", self.syscall, isa.backend.sched_yield)
+        self.ask_linux(isa.backend.sched_yield)
 
     def futex(self, isa: Isa, operation: int, value: Int, workers: Int) -> None:
         """Wait while the epoch is `value`, or wake up to `value` threads. `workers` is a mask of them."""
-        self.address.f.call(
-            "i64", self.syscall, isa.backend.futex, self.epoch.address, operation, value, 0, 0, workers
-        )
+        self.ask_linux(isa.backend.futex, self.epoch.address, operation, value, 0, 0, workers)
 
 
 class Slot(Struct):
@@ -69,18 +71,13 @@ class Slot(Struct):
 POOL_BYTES = MAX_THREADS * SLOT_BYTES
 
 
-class ShareArguments(Signature):
-    """Of a function that the pool runs."""
+class ShareArguments(Signature, optional_from="skip"):
+    """Of a function that the pool runs. Only `Pinned` has reason to name the last two."""
 
     space: Pointer
     share: Word
     skip: Word  # bytes from a job's parameters to those that this share is to read
     reserve: Word  # the last so many pieces are left to faster threads
-
-    @classmethod
-    def call(cls, callee: Value, **arguments: Operand) -> Value:
-        """Only `Pinned` has reason to name the last two arguments."""
-        return super().call(callee, **{"skip": 0, "reserve": 0, **arguments})
 
 
 def _futex_bit(index: Value) -> Value:

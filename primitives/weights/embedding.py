@@ -14,8 +14,9 @@ from brgemm.isa.capabilities import BYTES, TABLE, Way, way_for
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
-from brgemm.kernels.drivers.embedding import FLOAT, CheckIndices, Embed, EmbeddingParameters, Place
+from brgemm.kernels.drivers.embedding import CheckIndices, Embed, EmbeddingParameters, Place
 from brgemm.kernels.moves.packing import PackWeights
+from brgemm.kernels.moves.stage import FLOAT
 from brgemm.primitives.common.checks import check_out
 from brgemm.primitives.common.operation import Call, Operation
 from brgemm.primitives.common.plan import JobPlan, Loader, size_class, threads_worth

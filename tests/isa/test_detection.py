@@ -14,7 +14,7 @@ from support import ROOT, needs_avx2, run_python
 
 import brgemm
 from brgemm.cli import main
-from brgemm.isa.detect import Cpuid, Probe, detect, has_vector_unit, hwprobe_extensions, rvv_obstacle
+from brgemm.isa.detect import Cpuid, Probe, has_vector_unit, hwprobe_extensions, native_targets, rvv_obstacle
 from brgemm.isa.targets import TARGETS
 from brgemm.jit import cache, profiles
 from brgemm.runtime import cpus, selection
@@ -31,6 +31,10 @@ SKYLAKE = Cpuid(leaf1_ecx=0x7FFEFBFF, leaf7_ebx=0xD39FFFFB, leaf7_ecx=0x008, xcr
 CASCADE_LAKE = SKYLAKE._replace(leaf7_ecx=0x808)
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="not x86-64")
 GENERIC = Probe("riscv64", hwcap=HWCAP_GCV, hwprobe=HWPROBE["v"], mvendorid=0, marchid=0, vlenb=32)
+
+
+def detect(probe):
+    return native_targets(probe)[0]
 
 
 def old_kernel(isa, vendor, core, vlenb):

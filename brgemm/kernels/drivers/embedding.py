@@ -13,10 +13,9 @@ from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.moves.packing import ZERO_POINT, PackWeightsArguments
+from brgemm.kernels.moves.stage import FLOAT
 from brgemm.runtime.operands import ArrayHeader
 from brgemm.runtime.shares import Share
-
-FLOAT = 4  # bytes
 
 
 class EmbeddingParameters(Struct):

@@ -105,12 +105,8 @@ class _Loops:
     def _operands_of(self, product: Value) -> Operands[Value]:
         """Where the matrices of one product in a stack start."""
         f, headers, data = self.f, self.headers, self.data
-        out, src, wei, rest = (
-            f.variable(data.out),
-            f.variable(data.src),
-            f.variable(data.wei),
-            f.variable(product),
-        )
+        out, src, wei = map(f.variable, (data.out, data.src, data.wei))
+        rest = f.variable(product)
         axes = f.where(self.job.stacked.ne(0), headers.out.ndim, 0)
         with f.loop(axes, counter=f.variable(2)) as axis:
             index = rest % headers.out.sizes[axis]

@@ -47,9 +47,7 @@ class StoredHead:
 
 class AppendParameters(Struct):
     block: Word  # keys between checkpoints
-    padded_depth: (
-        Word  # in whole vectors and whole panels. The scratch holds a float32 and a stored row of it
-    )
+    padded_depth: Word  # in whole vectors and panels. The scratch holds a float32 and a stored row of it
     stage_k: Word  # addresses
     stage_v: Word
 

@@ -86,7 +86,7 @@ class FinishSettings(Struct):
         return cls.pack(first=first, second=second, zero_point=zero_point, add_first=add_first)
 
 
-class FinishArguments(Signature):
+class FinishArguments(Signature, optional_from="row_scale"):
     """Strides are in bytes. An operand that is null is skipped."""
 
     sums: Pointer  # (rows, n)
@@ -106,13 +106,6 @@ class FinishArguments(Signature):
     add: Pointer
     ld_add: Word
     add_size: Word
-
-    @classmethod
-    def call(cls, callee: Value, **arguments: Operand) -> Value:
-        """A call need not name the operands that it skips, which are those after `settings`."""
-        names = list(cls.types())
-        skipped = dict.fromkeys(names[names.index("settings") + 1 :], 0)
-        return super().call(callee, **{**skipped, **arguments})
 
 
 @dataclass(frozen=True)

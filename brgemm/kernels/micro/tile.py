@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.ir import Function, Operand, Value, Variable
+from brgemm.isa.ir import Function, Value, Variable
 from brgemm.isa.records import Pointer, Signature, Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.matrix_product import RUNS_AN_ITERATION, MatrixProduct, TwinNest, UnitNest
@@ -21,7 +21,7 @@ class Hop(Struct):
     b: Word
 
 
-class TileArguments(Signature):
+class TileArguments(Signature, optional_from="hop_count"):
     """Of every micro-kernel. Strides and moves are in bytes."""
 
     a: Pointer  # (rows, k)
@@ -47,12 +47,6 @@ class TileArguments(Signature):
     hops: Pointer  # to that many Hops
     init_plane: Word  # from one plane of columns to the next, if the `Tile` has planes
     c_plane: Word
-
-    @classmethod
-    def call(cls, callee: Value, **arguments: Operand) -> Value:
-        """A call of one product, whose sums lie in rows, need not name the last four arguments."""
-        unused = dict.fromkeys(["hop_count", "hops", "init_plane", "c_plane"], 0)
-        return super().call(callee, **{**unused, **arguments})
 
     @contextmanager
     def each_tile(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ BAND_BYTES = 12288  # of the copy, which stay in L1 while they are filled column
 FEW = 3  # columns, which are quicker to copy one by one than as a vector with a stride
 
 
-class StageArguments(Signature):
+class StageArguments(Signature, optional_from="zero"):
     """`lines` matrices of `rows` by `columns`. Strides are in bytes."""
 
     lines: Word
@@ -35,11 +35,6 @@ class StageArguments(Signature):
     dst_row: Word
     dst_run: Word  # from one run of a row's columns to the next
     zero: Word  # of a source of bytes
-
-    @classmethod
-    def call(cls, callee: Value, **arguments: Operand) -> Value:
-        """A call for floats need not name `zero`."""
-        return super().call(callee, **{"zero": 0, **arguments})
 
 
 def staged_type(source: str) -> str:
