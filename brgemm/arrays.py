@@ -195,7 +195,8 @@ def cast(array: Array, dtype: np.dtype[Any]) -> Array:
 def rounded(y: Array, name: str, zero_point: int) -> Array:
     """Results in their output type. 8-bit ones are rounded half to even, shifted and saturated."""
     if element(name).is_byte:
-        floor, limits = np.floor(y), np.iinfo(name)  # np.rint would follow the caller's rounding mode
+        floor = np.floor(y)  # np.rint would follow the caller's rounding mode
+        limits = np.iinfo(name)
         y = floor + ((y > floor + 0.5) | ((y == floor + 0.5) & (floor % 2 == 1)))
         y = np.fmin(np.fmax(y + zero_point, limits.min), limits.max)
     return cast(y, dtype_of(name))

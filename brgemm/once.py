@@ -63,7 +63,8 @@ def module(name: str) -> ModuleType:
 
 def _stack_bytes() -> int:
     if not hasattr(_this_thread, "stack"):  # asking reads a long file, on the main thread
-        attributes, size = (ctypes.c_uint64 * ATTRIBUTE_WORDS)(), ctypes.c_size_t(AMPLE_STACK)
+        attributes = (ctypes.c_uint64 * ATTRIBUTE_WORDS)()
+        size = ctypes.c_size_t(AMPLE_STACK)
         if not _libc.pthread_getattr_np(ctypes.c_void_p(threading.get_ident()), attributes):
             _libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
             _libc.pthread_attr_destroy(attributes)

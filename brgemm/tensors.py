@@ -40,7 +40,8 @@ def borrow(tensor: Any) -> NDArray[Any]:
 
     Raises TypeError or RuntimeError for any other tensor, and for an empty one that has no memory.
     """
-    offset, dtype = tensor.data_ptr() - FIRST_ADDRESS, _numpy_type(tensor.dtype)
+    offset = tensor.data_ptr() - FIRST_ADDRESS
+    dtype = _numpy_type(tensor.dtype)
     if offset < 0 or not tensor.is_cpu or tensor.is_neg() or tensor.is_conj():
         raise TypeError("it is not plain memory of this CPU")
     strides = None if tensor.is_contiguous() else [step * dtype.itemsize for step in tensor.stride()]
@@ -51,7 +52,8 @@ class _Owner:
     """The base of a view, which keeps the tensor's memory alive."""
 
     def __init__(self, tensor: Any, array: NDArray[Any]) -> None:
-        self.storage, self.__array_interface__ = tensor.untyped_storage(), array.__array_interface__
+        self.storage = tensor.untyped_storage()
+        self.__array_interface__ = array.__array_interface__
 
 
 def view(tensor: Any) -> NDArray[Any]:

@@ -84,10 +84,8 @@ class Avx2Lanes(Lanes):
         return mask if self.skipped is None else mask & (lane >= self.skipped.cast("trunc", "i32"))
 
     def shuffle(self, a: Value, b: Value, indices: Sequence[int]) -> Value:
-        type, picks = (
-            f"<{len(indices)} x {element_of(a.type)}>",
-            f"<{len(indices)} x i32> {_indices(indices)}",
-        )
+        type = f"<{len(indices)} x {element_of(a.type)}>"
+        picks = f"<{len(indices)} x i32> {_indices(indices)}"
         return self.f.emit(type, f"shufflevector {a}, {b}, {picks}")
 
     def type(self, element: str) -> str:

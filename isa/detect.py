@@ -174,7 +174,8 @@ def _x86_flags(probe: Probe) -> frozenset[str]:
 
 
 def _x86_targets(probe: Probe) -> list[Target]:
-    flags, found = _x86_flags(probe), []
+    flags = _x86_flags(probe)
+    found = []
     for target in (TARGETS[name] for name in X86_TARGETS):
         needed = target.extensions - X86_OPTIONS
         if needed <= flags:

@@ -101,8 +101,10 @@ def widen(x: Value, source: str, to: str) -> Value:
 
 def widen_small_float(x: Value, exponent_bits: int) -> Value:
     """The bits of a finite 8-bit or 16-bit float, to float32. No operation meets a subnormal number."""
-    f, bits = x.f, 8 * BYTES[element_of(x.type)]
-    bias, mantissa_bits = 2 ** (exponent_bits - 1) - 1, bits - 1 - exponent_bits
+    f = x.f
+    bits = 8 * BYTES[element_of(x.type)]
+    bias = 2 ** (exponent_bits - 1) - 1
+    mantissa_bits = bits - 1 - exponent_bits
     magnitude = (x & 2 ** (bits - 1) - 1).cast("zext", "i32")
     normal = ((magnitude << 23 - mantissa_bits) + (127 - bias << 23)).cast("bitcast", "float")
     # With an exponent of 0 there is no leading one. This is the value then, and is the larger otherwise.

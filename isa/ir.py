@@ -31,7 +31,9 @@ class Value:
     """A scalar or a vector. Integers are signed, and a pointer plus an integer moves by bytes."""
 
     def __init__(self, f: Function, type: str, name: str) -> None:
-        self.f, self.type, self.name = f, type, name
+        self.f = f
+        self.type = type
+        self.name = name
 
     def get(self) -> Value:
         return self

@@ -128,10 +128,12 @@ class Blocks:
         """Copy `count` bytes in runs of `depth`, which go `stride` bytes apart. Zeros fill the last run."""
         f = self.f
         whole = self.isa.vector(f, 16)  # as many lanes as four registers have bytes
-        type, words = whole.type("int8"), "<vscale x 4 x i64>"
+        type = whole.type("int8")
+        words = "<vscale x 4 x i64>"
         for first, lanes in whole.sweep(count):
             if lanes.length is None:
-                x, runs = lanes.load(src + first, "int8"), f.value(whole.width // self.depth)
+                x = lanes.load(src + first, "int8")
+                runs = f.value(whole.width // self.depth)
             else:
                 x = self._op("riscv.vle", type, whole.zero("int8"), src + first, lanes.length)
                 runs = f.ceil_div(lanes.length, self.depth)

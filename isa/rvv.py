@@ -81,8 +81,10 @@ class RvvDot(ByteDot):
 
         So rows are split one by one until enough have been loaded to make a batch, if there is room for one.
         """
-        type, sixteen = lanes.type("uint8"), lanes.constant("sixteen")
-        room, waiting = cls.WAITING[alongside - 1], deque(islice(rows, 2))
+        type = lanes.type("uint8")
+        sixteen = lanes.constant("sixteen")
+        room = cls.WAITING[alongside - 1]
+        waiting = deque(islice(rows, 2))
         while waiting:
             if len(waiting) < cls.LEAST_BATCH:
                 row = waiting.popleft()
@@ -98,7 +100,8 @@ class RvvDot(ByteDot):
                     waiting += islice(rows, 1)
 
     def add(self, src: Value, levels: Value) -> None:
-        turn, type = self._steps % len(self._chains), self.lanes.type("int16")
+        turn = self._steps % len(self._chains)
+        type = self.lanes.type("int16")
         chain = self._chains[turn]
         self._chains[turn] = (
             _whole("vwmul", type, levels, src)
@@ -112,7 +115,8 @@ class RvvDot(ByteDot):
             self._widen()
 
     def _widen(self) -> None:
-        type, chains = self.lanes.type("int32"), [chain for chain in self._chains if chain is not None]
+        type = self.lanes.type("int32")
+        chains = [chain for chain in self._chains if chain is not None]
         if self._sums is None:
             first = chains.pop()
             second = chains.pop() if chains else first.f.value(0, "i16")

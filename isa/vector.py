@@ -189,7 +189,9 @@ class ByteDot(ABC):
     ROWS_IN_TURN: ClassVar[bool] = True  # all of a tile's rows take each step in turn, if registers allow
 
     def __init__(self, lanes: Lanes, bits: int, start: Value | None, alongside: int) -> None:
-        self.lanes, self.bits, self.start = lanes, bits, start
+        self.lanes = lanes
+        self.bits = bits
+        self.start = start
 
     @staticmethod
     @abstractmethod

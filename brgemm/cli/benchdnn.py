@@ -30,7 +30,9 @@ def parse(text: str) -> Shape:
 def _fields(text: str) -> dict[str, int]:
     fields: dict[str, int] = {}
     while found := _FIELD.match(text):
-        name, digits, text = found[1].lower(), found[2], text[found.end() :]
+        name = found[1].lower()
+        digits = found[2]
+        text = text[found.end() :]
         if name in fields:
             raise ValueError(f"{name} is given twice")
         if len(digits) > 20 or not 1 <= int(digits) <= MAX_SIZE:

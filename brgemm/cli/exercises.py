@@ -180,11 +180,13 @@ def _grouped(compute: str | None, settings: Settings) -> int:
 
 def _gguf(compute: str | None, settings: Settings) -> int:
     """Random blocks of each type, against the decoder that NumPy runs."""
-    oc, threads = FEW_ROWS[2], []
+    oc = FEW_ROWS[2]
+    threads = []
     for name, type in gguf.TYPES.items():
         # Whichever of these bytes are scales, those are finite.
         wei = QuantizedWeights.from_gguf(_draw("uint8", oc, GGUF_IC // type.steps * type.size) & 0xBB, name)
-        layer, values = brgemm.InnerProduct(wei, compute=compute, **settings), wei.dequantize()
+        layer = brgemm.InnerProduct(wei, compute=compute, **settings)
+        values = wei.dequantize()
         for src in (_roundable("float32", mb, GGUF_IC) for mb, _, _ in (ONE_ROW, FEW_ROWS)):
             size = _product(abs(src), abs(values))
             _compare(name, layer(src) / size, _product(src, values) / size, GGUF_ERROR)
@@ -207,7 +209,8 @@ def _float8(settings: Settings) -> int:
     """Each level is 1, 2 or 4, with either sign."""
     _, ic, oc = FEW_ROWS
     threads = []
-    exponents, negative = _draw("uint8", oc, ic) % 3, _draw("float32", oc, ic) < 0
+    exponents = _draw("uint8", oc, ic) % 3
+    negative = _draw("float32", oc, ic) < 0
     values = np.where(negative, -1.0, 1.0) * 2**exponents
     for name, mantissa_bits, bias in (("float8_e4m3fn", 3, 7), ("float8_e5m2", 2, 15)):
         levels: Any = _Float8(name, (negative * 128 + (exponents + bias << mantissa_bits)).astype(np.uint8))
@@ -227,7 +230,8 @@ def _implementations(settings: Settings) -> None:
 def _epilogues(settings: Settings) -> None:
     mb, ic, oc = FEW_ROWS
     src, wei = _draw("float32", mb, ic) / 16, _draw("float32", oc, ic)
-    signs, add = np.sign(_draw("float32", mb, oc)), _draw("float32", oc)
+    signs = np.sign(_draw("float32", mb, oc))
+    add = _draw("float32", oc)
     chosen: list[Activation] = [*activations.NAMES, brgemm.Clamp(-1, 6), brgemm.LeakyRelu(0.125)]
     for activation in chosen:
         name, *parameters = activations.split(activation)
@@ -274,7 +278,8 @@ def _program(settings: Settings) -> None:
 
 
 def _levels(settings: Settings) -> None:
-    x, table = _draw("uint8", 3, 700), _draw("int8", 256)
+    x = _draw("uint8", 3, 700)
+    table = _draw("int8", 256)
     _compare("translate", translate(x, table.tobytes(), "int8", **settings), table[x])
     halves, wholes = Levels("uint8", 0.5, 100), Levels("uint8", 1.0, 100)
     _compare("add", combine_levels("add", x, x, (halves, halves, wholes), **settings), x)

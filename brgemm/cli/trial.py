@@ -53,7 +53,8 @@ class Trial:
             operation: Product = RawProduct(options)
             given: tuple[object, ...] = out, src, None, None, None, raw.data, raw.bias
             if layer:
-                operation, given = LayerProduct(options, *arrange(raw, options, owned=False)), given[:5]
+                operation = LayerProduct(options, *arrange(raw, options, owned=False))
+                given = given[:5]
             call = operation.check(*given)
             binding = operation.bind(call, out.strides)
             job = binding and binding.job

@@ -109,7 +109,8 @@ def _require_compiler(routine: Routine, isa: Isa) -> None:
 
 
 def _bundle_fault(folder: Path, routine: Routine, isa: Isa) -> tuple[str, str]:
-    copy, remake = "copy it again, whole", "make a new one with `brgemm precompile`"
+    copy = "copy it again, whole"
+    remake = "make a new one with `brgemm precompile`"
     try:
         carried = profiles.read(folder / profiles.IN_BUNDLE, generator=generator())
     except OSError as error:

@@ -17,7 +17,8 @@ from brgemm.runtime.limits import MAX_THREADS
 @functools.cache
 def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The tightest CPU quota on this process's cgroups and their ancestors, in whole CPUs."""
-    limits, groups = [], re.findall(r"^\d+:([^:\n]*):(.*)", system_text(membership), re.MULTILINE)
+    limits = []
+    groups = re.findall(r"^\d+:([^:\n]*):(.*)", system_text(membership), re.MULTILINE)
     for controllers, name in groups or [("", "/")]:
         for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
             if not controllers:

@@ -73,7 +73,8 @@ class _Worker:
     """One QEMU process. It must be made under `once.LOCK`, or a fork could take the far ends of its pipes."""
 
     def __init__(self, isa: Isa, server: bytes) -> None:
-        qemu, held = find_qemu(), ExitStack()
+        qemu = find_qemu()
+        held = ExitStack()
         self.close = weakref.finalize(self, held.close)
         self.close.atexit = False  # daemon threads may still be calling; it ends when its socket closes
         try:
@@ -81,7 +82,9 @@ class _Worker:
         except OSError as error:
             self.close()
             raise ExecutionError(f"{qemu} did not start: {error}") from error
-        self.loaded, self.threads, self.base, self.size = 0, 1, 0, 0
+        self.loaded = 0  # bytes of code
+        self.threads = 1
+        self.base = self.size = 0  # of the memory for operands
         self._map(CODE, CODE_SIZE, mmap.PROT_EXEC, self.code)
         self._map(POOL, pool.POOL_BYTES, mmap.PROT_WRITE, self.code, CODE_SIZE)
 

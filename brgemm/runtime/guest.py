@@ -52,7 +52,8 @@ class Server(Routine):
     def emit(self, isa: Isa) -> Function:
         given = ServerArguments()
         f = given.f
-        size, request = 8 + 8 * ARGUMENTS, f.stack(f"[{1 + ARGUMENTS} x i64]")
+        size = 8 + 8 * ARGUMENTS
+        request = f.stack(f"[{1 + ARGUMENTS} x i64]")
         with f.forever():
             with f.when(f.call("i64", given.syscall, READ, 0, request, size).ne(size)):
                 f.call("i64", given.syscall, EXIT_GROUP, 0)
@@ -63,7 +64,8 @@ class Server(Routine):
 
 def executable(server: bytes) -> bytes:
     """The ELF file: one segment of code, and one of zeros for the pool's stacks."""
-    size, stubs = _SERVER + len(server), [*_START, *_SYSCALL, *_SPAWN]
+    size = _SERVER + len(server)
+    stubs = [*_START, *_SYSCALL, *_SPAWN]
     exec_type, riscv, rvc_double_float, load = 2, 243, 5, 1
     header = struct.pack("<4s3B9xHHI", b"\x7fELF", 2, 1, 1, exec_type, riscv, 1)
     header += struct.pack("<3QI6H", TEXT + _HEADERS, 64, 0, rvc_double_float, 64, 56, 2, 0, 0, 0)

@@ -197,7 +197,8 @@ def run_slices(run_slice: Callable[[int], int]) -> bool:
 
 
 def _later_slices(run_slice: Callable[[int], int]) -> int:
-    size, start = 1, time.monotonic()
+    size = 1
+    start = time.monotonic()
     while (status := run_slice(size)) == UNFINISHED:
         if time.monotonic() - start < SLICE_SECONDS:
             size += 1

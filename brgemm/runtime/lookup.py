@@ -125,7 +125,9 @@ class Lookup(Routine):
 class _Lookup:
     def __init__(self, isa: Isa, object_head: int) -> None:
         given = LookupArguments()
-        self.f, self.isa, self.object_head = given.f, isa, object_head
+        self.f = given.f
+        self.isa = isa
+        self.object_head = object_head
         self.table = Table(NumpyArray(given.table + object_head).data)
         self.python = self.table.python
         self.items = Words(given.operands + self.python.tuple_head)
@@ -162,7 +164,8 @@ class _Lookup:
 
     def _describe(self, position: Value, item: Value) -> None:
         """Fill in an item's header. One that no job may use gets a kind that matches no rule."""
-        f, header = self.f, ArrayHeader.at(self.headers, position)
+        f = self.f
+        header = ArrayHeader.at(self.headers, position)
         body = item.cast("inttoptr", "ptr") + self.object_head
         header.data.set(0)
         header.ndim.set(0)
@@ -220,7 +223,8 @@ class _Lookup:
 
     def _complete(self, entry: Entry) -> None:
         """Add to the headers what the entry knows."""
-        f, given = self.f, self.table.given.get()
+        f = self.f
+        given = self.table.given.get()
         with f.loop(given) as position:
             ArrayHeader.at(self.headers, position).itemsize.set(entry.itemsizes[position])
         fixed = Rule.at(entry.address + Entry.SIZE, entry.rule_count).address
@@ -233,7 +237,8 @@ class _Lookup:
         f = self.f
         python = self.python
         job = JobHeader(entry.job)
-        control, ready = Control(job.pool), f.variable(entry.brief.ne(0))
+        control = Control(job.pool)
+        ready = f.variable(entry.brief.ne(0))
         # Python counts the CPUs, and starts and places the workers. It need not, while nothing has changed.
         digest, cpu = f.variable(job.circumstances), f.variable(control.placed_for)
         with f.when(entry.counts_cpus.ne(0)):

@@ -58,7 +58,8 @@ def _checked(what: str, result: int) -> int:
 
 def _pages(size: int) -> int:
     """Memory that is never unmapped, so that no thread can outlive it, even at interpreter exit."""
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     return _checked("mmap", libc("mmap", 0, size, access, flags, -1, 0))
 
 
@@ -152,11 +153,13 @@ class Native(Machine):
         if self.team:
             return
         if len(self._threads) < threads - 1:
-            worker, self._dismiss = self.address(pool.Worker(), isa), self.address(pool.Dismiss(), isa)
+            worker = self.address(pool.Worker(), isa)
+            self._dismiss = self.address(pool.Dismiss(), isa)
             self._reseat = self.address(pool.Reseat(), isa)
             with once.LOCK:
                 while len(self._threads) < threads - 1:
-                    thread, index = ctypes.c_ulong(), len(self._threads) + 1
+                    thread = ctypes.c_ulong()
+                    index = len(self._threads) + 1
                     slot = self.pool_address + index * pool.SLOT_BYTES
                     self.write(slot + pool.Slot.offset("index"), index.to_bytes(WORD, "little"))
                     if libc("pthread_create", ctypes.addressof(thread), 0, worker, slot):
@@ -188,7 +191,9 @@ class Native(Machine):
                 return
             if self._steered_for and self._steered_for[1] != affinity:
                 self.doubt_cpus()  # or a shortcut from a thread with the old affinity would trust these seats
-            self._seats, self._steered_for, self._word("placed_for").value = seats, caller, cpu
+            self._seats = seats
+            self._steered_for = caller
+            self._word("placed_for").value = cpu
 
     def _move(self, thread: int, seat: topology.Cpus) -> bool:
         mask = cpu_mask(seat)
@@ -208,7 +213,8 @@ class Native(Machine):
             self.call(self._dismiss, *pool.DismissArguments.ordered(control=self.pool_address))
             while self._threads:
                 _join(self._threads.pop().value, clocks.pop())
-            self._word("quit").value, self._seats = 0, []
+            self._word("quit").value = 0
+            self._seats = []
             self.doubt_cpus()
 
     def forget_other_threads(self) -> None:

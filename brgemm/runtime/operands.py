@@ -38,8 +38,11 @@ class ArrayHeader(Struct):
 
     def extent(self) -> tuple[Value, Value, Value]:
         """The first byte that may be touched, the byte after the last, and whether any is misaligned."""
-        f, start = self.address.f, self.data.cast("ptrtoint", "i64")
-        low, high, address_bits = f.variable(start), f.variable(start + self.itemsize), f.variable(start)
+        f = self.address.f
+        start = self.data.cast("ptrtoint", "i64")
+        low = f.variable(start)
+        high = f.variable(start + self.itemsize)
+        address_bits = f.variable(start)
         with f.loop(self.ndim) as axis, f.when(self.sizes[axis] > 1):
             reach = (self.sizes[axis] - 1) * self.strides[axis]
             low.set(low + f.min(reach, 0))

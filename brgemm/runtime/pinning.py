@@ -71,7 +71,8 @@ class Pinned(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = ShareArguments()
-        f, job = given.f, JobHeader(CallState(given.space).job)
+        f = given.f
+        job = JobHeader(CallState(given.space).job)
         seating = Seating(job.address + JobHeader.SIZE + job.seating)
         affinity = _Affinity(Control(job.pool))
         before = affinity.get()
@@ -115,7 +116,8 @@ class ProbeUnit(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = ProbeArguments()
-        f, control = given.f, Control(given.control)
+        f = given.f
+        control = Control(given.control)
         signals = f.variable(-1)
         usual_signals = f.variable(0)
         control.ask_linux(SIGPROCMASK, SIG_SETMASK, signals.address, usual_signals.address, WORD)
@@ -131,7 +133,8 @@ class ProbeUnit(Routine):
         return f
 
     def _multiply(self, given: ProbeArguments, blocks: Blocks, affinity: _Affinity) -> None:
-        f, cpu = given.f, _mask_at(given.cpu.get())
+        f = given.f
+        cpu = _mask_at(given.cpu.get())
         with f.when(affinity.set(cpu)), f.when(blocks.isa.suits_core(f)):
             a, b = blocks.factors(given.factors.get(), 2)
             places = [given.sums + 2 * i * blocks.register_bytes for i in range(len(SIGNS))]

@@ -142,8 +142,10 @@ class Worker(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = WorkerArguments()
-        f, slot = given.f, Slot(given.slot)
-        index, idle = slot.index.get(), f.variable(0)
+        f = given.f
+        slot = Slot(given.slot)
+        index = slot.index.get()
+        idle = f.variable(0)
         control = Control(given.slot + index * -SLOT_BYTES)
         slot.awake.atomic("xchg", 1)
         with f.forever():
@@ -195,7 +197,8 @@ class Reseat(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = ReseatArguments()
-        f, control = given.f, Control(given.control)
+        f = given.f
+        control = Control(given.control)
         with f.when(control.busy.atomic("xchg", 1).ne(0)):
             f.leave(0)
         f.call("i32", given.set_affinity, given.thread, given.size, given.mask)

@@ -26,7 +26,8 @@ OSXSAVE = 1 << 27  # in ECX of leaf 1. Without it, xgetbv traps
 
 
 def _hwprobe(key: int, cpus: Collection[int]) -> int | None:
-    pair, mask = (ctypes.c_int64 * 2)(key, 0), cpu_mask(cpus)
+    pair = (ctypes.c_int64 * 2)(key, 0)
+    mask = cpu_mask(cpus)
     failed = libc("syscall", RISCV_HWPROBE, ctypes.addressof(pair), 1, len(mask), ctypes.addressof(mask), 0)
     return None if failed or pair[0] != key else pair[1] % 2**64
 

@@ -56,7 +56,9 @@ class RunScript(Routine):
         given = LookupArguments()
         f = given.f
         script = ScriptHead(NumpyArray(given.table + self.object_head).data)
-        python, control, words = script.python, Control(script.pool), Words(script.words.get())
+        python = script.python
+        control = Control(script.pool)
+        words = Words(script.words.get())
         result = f.variable(python.none)
 
         holds_spare = f.variable(_cpus_suit(isa, script))
@@ -102,7 +104,9 @@ def _answer(action: Action, words: Words) -> Value:
 
 def _cpus_suit(isa: Isa, script: ScriptHead) -> Value:
     """Python is asked only if something has changed. Leaves if it raises."""
-    f, python, control = script.address.f, script.python, Control(script.pool)
+    f = script.address.f
+    python = script.python
+    control = Control(script.pool)
     suit = f.variable(script.recheck.eq(0))
     with f.when(script.recheck.ne(0)):
         digest, cpu = circumstances(isa, python, control, script.threads)

@@ -114,7 +114,8 @@ class JobSequence:
 
     def _run_from(self, index: int, space: Space, arrays: list[Array]) -> int:
         """Gives the index of the first step that has not been run."""
-        machine, count = self._machine, len(self.native)
+        machine = self._machine
+        count = len(self.native)
         if machine is None or index == count or not self.native[index]:
             return index
         memory = space.memory[: self._space_bytes]

@@ -62,14 +62,16 @@ class Share:
 
     def __init__(self) -> None:
         given = ShareArguments()
-        self.f, self.index = given.f, given.share.get()
+        self.f = given.f
+        self.index = given.share.get()
         self._call = CallState(given.space)
         self._job = JobHeader(self._call.job)
         self.parameters = self._job.address + JobHeader.SIZE + given.skip
         self._reserve = given.reserve
         self.shared_scratch = given.space + STATE_BYTES
         own = self.shared_scratch + self._job.shared_bytes + self.index * self._job.thread_bytes
-        self._progress, self.scratch = Progress(own), own + STATE_BYTES
+        self._progress = Progress(own)
+        self.scratch = own + STATE_BYTES
         self._budget = self.f.variable(self._job.budget << self._call.slice)
         self._loops = 0
 
@@ -83,7 +85,8 @@ class Share:
     @contextmanager
     def pieces(self) -> Iterator[Value]:
         """A loop over the piece that has this thread's number, then over any that no other has taken."""
-        f, piece = self.f, self._progress.piece
+        f = self.f
+        piece = self._progress.piece
         with f.when(self._call.slice.eq(0)):
             piece.set(self.index)
             for loop in range(MOST_LOOPS):
@@ -204,7 +207,8 @@ class Member(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = MemberArguments()
-        f, call = given.f, CallState(given.space)
+        f = given.f
+        call = CallState(given.space)
         with f.when(isa.suits_core(f)), f.forever():
             share = call.team_claimed.atomic("add", 1)
             with f.when(share >= call.team_shares):

@@ -93,7 +93,8 @@ def check_call(
     """If `cached`, k and v are only the last keys and values, and the mask's last size is left unchecked."""
     list_type = arrays.float_type(q, k, v) if any(isinstance(x, list | tuple) for x in (q, k, v)) else None
     q, k, v = (read_operand(name, value, list_type) for name, value in (("q", q), ("k", k), ("v", v)))
-    depth, keys = q.shape[FEATURES], k.shape[POSITIONS]
+    depth = q.shape[FEATURES]
+    keys = k.shape[POSITIONS]
     if k.shape[FEATURES] != depth or not depth:
         raise InvalidArgumentError(
             f"q is {q.shape} and k is {k.shape}: their last sizes must be equal, and not 0"

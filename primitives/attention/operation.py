@@ -122,7 +122,8 @@ class AttendCached(Attend):
             raise invalid("the shape of mask", call.mask.shape, rule)
 
     def way(self, problem: KeyedProblem) -> Way:
-        target, heads = self.options.target, problem.heads
+        target = self.options.target
+        heads = problem.heads
         return float_way(target, {heads.q, heads.mask or heads.q, readable(target, heads.k)})
 
     def on_numpy(self, call: AttentionCall, result: Array) -> None:

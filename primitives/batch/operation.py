@@ -139,8 +139,10 @@ class BatchProduct(Operation[BatchCall, Problem]):
         return [] if adds_integers else [(problem, EXACT)]
 
     def on_numpy(self, call: BatchCall, result: Array) -> None:
-        d, bias = self.descriptor, call.inputs[2]
-        integers, sums = element(d.dtype).is_integer, sums_of(d.dtype)
+        d = self.descriptor
+        bias = call.inputs[2]
+        integers = element(d.dtype).is_integer
+        sums = sums_of(d.dtype)
         working = np.dtype("float64" if sums == "int32" else sums)  # exact for any int32 sum, and has a BLAS
         y: Array = np.zeros(result.shape, working)
         for i in range(call.a.count):

@@ -28,7 +28,8 @@ BLOCK_TILES = 16  # down a block of rows: enough to repay bringing part of b int
 
 def _called(d: Descriptor, target: Target, operand: str) -> dict[str, Routine | None]:
     """What the driver calls besides the tiles."""
-    sums, lmul = sums_of(d.dtype), target.tuning.lmul
+    sums = sums_of(d.dtype)
+    lmul = target.tuning.lmul
     finishes = not d.sums_are_result and not d.is_exact
     with_old = finishes and d.beta
     name = activations.split(d.activation)[0]

@@ -240,7 +240,8 @@ class Operation(ABC, Generic[C, P]):
 
     def explain(self, *given: Any) -> Explanation:
         call = self.check(*given)
-        found, target = self.planned(call), self.options.target.name
+        found = self.planned(call)
+        target = self.options.target.name
         if isinstance(found, Fallback):
             return Explanation(str(call), "numpy", target, reason=found.reason)
         return Explanation(

@@ -21,7 +21,8 @@ INNER_SLACK = 4 / 3  # an inner block may be this much too large, rather than le
 
 def whole_tile(target: Target, operand: str = "float32") -> TileShape:
     """The tallest tile of one panel, as layers use it."""
-    tuning, product = target.tuning, product_for(operand, operand, operand)
+    tuning = target.tuning
+    product = product_for(operand, operand, operand)
     rows = min(tuning.rows, product.most_rows(target.isa, tuning.vectors, tuning.lmul))
     return TileShape(rows, tuning.vectors, tuning.lmul, tuning.vectors, tuning.unroll, product)
 

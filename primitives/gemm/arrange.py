@@ -124,7 +124,8 @@ def _packed(weights: Weights, options: Options, way: Way) -> Weights:
     layout = layer_panels(target, weights.type, weights.format, options.compute, zero_points=zero_points)
     if weights.layouts == (layout,):
         return weights
-    dtype, shape = arrays.dtype_of(FORMATS[layout.format].stored), layout.shape(weights.oc, weights.ic)
+    dtype = arrays.dtype_of(FORMATS[layout.format].stored)
+    shape = layout.shape(weights.oc, weights.ic)
     panels = arrays.aligned(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
     if (format := FORMATS[layout.format]).rows > 1:
         for chunk in codec.chunks(weights.oc, weights.ic, layout.width):
@@ -133,7 +134,8 @@ def _packed(weights: Weights, options: Options, way: Way) -> Weights:
             layout.fill(its_panels, codec.padded(rows, format.steps) if format.in_words else rows)
         return replace(weights, data=panels, format=layout.format)
 
-    machine, packer = selection.machine(target, way), panel_packer(target, layout.format)
+    machine = selection.machine(target, way)
+    packer = panel_packer(target, layout.format)
     address = machine.address(packer, target.isa)
     rows = weights.rows() if weights.format == layout.format else weights.matrix()
     for index, panel in enumerate(panels):

@@ -53,9 +53,15 @@ def candidates(problem: Problem, target: Target, tiling: Tiling, part: Part) -> 
 
 class _Candidates:
     def __init__(self, problem: Problem, target: Target, tiling: Tiling, part: Part) -> None:
-        self.tiling, self.part, self.tuning, self.l1 = tiling, part, target.tuning, target.caches.l1
-        self.k, self.width, self.stage = problem.depth, tiling.width, tiling.pack_weights
-        format, self.operand_size = FORMATS[problem.format], ELEMENTS[tiling.operand].size
+        self.tiling = tiling
+        self.part = part
+        self.tuning = target.tuning
+        self.l1 = target.caches.l1
+        self.k = problem.depth
+        self.width = tiling.width
+        self.stage = tiling.pack_weights
+        format = FORMATS[problem.format]
+        self.operand_size = ELEMENTS[tiling.operand].size
         self.a_size = tiling.a_size(problem.src) if tiling.round_src else self.operand_size
         self.unit = max(self.tuning.unroll, format.steps, tiling.pack_src.run if tiling.pack_src else 1)
         self.weight_size = self.operand_size if self.stage else format.size
@@ -67,7 +73,9 @@ class _Candidates:
         self.weights_room = room if self.stage else min(room * part.same_weights, self.tuning.outer_bytes)
 
     def all(self) -> Iterator[Blocks]:
-        m, n, k, width, height = self.part.rows, self.part.columns, self.k, self.width, self.tiling.tile.rows
+        m, n = self.part.rows, self.part.columns
+        k, width = self.k, self.width
+        height = self.tiling.tile.rows
         strip_bytes = width * self.column_bytes
         shallow = isinstance(self.tiling.tile, Dot) or strip_bytes <= self.tuning.inner_bytes
         # Block sums are so quick that, for a lone group, the driver's work for each strip would show.
@@ -94,7 +102,9 @@ class _Candidates:
 
     def _depths(self, rows: int) -> Iterator[tuple[int, int]]:
         """Steps in an outer K block, and in an inner one."""
-        k, width, size, layout = self.k, self.width, self.a_size, self.tiling.layout
+        k, width = self.k, self.width
+        size = self.a_size
+        layout = self.tiling.layout
         if isinstance(self.tiling.tile, Dot):
             yield k, k
             return

@@ -56,16 +56,22 @@ def cost(problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, part:
 
 def call_cycles(target: Target, each: Cost, *, parts: float, threads: int) -> float:
     """Of a call in which each of `threads` computes that many `parts`."""
-    busy, bus = parts * each.cycles, parts * threads * each.memory_lines * target.costs.bus
+    busy = parts * each.cycles
+    bus = parts * threads * each.memory_lines * target.costs.bus
     return (busy**OVERLAP + bus**OVERLAP) ** (1 / OVERLAP) if threads > 1 else busy
 
 
 class _Model:
     def __init__(self, problem: Problem, target: Target, tiling: Tiling, blocks: Blocks, part: Part) -> None:
-        m, n, self.part = part.rows, part.columns, part
+        m, n = part.rows, part.columns
+        self.part = part
         self.memory_lines = 0.0
-        self.problem, self.tiling, self.blocks = problem, tiling, blocks
-        self.isa, self.costs, self.caches = target.isa, target.costs, target.caches
+        self.problem = problem
+        self.tiling = tiling
+        self.blocks = blocks
+        self.isa = target.isa
+        self.costs = target.costs
+        self.caches = target.caches
         self.m, self.n, self.k = m, n, problem.depth
         self.block_rows, self.block_columns = min(m, blocks.rows), min(n, blocks.columns)
         self.row_blocks, self.column_blocks = ceil_div(m, blocks.rows), ceil_div(n, blocks.columns)
@@ -75,8 +81,10 @@ class _Model:
         self.stagings = 1 if blocks.keep_staged else self.row_blocks  # of each weight, if they are staged
 
         # Bytes an element: where the caller keeps them, and then where the kernel reads them.
-        format, operand_size = FORMATS[problem.format], ELEMENTS[tiling.operand].size
-        self.src_size, self.wei_size = float(ELEMENTS[problem.src].size), format.size
+        format = FORMATS[problem.format]
+        operand_size = ELEMENTS[tiling.operand].size
+        self.src_size = float(ELEMENTS[problem.src].size)
+        self.wei_size = format.size
         self.out_size = ELEMENTS[problem.out].size
         self.a_size = tiling.a_size(problem.src)
         if tiling.round_src:  # that is done before, and once
@@ -136,7 +144,9 @@ class _Model:
         return self.k * step + self.outer_blocks * self.inner_blocks * load_and_store_sums
 
     def _packing(self) -> float:
-        costs, stage, total = self.costs, self.tiling.pack_weights, 0.0
+        costs = self.costs
+        stage = self.tiling.pack_weights
+        total = 0.0
         if self.tiling.pack_src:
             loads = PACK_SRC_LOADS + (GATHER_LOADS if self.tiling.gather_src else 0)
             total += self.column_blocks * self.m * self.k / self.isa.lanes * loads * costs.load
@@ -168,12 +178,14 @@ class _Model:
 
     def _distance(self, *, a: float = 0, b: float = 0, own: float = 0) -> _Distance:
         """`a` and `b` are src and weights as the kernel reads them. A packed copy is the thread's own."""
-        packed_a, staged_b = a if self.tiling.pack_src else 0, b if self.tiling.pack_weights else 0
+        packed_a = a if self.tiling.pack_src else 0
+        staged_b = b if self.tiling.pack_weights else 0
         return _Distance(src=a - packed_a, weights=b - staged_b, own=own + packed_a + staged_b)
 
     def _weights_run(self) -> float:
         """The contiguous bytes in which weights are first read."""
-        blocks, width = self.blocks, self.tiling.width
+        blocks = self.blocks
+        width = self.tiling.width
         if isinstance(self.tiling.layout, Panels):
             return blocks.outer_steps * width * self.wei_size
         if isinstance(self.tiling.layout, Columns):
@@ -182,7 +194,8 @@ class _Model:
 
     def _inner_block(self) -> tuple[float, float]:
         """The room that an inner block of weights takes in L1, and its contiguous runs."""
-        layout, row = self.tiling.layout, self.tiling.width * self.b_size
+        layout = self.tiling.layout
+        row = self.tiling.width * self.b_size
         if not isinstance(layout, Columns) or self.tiling.pack_weights:
             return self.blocks.inner_steps * row, inf
         # Read in place, each row of a block takes up whole sets of L1, and perhaps a TLB entry.
@@ -229,8 +242,10 @@ class _Model:
         return 1 / (STREAM_DOUBT / LINE + (1 - STREAM_DOUBT) / run)
 
     def _src_misses(self) -> float:
-        outer, inner, width = self.blocks.outer_steps, self.blocks.inner_steps, self.tiling.width
-        elements, packed = self.m * self.k, self.tiling.pack_src
+        outer, inner = self.blocks.outer_steps, self.blocks.inner_steps
+        width = self.tiling.width
+        elements = self.m * self.k
+        packed = self.tiling.pack_src
         first_reads = self._fetch(
             self.column_blocks * elements * self.src_size,
             run=outer * self.src_size if packed else self._run_in_place(),
@@ -253,7 +268,8 @@ class _Model:
         """Rows of src that share their L1 sets with each other and the weights are evicted in mid-line."""
         if self.tiling.pack_src or self.tiling.round_src:
             return 0
-        total, alignment = 0.0, gcd(self.problem.src_stride, PAGE)
+        total = 0.0
+        alignment = gcd(self.problem.src_stride, PAGE)
         for shape, strips in ((self.tiling.tile, self.n // self.tiling.width), (self.tiling.tail, 1)):
             if (
                 shape
@@ -264,7 +280,9 @@ class _Model:
         return total
 
     def _output_misses(self) -> float:
-        width, rows, blocks = self.tiling.width, self.block_rows, self.blocks
+        width = self.tiling.width
+        rows = self.block_rows
+        blocks = self.blocks
         streamed = rows <= STREAMS or self.n <= 2 * width
         run = (self.block_columns if streamed else width) * self.out_size
         output = self._fetch(self.m * self.n * self.out_size, run=run, since=self.between_calls)

@@ -84,7 +84,8 @@ def _panels(target: Target, row: Capability, operands: frozenset[str]) -> Panels
 
 def _shapes(target: Target) -> Iterator[tuple[int, int, int]]:
     """Each class of rows that has tiles of its own, and every remainder of columns."""
-    lanes, widest = target.isa.lanes, max(WIDE_REGISTERS * target.isa.lanes, target.panel)
+    lanes = target.isa.lanes
+    widest = max(WIDE_REGISTERS * lanes, target.panel)
     heights = sorted({row_class(mb, target.tuning.rows)[-1] for mb in [*range(1, MAX_ROWS + 2), LARGE]})
     # A tile's columns go by registers, whole or not, and a dot tile's one by one.
     widths = {*range(1, 17), *range(lanes, 2 * widest + 1, lanes), *range(1, 2 * widest, lanes), LARGE}

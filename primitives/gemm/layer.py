@@ -176,7 +176,8 @@ class InnerProduct(PackedLayer[Weights]):
             indices: Integers from 0 to OC - 1, of any type and shape.
             out: Takes the result, which has the shape of `indices` and then IC.
         """
-        given, known = (out, indices), self._lookup_shortcuts
+        given = out, indices
+        known = self._lookup_shortcuts
         if (result := known.run(given)) is not None or (result := known.run_on_tensors(given)) is not None:
             return result
         return self._embedding.run(given, known)
@@ -198,7 +199,8 @@ class InnerProduct(PackedLayer[Weights]):
     _from_records = staticmethod(storage.from_records)
 
     def _summary(self) -> list[str]:
-        weights, compute = self._weights, self._options.compute
+        weights = self._weights
+        compute = self._options.compute
         return [
             f"ic={weights.ic}, oc={weights.oc}, {weights.type}",
             *([f"format={weights.format!r}"] if weights.type in QUANTIZED.values() else []),

@@ -62,7 +62,8 @@ class Product(Operation[ProductCall, Problem]):
         self, call: ProductCall, problem: Problem, given: Arrays
     ) -> Iterable[tuple[Problem, Variation]]:
         """The axes that make up the rows may have any sizes whose product is in the class."""
-        rows, ndim = problem.row_class(self.options.target), len(call.shape)
+        rows = problem.row_class(self.options.target)
+        ndim = len(call.shape)
         if len(rows) == 1:
             return [(problem, EXACT)]
         src = given[AT.src]

@@ -63,7 +63,8 @@ def widest(output: Output, grid: Grid) -> int:
 
 def grids(output: Output, threads: int, cluster: int) -> Iterator[Grid]:
     """The ways to use up to `threads` that no other beats on every axis. `cluster` of them share an L2."""
-    strips, found = ceil_div(output.columns, output.tile_columns), set()
+    strips = ceil_div(output.columns, output.tile_columns)
+    found = set()
     for products in {min(output.products, threads // divisor) for divisor in range(1, threads + 1)}:
         for most_columns in range(1, min(strips, threads // products) + 1):
             columns = ceil_div(strips, ceil_div(strips, most_columns))  # the fewest that are as narrow

@@ -164,7 +164,8 @@ def _far_out(problem: Problem, target: Target) -> bool:
 
 def finish_for(problem: Problem, target: Target, *, copies: bool = False) -> Finish | None:
     """The epilogue. If the sums are the result there is none, unless one that `copies` them is wanted."""
-    sums, activation = sums_of(problem.src), activations.split(problem.activation)[0]
+    sums = sums_of(problem.src)
+    activation = activations.split(problem.activation)[0]
     is_plain = problem.out == sums and not activation and problem.operands.isdisjoint(["mul", "add", "scale"])
     if is_plain and not copies:
         return None

@@ -182,7 +182,9 @@ class ProductPlan(JobPlan):
 
     def _gather_steps(self) -> int:
         """As many as L1 has room for, in whole runs."""
-        tiling, tuning, steps = self.tiling, self.target.tuning, self.blocks.outer_steps
+        tiling = self.tiling
+        tuning = self.target.tuning
+        steps = self.blocks.outer_steps
         room = tuning.inner_bytes // (tiling.tile.rows * ELEMENTS[self.problem.src].size)
         return round_up(
             even_blocks(steps, room, tuning.unroll) if tiling.gather_src else steps, tuning.unroll
@@ -190,7 +192,8 @@ class ProductPlan(JobPlan):
 
     def _block_rows(self) -> int:
         """Running across, each group makes its own pass over the weights, so several can share a block."""
-        blocks, height = self.blocks, self.tiling.tile.rows
+        blocks = self.blocks
+        height = self.tiling.tile.rows
         return (
             ACROSS_GROUPS * height
             if blocks.across and not self.tiling.pack_src

@@ -77,7 +77,8 @@ def on_threads(problem: Problem, target: Target, impl: str, way: Way, single: Of
 
 def _in_pieces(problem: Problem, target: Target, whole: Offer) -> Offer:
     """With each share cut into pieces that a faster thread may take, if that is nearly free."""
-    output, grid = output_of(problem, target, whole.tiling), whole.grid
+    output = output_of(problem, target, whole.tiling)
+    grid = whole.grid
     share = output._replace(
         products=ceil_div(output.products, grid.products),
         least_rows=output.least_rows // grid.rows,

@@ -111,7 +111,8 @@ def tilings(problem: Problem, target: Target, impl: str, operand: str) -> Iterat
     if not must_stage:
         yield from _tiles(problem, target, layout, operand, None)
     if must_stage or (in_panels and layout.format != operand):
-        width, transposed = panels_for(target, layout.format).width, isinstance(layout, Rows)
+        width = panels_for(target, layout.format).width
+        transposed = isinstance(layout, Rows)
         pairs = _in_words(target, operand) and not transposed
         stage = PackWeights(layout.format, operand, width, transposed, together=2 if pairs else 1)
         yield from _tiles(problem, target, layout, operand, stage)
@@ -174,7 +175,8 @@ def _dots(problem: Problem, target: Target, layout: Layout, operand: str) -> Ite
 def _tiles(
     problem: Problem, target: Target, layout: Layout, operand: str, stage: PackWeights | None
 ) -> Iterator[Tiling]:
-    isa, tuning, mb = target.isa, target.tuning, problem.mb
+    isa, tuning = target.isa, target.tuning
+    mb = problem.mb
     product = _step_product(target, layout, operand, stage)
     panel = panel_vectors(target, layout.format)
     tallest = min(tuning.rows * tuning.vectors // panel, MAX_ROWS, product.most_rows(isa, panel, tuning.lmul))
@@ -225,7 +227,8 @@ def _part_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Ti
             return  # decoding floats in registers pays only if it is done once
         if problem.mb == tuning.lmul == 1 and product.most_rows(isa, 2 * vectors, tuning.lmul):
             vectors *= 2  # so that no multiply-add waits for the last
-    rows, width = min(problem.mb, product.most_rows(isa, vectors, tuning.lmul)), vectors * lanes
+    rows = min(problem.mb, product.most_rows(isa, vectors, tuning.lmul))
+    width = vectors * lanes
     shape = TileShape(rows, vectors, tuning.lmul, panel, tuning.unroll, product)
     rest = problem.oc % width
     tail = replace(shape, vectors=ceil_div(rest, lanes), ragged=True) if rest else None
@@ -240,8 +243,11 @@ def _part_tiles(problem: Problem, target: Target, layout: Layout) -> Iterator[Ti
 
 def _widened(problem: Problem, target: Target, layout: Layout, product: StepProduct) -> int:
     """A tile's vectors. With a row or two, panels side by side keep more sums and more streams in flight."""
-    isa, lmul, mb = target.isa, target.tuning.lmul, problem.mb
-    vectors, native = panel_vectors(target, layout.format), product.b == product.operand
+    isa = target.isa
+    lmul = target.tuning.lmul
+    mb = problem.mb
+    vectors = panel_vectors(target, layout.format)
+    native = product.b == product.operand
     if isinstance(layout, Panels):
         narrow_end = layout.last_pitch(problem.oc) < layout.width
         load_bound = native and isa.in_order

@@ -98,7 +98,8 @@ def broadcast_shape(*operands: Array) -> tuple[int, ...]:
 
 def _driver(operation: Walking, name: str, problem: Problem) -> ElementDriver:
     """Only cheap work in float32 has a driver for short rows. The rest would wait for its own latency."""
-    target, types = operation.options.target, operation.types(problem)
+    target = operation.options.target
+    types = operation.types(problem)
     fits_rows = name in CHEAP and types == ("float32",)
     return ElementDriver(
         name, types, lmul_for(target, problem.axes[0].size) if fits_rows else target.isa.lmuls[-1]

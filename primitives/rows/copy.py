@@ -24,7 +24,8 @@ class Copy(Walking):
     """Its operands are out and src. A new result is in C order; or with `options.out_dtype`, lies as src."""
 
     def check(self, *given: Any) -> Call:
-        src, wanted = arrays.read("src", given[1]), self.options.out_dtype
+        src = arrays.read("src", given[1])
+        wanted = self.options.out_dtype
         dtype = arrays.dtype_of(wanted) if wanted else src.dtype
         return walked_call(given[0], [src], src.shape, dtype, like=[src] if wanted else [])
 
@@ -44,7 +45,8 @@ class Copy(Walking):
         return Numbers.pack(first=0, second=0)
 
     def driver(self, problem: Problem) -> Routine:
-        target, types = self.options.target, self.types(problem)
+        target = self.options.target
+        types = self.types(problem)
         if problem.types[0] != problem.types[1]:
             return ElementDriver("", types, target.isa.lmuls[-1])
         columns, rows, *_ = problem.axes

@@ -65,7 +65,8 @@ class Scale(_OnLevels):
     quantizes: bool
 
     def check(self, *given: Any) -> Call:
-        scale, zero = _read("the scale", given[2], "float32"), _read("the zero point", given[3], *BYTES)
+        scale = _read("the scale", given[2], "float32")
+        zero = _read("the zero point", given[3], *BYTES)
         if scale.size != 1 or zero.size != 1:
             raise invalid("the number of scales or zero points", max(scale.size, zero.size), "must be 1")
         src = _read("src", given[1], "float32" if self.quantizes else zero.dtype.name)

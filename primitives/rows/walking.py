@@ -150,7 +150,8 @@ class Walking(Operation[Call, Problem]):
         return PlainPlan(work, self._record(problem, block_columns, block_rows))
 
     def _record(self, problem: Problem, block_columns: int, block_rows: int) -> bytes:
-        axes, types = problem.axes, self.types(problem)
+        axes = problem.axes
+        types = self.types(problem)
         unused = [0] * (WALK_AXES - len(axes))
         course = Course.pack(
             axes=len(axes),

@@ -53,7 +53,8 @@ class Embedding(Operation[Call, Problem]):
         return self.weights.data, self.weights.scale, self.weights.zero_point
 
     def check(self, *given: Any) -> Call:
-        indices, ic = arrays.read_whole("indices", given[1]), self.weights.ic
+        indices = arrays.read_whole("indices", given[1])
+        ic = self.weights.ic
         if indices.dtype.kind not in "iu" and indices.size:
             raise invalid("the type of indices", arrays.type_name(indices.dtype), "must be an integer type")
         shape = (*indices.shape, ic)
@@ -69,7 +70,8 @@ class Embedding(Operation[Call, Problem]):
         )
 
     def check_values(self, call: Call) -> None:
-        indices, oc = np.asarray(call.inputs[0]), self.weights.oc
+        indices = np.asarray(call.inputs[0])
+        oc = self.weights.oc
         least = -oc if self.wraps else 0
         for index in (int(indices.min()), int(indices.max())) if indices.size else ():
             if not least <= index < oc:
@@ -116,7 +118,9 @@ class Embedding(Operation[Call, Problem]):
 
 class _Plan(JobPlan):
     def __init__(self, problem: Problem, target: Target, cpus: int) -> None:
-        self.problem, self.target, self.cpus = problem, target, cpus
+        self.problem = problem
+        self.target = target
+        self.cpus = cpus
         self.format = FORMATS[problem.format]
         self.decoder = None
         if blocks := BLOCK_FORMATS.get(problem.format):
@@ -153,7 +157,8 @@ class _Plan(JobPlan):
         else:
             column_bytes, pitch = problem.strides
             last_pitch = pitch
-        is_signed, index_bits = problem.index_type.kind == "i", 8 * problem.index_type.itemsize
+        is_signed = problem.index_type.kind == "i"
+        index_bits = 8 * problem.index_type.itemsize
         record = EmbeddingParameters.pack(
             channels=problem.oc,
             least_index=-problem.oc if problem.wraps and is_signed else 0,

@@ -69,7 +69,8 @@ class Panels:
 
     def strides(self, depth: int, columns: int) -> Strides:
         """For the strip that ends after `columns` channels."""
-        format, ldb = FORMATS[self.format], self.last_pitch(columns) * self._element_size
+        format = FORMATS[self.format]
+        ldb = self.last_pitch(columns) * self._element_size
         column = depth // format.steps * format.rows * self._element_size
         return Strides(column=column, block=format.rows * ldb, ldb=ldb)
 
@@ -90,7 +91,8 @@ class Panels:
             low = max(first, start)
             high = min(stop, start + self.width)
             panel = panels[start // self.width]
-            part, columns = rows[low - first : high - first], slice(low - start, high - start)
+            part = rows[low - first : high - first]
+            columns = slice(low - start, high - start)
             if format := BLOCK_FORMATS.get(self.format):
                 for in_rows, in_panel in _field_views(format, part, panel):
                     in_rows[...] = in_panel[columns]

@@ -90,13 +90,15 @@ def _generated(wei: Array, layout: Panels, options: Options) -> tuple[Array, Arr
     available = cpus.available(options.threads)
     panel_bytes = shape[1] * shape[2]
     # A job has one output, so the peaks follow its panels, where the next chunk's will go.
-    memory, peaks = arrays.aligned(shape[0] * panel_bytes + 4 * oc), np.empty(oc, np.float32)
+    memory = arrays.aligned(shape[0] * panel_bytes + 4 * oc)
+    peaks = np.empty(oc, np.float32)
     for chunk in [slice(0, oc)] if in_place else codec.chunks(oc, ic // CONVERTED_CHUNKS, layout.width):
         part = wei[chunk]
         if part.itemsize > 4:
             _checked_peaks(part, chunk.start)  # narrowing could hide a fault
         part = part if in_place else np.ascontiguousarray(cast(part, FLOAT32))
-        panels, start = ceil_div(len(part), layout.width), chunk.start // layout.width * panel_bytes
+        panels = ceil_div(len(part), layout.width)
+        start = chunk.start // layout.width * panel_bytes
         out = memory[start : start + panels * panel_bytes + 4 * len(part)]
         parameters = QuantizeParameters.pack(
             width=layout.width, panel_bytes=panel_bytes, peaks=panels * panel_bytes
@@ -118,7 +120,8 @@ def _generated(wei: Array, layout: Panels, options: Options) -> tuple[Array, Arr
 
 def _in_numpy(wei: Array, format: BlockFormat, divisors: Array | None = None) -> tuple[Array, Array]:
     """The rows, and each channel's peak. With 4 bits, each channel may first be divided by a power of two."""
-    rows, peaks = codec.empty_rows(format, *wei.shape), np.empty(len(wei), np.float32)
+    rows = codec.empty_rows(format, *wei.shape)
+    peaks = np.empty(len(wei), np.float32)
     for chunk in codec.chunks(*wei.shape):
         part = cast(wei[chunk], FLOAT32) if wei.itemsize < 4 else wei[chunk]
         peaks[chunk] = _checked_peaks(part, chunk.start)

@@ -41,7 +41,8 @@ class QuantizedWeights:
         bits = _one_of("bits", bits, BITS)
         group = None if group is None else _one_of("group", group, GROUPS)
         matrix, kind = _read_levels(levels, bits)
-        (oc, ic), shift = matrix.shape, _shift(matrix, kind, bits, has_zero_points=zero_points is not None)
+        oc, ic = matrix.shape
+        shift = _shift(matrix, kind, bits, has_zero_points=zero_points is not None)
         scale = _by_group("scales", scales, matrix.shape, group)
         channel_scales = codec.headroom(abs(scale).max(axis=1))
         if channel_scales is not None:
@@ -53,7 +54,8 @@ class QuantizedWeights:
         format = _smallest_format(kind, ic, group, scale, zero.astype(np.float64) - shift)
         if "zero" in format.fields:
             zero = zero + (format.zero_excess - shift)
-        rows, blocks = codec.empty_rows(format, oc, ic), ceil_div(ic, format.steps)
+        rows = codec.empty_rows(format, oc, ic)
+        blocks = ceil_div(ic, format.steps)
         groups = np.arange(blocks) * format.steps // (group or max(1, ic))
         numbers = {name: x for name, x in (("scale", scale), ("zero", zero)) if name in format.fields}
         for chunk in codec.chunks(oc, ic):
@@ -66,7 +68,10 @@ class QuantizedWeights:
         self._hold(rows, format.name, ic, channel_scales)
 
     def _hold(self, rows: Array, format: str, ic: int, channel_scales: Array | None = None) -> None:
-        self._rows, self._format, self._ic, self._channel_scales = rows, format, ic, channel_scales
+        self._rows = rows
+        self._format = format
+        self._ic = ic
+        self._channel_scales = channel_scales
 
     @classmethod
     def from_gguf(cls, data: ArrayLike, kind: object) -> Self:
@@ -168,7 +173,8 @@ def _shift(levels: Array, kind: str, bits: int, *, has_zero_points: bool) -> int
         if not all(finite[levels[chunk]].all() for chunk in codec.chunks(*levels.shape)):
             raise InvalidArgumentError("levels holds NaN or infinity: each must be finite")
         return 0
-    half, signed_type = 1 << bits - 1, levels.dtype.kind != "u"
+    half = 1 << bits - 1
+    signed_type = levels.dtype.kind != "u"
     low, high = (int(levels.min()), int(levels.max())) if levels.size else (0, 0)
     if signed_type and -half <= low and high < half:
         return 0
@@ -181,7 +187,8 @@ def _shift(levels: Array, kind: str, bits: int, *, has_zero_points: bool) -> int
 
 def _by_group(name: str, value: object, shape: tuple[int, ...], group: int | None) -> Array:
     """Finite float32, with a row for each channel and a column for each group, or one column for all."""
-    (oc, ic), values = shape, arrays.read_whole(name, value)
+    oc, ic = shape
+    values = arrays.read_whole(name, value)
     groups = ceil_div(ic, group) if group else 1
     if values.shape not in ((), (oc,), (oc, 1), (oc, groups)):
         grouped = f"{(oc, groups)} for groups of {group}" if group else "come with group="
@@ -201,7 +208,8 @@ def _smallest_format(kind: str, ic: int, group: int | None, scale: Array, zero: 
             return np.array_equal(arrays.cast(arrays.cast(values, arrays.dtype_of(type)), FLOAT32), values)
 
     def suits(format: BlockFormat) -> bool:
-        fields, whole_channels = format.fields, scale.shape[1] == zero.shape[1] == 1
+        fields = format.fields
+        whole_channels = scale.shape[1] == zero.shape[1] == 1
         return (
             (whole_channels or (group or 0) % format.steps == 0)
             and (

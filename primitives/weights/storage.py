@@ -127,8 +127,10 @@ def _from_old_int8(weights: Weights) -> Weights:
 
 
 def _from_old_int4(weights: Weights) -> Weights:
-    format, oc = FORMAT_OF["int4"], weights.oc
-    old, blocks = replace(weights, format="int32").rows(), ceil_div(weights.ic, format.steps)
+    format = FORMAT_OF["int4"]
+    oc = weights.oc
+    old = replace(weights, format="int32").rows()
+    blocks = ceil_div(weights.ic, format.steps)
     words = old.reshape(oc, old.shape[1] // OLD_WORDS, OLD_WORDS)
     scales = arrays.cast(np.ascontiguousarray(words[..., 0]).view(arrays.BFLOAT16), FLOAT32)[:, :blocks]
     if (channel_scales := codec.headroom(abs(scales).max(axis=1, initial=0))) is not None:

@@ -10,7 +10,8 @@ MASKED_ROWS = ("logical_not", "astype", "max", "astype", "logical_not", "equal")
 
 
 def operator(_: Block, call: Call) -> Match:
-    attrs, dtype = call.attrs, float_type(call.result, *call.args)
+    attrs = call.attrs
+    dtype = float_type(call.result, *call.args)
     if attrs.window_size is not None:
         raise UnsupportedError("it has a sliding window")
     scale = None if attrs.scale is None else attrs.scale.value
@@ -29,11 +30,13 @@ def spelt_out(block: Block, last: Call) -> Match | None:
     weights, v = _factors(block, last.result) or (None, None)
     if weights is None or (scores := _softmax_input(block, weights)) is None:
         return None
-    mask, scale = [], 1.0
+    mask = []
+    scale = 1.0
     if (masked := block.made_by(scores, "add")) and same(masked.args[0].ty, scores.ty):
         scores, *mask = masked.args
     if (scaled := block.made_by(scores, "multiply", "divide")) and (factor := block.number(scaled.args[1])):
-        scores, scale = scaled.args[0], factor if scaled.operator == "multiply" else 1 / factor
+        scores = scaled.args[0]
+        scale = factor if scaled.operator == "multiply" else 1 / factor
     if not (factors := _factors(block, scores)):
         return None
     operands = [*factors, v, *mask]
@@ -70,12 +73,15 @@ def _softmax_input(block: Block, var: Expr) -> Expr:
 
 
 def _zeroes_masked_rows(block: Block, where: Call, scores: Expr) -> bool:
-    calls, tested = {}, where.args[0]
+    calls = {}
+    tested = where.args[0]
     for name in MASKED_ROWS:
         if not (call := block.made_by(tested, name)):
             return False
-        calls[name], tested = call, call.args[0]
-    zeros, largest = block.made_by(where.args[1], "full_like"), calls["max"].attrs
+        calls[name] = call
+        tested = call.args[0]
+    zeros = block.made_by(where.args[1], "full_like")
+    largest = calls["max"].attrs
     along_rows = largest.keepdims and list(largest.axis or ()) == [-1]
     numbers = block.number(calls["equal"].args[1]), zeros and block.number(zeros.args[1])
     return bool(along_rows and tested.same_as(scores) and numbers == (-math.inf, 0))

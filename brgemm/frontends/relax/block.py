@@ -74,7 +74,8 @@ class Block:
     """
 
     def __init__(self, block: Expr, values: Mapping[Expr, Expr], readers: Mapping[Expr, list[Expr]]) -> None:
-        self._values, self._readers = values, readers
+        self._values = values
+        self._readers = readers
         bindings = (binding for binding in block.bindings if isinstance(binding, relax.VarBinding))
         self.calls = {x.var: call for x in bindings if (call := Call.of(x.var, x.value))}
         # The activations that alone read their input, by that input.

@@ -28,7 +28,8 @@ def product(block: Block, call: Call) -> Match:
     if repeated := block.made_by(right, "broadcast_to"):
         is_matrix = same(sizes(repeated.args[0]), sizes(right)[-2:])
         right = repeated.args[0] if is_matrix and same(sizes(src)[:-1], sizes(call.result)[:-1]) else right
-    weights, dtype = _weights(block, right), float_type(call.result, src, right)
+    weights = _weights(block, right)
+    dtype = float_type(call.result, src, right)
     if weights.ndim != 2:
         raise UnsupportedError(f"its weights are {weights.ndim}-D")
     what = f"matmul, {weights.shape[0]} -> {weights.shape[1]}, {dtype}"
@@ -49,7 +50,8 @@ def convolution(block: Block, call: Call) -> Match:
             raise UnsupportedError(f"its layout is {layout}")
         return [layout.index(letter) for letter in wanted]
 
-    weights, padding = weights.transpose(axes(attrs.kernel_layout, "OI")), list(attrs.padding)
+    weights = weights.transpose(axes(attrs.kernel_layout, "OI"))
+    padding = list(attrs.padding)
     options: dict[str, Any] = {
         "stride": list(attrs.strides),
         "padding": list(zip(padding[:rank], padding[rank:], strict=True)),
@@ -72,7 +74,8 @@ def _weights(block: Block, expr: Expr) -> Array:
 
 def _with_epilogue(block: Block, match: Match, axis: int) -> Match:
     """With the bias along this negative axis, and then the activation, if they alone read the result."""
-    readers, oc = block.readers(match.result), len(match.constants[0])
+    readers = block.readers(match.result)
+    oc = len(match.constants[0])
     if readers.keys() == {"add"}:
         a, b = readers["add"].args
         bias = block.constant(b if a.same_as(match.result) else a)

@@ -77,13 +77,17 @@ class _Rewriter:
     """Of one function."""
 
     def __init__(self, name: str, function: Expr, target: str | None, findings: _Findings) -> None:
-        self._name, self._function, self._target, self._findings = name, function, target, findings
+        self._name = name
+        self._function = function
+        self._target = target
+        self._findings = findings
         self._values = dict(relax.analysis.get_var2val(function).items())
         self._declined: dict[Expr, _Declined] = {}
 
     def rewritten(self) -> Expr:
         function, findings = self._function, self._findings
-        taken_before, body = len(findings.taken), self._sequence(function.body)
+        taken_before = len(findings.taken)
+        body = self._sequence(function.body)
         if len(findings.taken) > taken_before:
             function = relax.Function(
                 function.params, body, function.ret_ty, function.is_pure, function.attrs
@@ -126,7 +130,8 @@ class _Rewriter:
         return replacements
 
     def _emit(self, name: str, match: Match) -> Expr:
-        constants, digest = [np.ascontiguousarray(x) for x in match.constants], hashlib.sha256()
+        constants = [np.ascontiguousarray(x) for x in match.constants]
+        digest = hashlib.sha256()
         for constant in constants:
             digest.update(f"{constant.shape} {constant.dtype}".encode())
             digest.update(constant.data)

@@ -124,12 +124,17 @@ class _Rows:
 
 class _Loops:
     def __init__(self, share: Share, isa: Isa, run: int, width: int) -> None:
-        self.f, self.share, self.job = share.f, share, Parameters(share.parameters)
-        self.run, self.run_bytes, self.width = run, run * FLOAT, width
+        self.f = share.f
+        self.share = share
+        self.job = Parameters(share.parameters)
+        self.run = run
+        self.run_bytes = run * FLOAT
+        self.width = width
         self.lanes = isa.vector(self.f, isa.lmuls[-1])
         self.headers = Operands(*share.operands(len(Operands._fields)))
         self.zeros = Matrix(self.job.address + Parameters.SIZE, 0)
-        self.depth, self.value_depth = self.headers.q.size(FEATURES), self.headers.out.size(FEATURES)
+        self.depth = self.headers.q.size(FEATURES)
+        self.value_depth = self.headers.out.size(FEATURES)
         self.keys = self.headers.k.size(POSITIONS)
         self.past: Int = 0  # under `causal`, query i sees the keys up to this many past key i
 
@@ -181,9 +186,12 @@ class _Loops:
 
     def _heads_of(self, index: Value) -> tuple[Operands[Value], Value]:
         """Where one run of heads starts in each operand, and how many it has."""
-        f, job, out = self.f, self.job, self.headers.out
-        runs, all_heads = f.ceil_div(job.group, job.piece_heads), out.size(HEADS)
-        within, group = index % runs * job.piece_heads, index / runs
+        f, job = self.f, self.job
+        out = self.headers.out
+        runs = f.ceil_div(job.group, job.piece_heads)
+        all_heads = out.size(HEADS)
+        within = index % runs * job.piece_heads
+        group = index / runs
         batch = f.variable(group * job.group / all_heads)
         head = group * job.group - batch * all_heads + within
         starts = [
@@ -266,7 +274,8 @@ class _Loops:
     def _score(self, block: _Rows, first_key: Value, block_keys: Value) -> None:
         f, job = self.f, self.job
         with f.loop(block_keys, self.width) as key:
-            keys, rows = f.min(self.width, block_keys - key), self._seeing(block, first_key + key)
+            keys = f.min(self.width, block_keys - key)
+            rows = self._seeing(block, first_key + key)
             panel = self._key_panel(rows, first_key + key, keys)
             columns = f.where(keys > job.narrow_keys, self.width, job.narrow_keys)
             scores = self._scores(rows, key)
@@ -281,18 +290,18 @@ class _Loops:
                 )
 
     def _softmax(self, block: _Rows, key: Value, keys: Value) -> None:
-        f, job, header = self.f, self.job, self.headers.mask
+        f, job = self.f, self.job
+        header = self.headers.mask
         staged = Matrix(self.share.scratch + job.scratch.mask, job.ld_mask, plane=self.run_bytes)
-        masked, one_row = header.data.ne(0), (header.stride(HEADS) | header.stride(POSITIONS)).eq(0)
+        masked = header.data.ne(0)
+        one_row = (header.stride(HEADS) | header.stride(POSITIONS)).eq(0)
         at_a_time = f.where(one_row, block.queries, job.mask_queries)
         with f.loop(block.queries, at_a_time) as query:
             rows = block.part(query, f.min(at_a_time, block.queries - query))
             with f.when(masked):
                 heads, queries = (f.where(one_row, 1, count) for count in (rows.heads, rows.queries))
-                distinct, src = (
-                    replace(rows, heads=heads, queries=queries),
-                    rows.at.mask + key * header.stride(FEATURES),
-                )
+                distinct = replace(rows, heads=heads, queries=queries)
+                src = rows.at.mask + key * header.stride(FEATURES)
                 self._stage_rows(job.stage_mask, header, src, distinct, keys, staged)
             SoftmaxArguments.call(
                 job.softmax,
@@ -317,10 +326,12 @@ class _Loops:
         f, job = self.f, self.job
         inner_keys = self._even(block_keys, job.inner_keys, self.run)
         with f.loop(block_keys, inner_keys) as key:
-            keys, rows = f.min(inner_keys, block_keys - key), self._seeing(block, first_key + key)
+            keys = f.min(inner_keys, block_keys - key)
+            rows = self._seeing(block, first_key + key)
             panel_from = self._value_panels(rows, first_key + key, keys)
             with f.loop(self.value_depth, self.width) as column:
-                columns, sums = f.min(self.width, self.value_depth - column), self._sums(rows, column)
+                columns = f.min(self.width, self.value_depth - column)
+                sums = self._sums(rows, column)
                 Strip(job.value_tiles.of(columns), rows=rows.count, columns=columns).multiply(
                     a=self._scores(rows, key),
                     b=panel_from(column),
@@ -330,7 +341,9 @@ class _Loops:
                 )
 
     def _finish(self, rows: _Rows) -> None:
-        job, out, sums = self.job, self.headers.out, self._sums(rows)
+        job = self.job
+        out = self.headers.out
+        sums = self._sums(rows)
         with self.f.loop(rows.heads) as head:
             FinishArguments.call(
                 job.finish,

@@ -107,7 +107,8 @@ class _Loops:
     def emit(self) -> None:
         f, job, share, headers = self.f, self.job, self.share, self.headers
         count = f.where(headers.starts.data.ne(0), headers.starts.size(-2), headers.a.size(BATCH))
-        strips, bias = f.ceil_div(job.n, job.tiles.width), headers.bias.data.get()
+        strips = f.ceil_div(job.n, job.tiles.width)
+        bias = headers.bias.data.get()
         with share.pieces() as index:
             row, column = index / strips * job.block_rows, index % strips * job.tiles.width
             piece = _Piece(
@@ -134,7 +135,8 @@ class _Loops:
         f, job = self.f, self.job
         with f.loop(piece.rows) as row:
             for column, lanes in self.lanes.sweep(piece.columns):
-                offset, start = column * self.sum_size, f.variable(lanes.zero(self.type))
+                offset = column * self.sum_size
+                start = f.variable(lanes.zero(self.type))
                 with f.when(job.from_bias.ne(0)):
                     start.set(lanes.load(piece.bias + offset, self.type))
                 with f.when(job.from_c.ne(0)):
@@ -152,9 +154,11 @@ class _Loops:
         return a.get(), b.get()
 
     def _multiply(self, piece: _Piece, first: Value, products: Value, step: Value, steps: Value) -> None:
-        f, job, hops = self.f, self.job, self.share.scratch + self.job.hops
+        f, job = self.f, self.job
+        hops = self.share.scratch + self.job.hops
         with f.loop(products - 1) as index:
-            hop, (here, following) = Hop.at(hops, index), (self._offsets(first + index + i) for i in (0, 1))
+            hop = Hop.at(hops, index)
+            here, following = (self._offsets(first + index + i) for i in (0, 1))
             hop.a.set(following[0] - here[0])
             hop.b.set(following[1] - here[1])
         a_offset, b_offset = self._offsets(first)
@@ -196,7 +200,8 @@ class _Loops:
 
     def _finish(self, piece: _Piece) -> None:
         f, job = self.f, self.job
-        old, with_old = replace(self.sums, start=self.share.scratch + job.old), job.scale_old.ne(0)
+        old = replace(self.sums, start=self.share.scratch + job.old)
+        with_old = job.scale_old.ne(0)
 
         def finish(routine: Value, sums: Matrix, out: Matrix, **operands: Int) -> None:
             FinishArguments.call(
@@ -227,5 +232,6 @@ class _Loops:
                 add_size=ELEMENTS["float32"].size,
             )
         with f.when(job.finish.ne(0)):
-            alpha, bias = f.where(with_old, 0, job.alpha.address), f.where(job.from_bias.ne(0), 0, piece.bias)
+            alpha = f.where(with_old, 0, job.alpha.address)
+            bias = f.where(job.from_bias.ne(0), 0, piece.bias)
             finish(job.finish, self.sums.unless(with_old, old), piece.c, row_scale=alpha, bias=bias)

@@ -59,7 +59,8 @@ class CopyDriver(Routine):
 
     def _turned(self, walk: Walk, block: Block, isa: Isa) -> Block:
         """The block, with src transposed into scratch. Out's own rows could evict each other from L1."""
-        f, size = walk.f, ELEMENTS[self.type].size
+        f = walk.f
+        size = ELEMENTS[self.type].size
         out, src = block.operands
         assert src.step is not None
         pitch = walk.course.block_columns * size

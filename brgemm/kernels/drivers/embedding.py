@@ -59,7 +59,8 @@ def _count(indices: ArrayHeader) -> Value:
 def _address(array: ArrayHeader, position: Value, skipped: int = 0) -> Value:
     """Of the element at that position in C order, if the `skipped` last axes are left out."""
     f = position.f
-    address, rest = f.variable(array.data), f.variable(position)
+    address = f.variable(array.data)
+    rest = f.variable(position)
     with f.loop(array.ndim, counter=f.variable(skipped)) as axis:
         address.set(address + rest % array.sizes[axis] * array.strides[axis])
         rest.set(rest / array.sizes[axis])
@@ -67,7 +68,8 @@ def _address(array: ArrayHeader, position: Value, skipped: int = 0) -> Value:
 
 
 def _index(indices: ArrayHeader, position: Value, job: EmbeddingParameters) -> Value:
-    f, address = position.f, _address(indices, position)
+    f = position.f
+    address = _address(indices, position)
     bits = f.variable(0)
     with f.loop(indices.itemsize) as byte:
         bits.set(bits | (address + byte).load("i8").cast("zext", "i64") << byte * 8)
@@ -108,7 +110,8 @@ class Embed(Routine):
 
     def emit(self, isa: Isa) -> Function:
         share = Share()
-        f, job = share.f, EmbeddingParameters(share.parameters)
+        f = share.f
+        job = EmbeddingParameters(share.parameters)
         out, indices, wei, scales, zeros = share.operands(5)
         with share.equal_part(_count(indices), 1) as (position, _):
             index = _index(indices, position, job)
@@ -141,7 +144,8 @@ class Embed(Routine):
 
 def _gathered(share: Share, job: EmbeddingParameters, first: Value, pitch: Value, format: Format) -> Value:
     """The address of a channel's elements, side by side."""
-    f, size = share.f, ELEMENTS[format.stored].size
+    f = share.f
+    size = ELEMENTS[format.stored].size
     unit = format.rows * size
     with f.when(pitch.ne(size)):
         for offset in range(0, unit, size):

@@ -85,7 +85,9 @@ class _Band(Struct):
 class _Loops:
     def __init__(self, share: Share, sum_size: int) -> None:
         self.sum_size = sum_size
-        self.f, self.share, self.job = share.f, share, Parameters(share.parameters)
+        self.f = share.f
+        self.share = share
+        self.job = Parameters(share.parameters)
         self.headers = Operands(*share.operands(len(Operands._fields)))
         self.data = Operands(*(header.data.get() for header in self.headers))
         bias = self.f.where(self.job.shared_bias.ne(0), share.shared_scratch, self.data.bias)
@@ -126,7 +128,8 @@ class _Loops:
             share.blocks(job.depth, job.outer_steps) as (step, steps),
         ):
             block = self._block(at, group, group + block_groups, step, steps)
-            bands, columns = self._bands(block), f.variable(0)
+            bands = self._bands(block)
+            columns = f.variable(0)
             with share.blocks(block_columns, columns) as (block_column, _):
                 share.checkpoint()
                 with f.when(job.pack_src.ne(0) & block_column.eq(0)):
@@ -137,8 +140,10 @@ class _Loops:
 
     def _strip_at(self, at: Operands[Value], first_column: Value, block_column: Value, stop: Value) -> _Strip:
         """A strip has whole tiles only, or else is the tail."""
-        f, job, column = self.f, self.job, first_column + block_column
-        columns, tiles = f.variable(f.min(job.strip_columns, stop - block_column)), f.variable(1)
+        f, job = self.f, self.job
+        column = first_column + block_column
+        columns = f.variable(f.min(job.strip_columns, stop - block_column))
+        tiles = f.variable(1)
         with f.when(columns > job.tile_columns):
             tiles.set(columns / job.tile_columns)
             columns.set(tiles * job.tile_columns)
@@ -154,8 +159,10 @@ class _Loops:
     def _block(
         self, at: Operands[Value], group: Value, stop_group: Value, step: Value, steps: Value
     ) -> _Block:
-        f, job, row = self.f, self.job, self.groups.first_row(group)
-        packed, src = job.pack_src.ne(0), f.where(job.rounded.ne(0), self.share.shared_scratch, at.src)
+        f, job = self.f, self.job
+        row = self.groups.first_row(group)
+        packed = job.pack_src.ne(0)
+        src = f.where(job.rounded.ne(0), self.share.shared_scratch, at.src)
         src = src + row * job.a_stride + (step * job.a_bits >> 3)
         whole_runs = (steps + job.run - 1) & (0 - job.run)
         return _Block(
@@ -174,9 +181,11 @@ class _Loops:
         """The first band, and the end of the last. All that they hold is the same for every strip."""
         f, job = self.f, self.job
         first = f.stack(f"[{2 * _Band.SIZE} x i8]", WORD)
-        end, count = f.variable(first), f.variable(0)
+        end = f.variable(first)
+        count = f.variable(0)
         with f.loop(block.stop_group, count, f.variable(block.first_group)) as group:
-            band, height = _Band(end), self.groups.height(group)
+            band = _Band(end)
+            height = self.groups.height(group)
             row = self.groups.first_row(group) - block.row
             a_bits = job.a_bits * f.where(job.pack_src.ne(0), height, 1)  # packed rows take turns
             count.set(self.groups.alike(group, block.stop_group))
@@ -193,15 +202,20 @@ class _Loops:
 
     def _pack_src(self, block: _Block, at: Operands[Value]) -> None:
         """Group by group. Packing reads a group's rows side by side, so they may first be brought into L1."""
-        f, job, scratch = self.f, self.job, self.share.scratch
+        f, job = self.f, self.job
+        scratch = self.share.scratch
         gathering = job.gather_src.ne(0)
         with f.loop(block.stop_group, counter=f.variable(block.first_group)) as group:
-            height, row = self.groups.height(group), self.groups.first_row(group)
+            height = self.groups.height(group)
+            row = self.groups.first_row(group)
             packed = block.a + (row - block.row) * block.a_row_bytes
             with f.loop(block.steps, job.gather_steps) as start:
-                step, depth = block.step + start, f.min(job.gather_steps, block.steps - start)
-                src, k = at.src + row * job.src_stride + step * job.src_size, f.min(depth, job.k - step)
-                gathered, pitch = scratch + job.gathered, job.gather_steps * job.src_size
+                step = block.step + start
+                depth = f.min(job.gather_steps, block.steps - start)
+                src = at.src + row * job.src_stride + step * job.src_size
+                k = f.min(depth, job.k - step)
+                gathered = scratch + job.gathered
+                pitch = job.gather_steps * job.src_size
                 with f.when(gathering & (k > 0)):
                     CopyRowsArguments.call(
                         job.gather_src,
@@ -237,7 +251,9 @@ class _Loops:
 
         with f.loop(block.steps, job.inner_steps) as inner_step:
             step, steps = block.step + inner_step, f.min(job.inner_steps, block.steps - inner_step)
-            last, c, ldc = (step + steps).eq(job.depth), f.variable(sums), f.variable(ld_sums)
+            last = (step + steps).eq(job.depth)
+            c = f.variable(sums)
+            ldc = f.variable(ld_sums)
             with f.when(last), f.when(job.finish.eq(0)):
                 c.set(at.out + block.row * job.out_stride + strip.column * job.out_size)
                 ldc.set(job.out_stride)
@@ -246,7 +262,9 @@ class _Loops:
 
             with _each_band(*bands) as band, self._chunks(band, finishing) as (a, row, groups):
                 height = band.height.get()
-                tiles, a_move, b_move = f.variable(groups), f.variable(band.a_move), f.variable(0)
+                tiles = f.variable(groups)
+                a_move = f.variable(band.a_move)
+                b_move = f.variable(0)
                 c_row = f.variable(row)
                 init_move, c_move = f.variable(ld_init * height), f.variable(ldc * height)
                 with f.when(job.across.ne(0)):
@@ -294,7 +312,9 @@ class _Loops:
         Gives their src, their first row, and how many groups they are.
         """
         f = self.f
-        a, row, left = f.variable(band.a), f.variable(band.row), f.variable(band.groups)
+        a = f.variable(band.a)
+        row = f.variable(band.row)
+        left = f.variable(band.groups)
         again = f.variable(f.value(1, "i1"))
         with f.repeat(again):
             groups = f.variable(left)
@@ -328,7 +348,8 @@ class _Loops:
         return b, ldb
 
     def _finish(self, strip: _Strip, at: Operands[Value], sums: Value, row: Value, rows: Value) -> None:
-        job, column = self.job, strip.column
+        job = self.job
+        column = strip.column
         row_scale = self.f.variable(self.f.value(0, "ptr"))
         with self.f.when(job.scales_rows.ne(0)):
             row_scale.set(self.share.shared_scratch + ((row + 1) * job.a_stride - ROW_SCALE_BYTES))
@@ -357,7 +378,8 @@ class _Loops:
 @contextmanager
 def _each_band(first: Value, end: Value) -> Iterator[_Band]:
     f = first.f
-    address, again = f.variable(first), f.variable(f.value(1, "i1"))
+    address = f.variable(first)
+    again = f.variable(f.value(1, "i1"))
     with f.repeat(again):
         yield _Band(address)
         address.set(address + _Band.SIZE)

@@ -150,7 +150,8 @@ class _Reducer:
 
     def reduce(self, lanes: Lanes, source: Value, pixel: Windows[Value], channel_stride: Value) -> Value:
         """A vector of results. `source` is the first pixel of the first channel that it reads."""
-        f, line = lanes.f, self.line
+        f = lanes.f
+        line = self.line
         limits = ELEMENTS[self.working].limits
         neutral = f.value(limits[0] if limits else NEUTRAL[self.driver.reduction], ELEMENTS[self.working].ir)
         fill = self.fill.cast("fptosi", "i32").cast("trunc", "i8") if limits else self.fill

@@ -24,7 +24,8 @@ class RangeDriver(Routine):
 
     def emit(self, isa: Isa) -> Function:
         share = Share()
-        f, (out, src) = share.f, share.operands(2)
+        f = share.f
+        out, src = share.operands(2)
         whole = isa.vector(f, isa.lmuls[-1])
         lows, highs = (f.variable(whole.zero("float32")) for _ in range(2))
         data = src.data.get()
@@ -70,12 +71,14 @@ def _divided(lanes: Lanes, x: Value, scale: Value) -> Value:
     A product with the reciprocal, corrected once by its exact remainder, is the correctly rounded quotient.
     That is several times as fast as a division.
     """
-    f, y = lanes.f, x.f.variable(x)
+    f = lanes.f
+    y = x.f.variable(x)
     for is_extreme in first_true(f, [(scale > 1 / ORDINARY) & (scale < ORDINARY)]):
         if is_extreme:
             y.set(x / scale)
         else:
-            reciprocal, saturating = scale.like(1.0) / scale, scale * 256.0
+            reciprocal = scale.like(1.0) / scale
+            saturating = scale * 256.0
             finite = f.where(x > saturating, saturating, x)
             guess = finite * reciprocal
             y.set(lanes.fma(guess, reciprocal, lanes.fma(finite, 0.0 - scale, guess, "float32"), "float32"))

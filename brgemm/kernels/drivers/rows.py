@@ -120,7 +120,8 @@ class RopeDriver(Routine):
 
     def emit(self, isa: Isa) -> Function:
         walk = Walk(5, self.types)
-        f, (result, _, *tables, position) = walk.f, walk.headers
+        f = walk.f
+        result, _, *tables, position = walk.headers
         start = position.data.load()
         pairs = tables[0].size(-1)
         with f.when((start < 0) | (start > tables[0].sizes[1] - result.sizes[1])):
@@ -141,7 +142,8 @@ class RopeDriver(Routine):
     def _load(self, src: Row, lanes: Lanes, pair: Value, pairs: Value) -> list[Value]:
         if not self.interleaved:
             return [src.load(lanes, pair), src.load(lanes, pairs + pair)]
-        type, mixed = lanes.type("float32"), src.load(_doubled(lanes), 2 * pair)
+        type = lanes.type("float32")
+        mixed = src.load(_doubled(lanes), 2 * pair)
         both = lanes.f.call(f"{{{type}, {type}}}", "@llvm.vector.deinterleave2", mixed)
         return [lanes.f.emit(type, f"extractvalue {both}, {index}") for index in range(2)]
 

@@ -100,7 +100,8 @@ class Softmax(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = SoftmaxArguments()
-        f, lanes = given.f, isa.vector(given.f, self.lmul(isa))
+        f = given.f
+        lanes = isa.vector(given.f, self.lmul(isa))
         exp2, scalar_exp2 = _Exp2(f, isa, lanes.type("float32")), _Exp2(f, isa, "float")
         # Without a mask, scaling can wait until the peak has been subtracted, where it costs nothing.
         to_power = f.where(given.mask.eq(0), given.scale, 1.0) * math.log2(math.e)
@@ -116,7 +117,8 @@ class Softmax(Routine):
 
             state = RowState.at(given.states, index)
             own_peak = row.peak()
-            peak, total = f.variable(own_peak), f.variable(f.value(0, "float"))
+            peak = f.variable(own_peak)
+            total = f.variable(f.value(0, "float"))
             with f.when(given.first.eq(0)):
                 total.set(state.total)
                 with f.when(peak > state.peak):
@@ -151,8 +153,13 @@ class _Row:
     """Emits the passes over a row's visible scores. They are padded with -inf to whole steps."""
 
     def __init__(self, lanes: Lanes, run: int, scores: Value, plane: Value, visible: Value) -> None:
-        self.f, self.lanes, self.type = lanes.f, lanes, lanes.type("float32")
-        self.run, self.scores, self.plane, self.visible = run, scores, plane, visible
+        self.f = lanes.f
+        self.lanes = lanes
+        self.type = lanes.type("float32")
+        self.run = run
+        self.scores = scores
+        self.plane = plane
+        self.visible = visible
         self.step = VECTORS * lanes.width
         self.firsts = range(0, self.step, lanes.width)  # the first key of each vector in a step
         assert self.step % run == 0
@@ -183,7 +190,8 @@ class _Row:
 
     def pad(self, keys: Value) -> None:
         """Past the padded scores, the rest of the `keys` get their weights of 0 at once."""
-        f, rest = self.f, self.visible & (self.step - 1)
+        f = self.f
+        rest = self.visible & (self.step - 1)
         with f.when(rest > 0):
             lane = f.call(self.lanes.type("int32"), "@llvm.stepvector")
             for first, address in zip(

@@ -69,7 +69,8 @@ class Row:
 
     def read(self, lanes: Lanes, column: Int, type: str) -> Value:
         """A vector, as it is stored."""
-        f, element = lanes.f, ELEMENTS[type]
+        f = lanes.f
+        element = ELEMENTS[type]
         if self.step is None:
             return lanes.load(self.address + column * element.size, type)
         address = self.address + self.step * column

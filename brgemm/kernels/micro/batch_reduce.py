@@ -26,7 +26,8 @@ class BatchReduce(Routine):
     operand: str
 
     def emit(self, isa: Isa) -> Function:
-        d, tuning = self.descriptor, self.tuning
+        d = self.descriptor
+        tuning = self.tuning
         f = SIGNATURES[d.batch]().f
         isa.accept_longer_vectors(f)
         product = Elementwise(d.dtype, d.b_dtype, self.operand, d.a_zero_point, d.b_zero_point)
@@ -58,7 +59,8 @@ class BatchReduce(Routine):
                 self._tile(f, isa, replace(shape, rows=short), f.value(m - short), column + first, width)
 
     def _tile(self, f: Function, isa: Isa, shape: TileShape, row: Value, column: Value, columns: int) -> None:
-        d, nest = self.descriptor, Nest(f, isa, shape, columns)
+        d = self.descriptor
+        nest = Nest(f, isa, shape, columns)
         a_size, b_size, c_size = (ELEMENTS[type].size for type in (d.dtype, d.b_dtype, d.out_dtype))
         sum_size = ELEMENTS[nest.type].size
         c = f["c"] + (row * d.ldc + column) * c_size

@@ -127,7 +127,9 @@ class BlockSums(PartProduct):
         self, part: StoredPart, rows: list[Value], levels: list[Value] | None, isa: Isa
     ) -> list[ByteDot]:
         """Each row's sums. `levels` are the part's, if they have been unpacked already."""
-        format, dot, rounded = self.format, part.lanes.DOT, self.rounded
+        format = self.format
+        dot = part.lanes.DOT
+        rounded = self.rounded
         centre = dot.centre(format.bits, isa.extensions)
         starts = [rounded.start(row).get() if centre else None for row in rows]
         places = (rounded.level(row, step) for step, row in product(dot_order(format), rows))
@@ -148,7 +150,8 @@ class BlockSums(PartProduct):
     def _scale(
         self, part: StoredPart, rows: list[Value], totals: list[Variable], dots: list[ByteDot]
     ) -> None:
-        src_scales, scale = [self.rounded.scale(row).get() for row in rows], part.scale()
+        src_scales = [self.rounded.scale(row).get() for row in rows]
+        scale = part.scale()
         for src_scale, total, dot in zip(src_scales, totals, dots, strict=True):
             if scale is not None and self.format.has_any_scale:  # which a sum of levels might overflow
                 total.set(part.lanes.fma(total.get(), scale * src_scale, dot.result(), "float32"))

@@ -32,7 +32,8 @@ class Dot(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = TileArguments()
-        f, type = given.f, accumulator(self.operand)
+        f = given.f
+        type = accumulator(self.operand)
         whole = isa.vector(f, self.lmul)
         f.keep_order = isa.in_order
         with given.each_tile():

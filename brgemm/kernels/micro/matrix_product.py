@@ -69,7 +69,8 @@ class ByRuns(Schedule[MatrixProduct]):
 
     def _in_vectors(self) -> None:
         """A strided load brings two steps of b. Each scalar of a is loaded a step before it is used."""
-        f, lanes = self.f, self.frame.lanes[0]
+        f = self.f
+        lanes = self.frame.lanes[0]
         shift = "lshr" if ELEMENTS[self.product.format.in_words].is_unsigned else "ashr"
 
         def load_a(row: int, step: int) -> Value:

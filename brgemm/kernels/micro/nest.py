@@ -51,7 +51,10 @@ class Nest:
     short_run = 4  # steps in the loop that follows the unrolled one
 
     def __init__(self, f: Function, isa: Isa, shape: TileShape, columns: Int) -> None:
-        self.f, self.isa, self.shape, self.type = f, isa, shape, shape.product.sums
+        self.f = f
+        self.isa = isa
+        self.shape = shape
+        self.type = shape.product.sums
         whole = isa.vector(f, shape.lmul)
         last = whole.first(columns - (shape.vectors - 1) * whole.width) if shape.ragged else whole
         self.lanes: list[Lanes] = [whole] * (shape.vectors - 1) + [last]
@@ -94,7 +97,8 @@ class Nest:
                     stop_if(left.eq(0))
 
     def _schedule(self, frame: Frame) -> Schedule[Any]:
-        shape, product = self.shape, self.shape.product
+        shape = self.shape
+        product = self.shape.product
         if isinstance(product, PartProduct):
             return ByParts(product, frame)
         assert isinstance(product, StepProduct)

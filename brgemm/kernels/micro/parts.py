@@ -66,7 +66,10 @@ class StoredPart:
         panel: int,
         column: int,
     ) -> None:
-        self.format, self.lanes, self.panel, self.in_order = format, lanes, panel, isa.in_order
+        self.format = format
+        self.lanes = lanes
+        self.panel = panel
+        self.in_order = isa.in_order
         part = block + index * (format.fields["levels"].stride * panel)
 
         def address(name: str) -> Value:
@@ -92,7 +95,8 @@ class StoredPart:
 
     def _field(self, name: str) -> Value:
         """As float32."""
-        x, type = self._numbers[name].get(), self.format.fields[name].type
+        x = self._numbers[name].get()
+        type = self.format.fields[name].type
         return self.lanes.widen_finite_half(x) if type == "float16" else self.lanes.widen(x, type, "float32")
 
     def _both_tiers(self, name: str) -> Value:
@@ -117,7 +121,8 @@ class StoredPart:
 
     def _addresses(self, name: str, every: int = 1) -> Iterator[Value]:
         """Of the part's bytes in a plane."""
-        start, size = self._address(name), self.format.planes[name].size
+        start = self._address(name)
+        size = self.format.planes[name].size
         if not self.format.fields[name].stride:  # two parts share them
             start = start + (self._index >> 1) * (size * self.panel)
         addresses = (start + byte * self.panel for byte in range(0, size, every))
@@ -128,7 +133,8 @@ class StoredPart:
 
     def _dot_rows(self, name: str) -> Iterator[Value]:
         """The same bytes, as vectors for `Lanes.DOT`."""
-        dot, lanes = self.lanes.DOT, self.lanes
+        dot = self.lanes.DOT
+        lanes = self.lanes
         count = dot.rows_a_load(lanes, self.panel)
         for address in self._addresses(name, self.format.together * count):
             yield from dot.load(lanes, address, count)
@@ -153,7 +159,8 @@ class StoredPart:
 
         def moved(step: int) -> Value:
             turn, byte = divmod(step, tops.size)
-            x, left = plane[byte // format.together], tops.bits[0] - turn * len(tops.bits)
+            x = plane[byte // format.together]
+            left = tops.bits[0] - turn * len(tops.bits)
             return x << left if left > 0 else x >> -left if left else x
 
         mask = (1 << format.bits) - (1 << tops.bits[0])
@@ -162,7 +169,8 @@ class StoredPart:
 
     def levels(self, alongside: int) -> Iterator[Value]:
         """The vectors for `Lanes.DOT`, as they would be stored without a table, and in `dot_order`."""
-        format, lead = self.format, int(self.in_order)
+        format = self.format
+        lead = int(self.in_order)
         rows = self._dot_rows("levels")
         if format.bits == 4:
             return self.lanes.DOT.nibbles(self.lanes, rows, alongside)
@@ -194,8 +202,11 @@ class StoredPart:
 
     def _from_coded_floats(self) -> list[Stage]:
         """The stages that turn a stored level, as `Lanes.coding_stages` leaves it, into its weight."""
-        format, origin, unit = self.format, self.lanes.CODED_ORIGIN, self.lanes.CODED_UNIT
-        middle, scale = origin + format.centre * unit, self.scale()
+        format = self.format
+        origin = self.lanes.CODED_ORIGIN
+        unit = self.lanes.CODED_UNIT
+        middle = origin + format.centre * unit
+        scale = self.scale()
         if scale is None and (origin, unit) == (0, 1):
             return []
         if scale is not None and format.has_any_scale:
@@ -238,7 +249,8 @@ class StoredPart:
 
     def _from_float8(self) -> list[Stage]:
         """By way of float16. e5m2 is its high byte, and e4m3 fits one bit lower, at another bias."""
-        scale, widen = self.scale(), self.lanes.widen_finite_half
+        scale = self.scale()
+        widen = self.lanes.widen_finite_half
         if self.format.levels == "float8_e5m2":
             scaling: list[Stage] = [] if scale is None else [lambda x: x * scale]
             return [lambda x: x.cast("zext", "i16") * 256, widen, *scaling]

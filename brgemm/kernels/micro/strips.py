@@ -90,7 +90,10 @@ class Strip:
     """`lines` matrices of sums, each of `rows` by `columns`, which share their a or their b."""
 
     def __init__(self, tiles: Tiles, *, rows: Value, columns: Int, lines: Int = 1) -> None:
-        self.f, self._tiles, self._columns, self._lines = rows.f, tiles, columns, lines
+        self.f = rows.f
+        self._tiles = tiles
+        self._columns = columns
+        self._lines = lines
         self._groups = Groups(rows, tallest=tiles.tallest, fills=tiles.fills)
 
     def multiply(
@@ -109,12 +112,14 @@ class Strip:
 
         `ahead` is the bytes from this b to the next. Tiles that prefetch share the work of fetching it.
         """
-        f, count = self.f, self.f.variable(0)
+        f = self.f
+        count = self.f.variable(0)
         groups = self._groups
         fetching = f.variable(b.start + ahead)
         ahead_step = 0 if isinstance(ahead, int) else f.ceil_div(f.value(b.row), groups.count * self._lines)
         with f.loop(groups.count, count) as group:
-            height, row = groups.height(group), groups.first_row(group)
+            height = groups.height(group)
+            row = groups.first_row(group)
             count.set(groups.alike(group, groups.count))
             # A call runs along one line, or if lines are short, through the same rows of every line.
             through = (count < self._lines) & (groups.count < 4)

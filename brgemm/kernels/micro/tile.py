@@ -128,14 +128,17 @@ class _Planes:
     def __init__(
         self, nest: Nest, columns: int, start: Value, row_stride: Value, plane_stride: Value
     ) -> None:
-        self.nest, self.columns, self.start = nest, columns, start
+        self.nest = nest
+        self.columns = columns
+        self.start = start
         self.row_stride, self.plane_stride = row_stride, plane_stride
         self.part = nest.isa.vector(nest.f, min(nest.shape.lmul, columns // nest.isa.lanes))
         self.type = self.part.type(nest.type)
 
     def _parts(self) -> Iterator[tuple[Variable, int, Value]]:
         """Each part's vector of sums, its first element there as LLVM counts them, and its address."""
-        width, row_start = self.nest.lanes[0].width, self.start
+        width = self.nest.lanes[0].width
+        row_start = self.start
         elements = int(self.type.strip("<>").split()[-3])  # for a scalable type, at the least VLEN
         for row in self.nest.sums:
             plane_start = row_start
@@ -148,10 +151,8 @@ class _Planes:
 
     def load(self) -> None:
         for total, first, address in self._parts():
-            others, part = (
-                str(total) if first else f"{total.type} poison",
-                self.part.load(address, self.nest.type),
-            )
+            others = str(total) if first else f"{total.type} poison"
+            part = self.part.load(address, self.nest.type)
             total.set(self.nest.f.call(total.type, "@llvm.vector.insert", others, part, first))
 
     def store(self) -> None:

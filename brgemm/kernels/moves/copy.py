@@ -24,7 +24,8 @@ class CopyRows(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = CopyRowsArguments()
-        f, size = given.f, ELEMENTS[self.element].size
+        f = given.f
+        size = ELEMENTS[self.element].size
         whole = isa.vector(f, isa.lmuls[-1])
         f.keep_order = isa.in_order
         with f.loop(given.rows) as row:

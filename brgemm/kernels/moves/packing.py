@@ -61,8 +61,10 @@ class PackSrc(Routine):
     def emit(self, isa: Isa) -> Function:
         given = PackSrcArguments()
         f, dst = given.f, given.dst
-        size, packed = ELEMENTS[self.source].size, ELEMENTS[self.operand].size
-        whole_run, zero = covering(f, isa, self.run), f.variable(f.value(0, "i16"))
+        size = ELEMENTS[self.source].size
+        packed = ELEMENTS[self.operand].size
+        whole_run = covering(f, isa, self.run)
+        zero = f.variable(f.value(0, "i16"))
         with f.when(given.zero.ne(0)):
             zero.set(given.zero.load("i16"))
 
@@ -79,7 +81,8 @@ class PackSrc(Routine):
             dst.set(dst + given.group * (self.run * packed))
 
         with f.loop(given.rows, given.group) as row:
-            src, rows = given.src + row * given.stride, f.min(given.group, given.rows - row)
+            src = given.src + row * given.stride
+            rows = f.min(given.group, given.rows - row)
             done = f.variable(0)
             with f.loop(given.k - (self.run - 1), self.run, done) as k:
                 copy_run(src + k * size, rows, whole_run)
@@ -175,7 +178,8 @@ class PackWeights(Routine):
             return lanes.load(src + (index * given.stride + 4 * first), format.stored)
 
         def store(steps: Iterator[Value], first: int, lanes: Lanes) -> None:
-            start, offsets = dst.get(), count(self._size * first, self._size * self.width)
+            start = dst.get()
+            offsets = count(self._size * first, self._size * self.width)
             addresses = in_batches(
                 (start + offset for offset in offsets), ADDRESS_BATCH if isa.in_order else 1
             )
@@ -199,7 +203,8 @@ class PackWeights(Routine):
 
     def _transpose(self, given: PackWeightsArguments, whole: Lanes) -> None:
         """Loads follow each row for a whole block, and only the stores, into L1, are scattered."""
-        f, pitch = given.f, self.width * self._size
+        f = given.f
+        pitch = self.width * self._size
         with f.loop(given.k, TRANSPOSE_BLOCK) as start, f.loop(given.n, whole.COLUMNS) as column:
             # Past the last column, that column is repeated into the panel's padding.
             columns = [f.min(column + i, given.n - 1) for i in range(whole.COLUMNS)]
@@ -231,7 +236,8 @@ class SpreadWeights(PackWeights):
 
     def emit(self, isa: Isa) -> Function:
         given = PackWeightsArguments()
-        f, run = given.f, self.together
+        f = given.f
+        run = self.together
         if self.transposed:
             _spread_rows(Blocks(f, isa, run), given, given.n, self.width * run)
             return f

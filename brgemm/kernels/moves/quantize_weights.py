@@ -34,7 +34,8 @@ class QuantizeWeights(Routine):
         f = share.f
         job = QuantizeParameters(share.parameters)
         out, wei = share.operands(2)
-        format, width = BLOCK_FORMATS[self.format], job.width.get()
+        format = BLOCK_FORMATS[self.format]
+        width = job.width.get()
         with share.pieces() as panel:
             first = panel * width
             with share.blocks(f.min(width, wei.size(-2) - first), 1) as (column, _):
@@ -55,9 +56,12 @@ class _Channel:
 
     def quantize(self, row: Value, ic: Value, panel: Value) -> Value:
         """Returns the bits of the peak."""
-        f, reader, format = row.f, self.reader, self.format
-        size, lanes = ELEMENTS[reader.source].size, reader.lanes
-        peak, block = f.variable(f.value(0, "i32")), f.variable(panel)
+        f = row.f
+        reader, format = self.reader, self.format
+        size = ELEMENTS[reader.source].size
+        lanes = reader.lanes
+        peak = f.variable(f.value(0, "i32"))
+        block = f.variable(panel)
         if format.bits == 8:
             peaks = f.variable(lanes.zero("int32"))
             with f.loop(ic, format.steps) as step:
@@ -87,15 +91,20 @@ class _Channel:
             found = self.reader.lanes.largest(largest)
             return _larger(found, found.like(0))
 
-        f, above, below = values[0].f, extreme(0), extreme(SIGN)
+        f = values[0].f
+        above = extreme(0)
+        below = extreme(SIGN)
         longer, shorter = _larger(above, below), f.call("i32", "@llvm.smin", above, below)
         sizes = longer.cast("bitcast", "float") * 0.125, shorter.cast("bitcast", "float") / 7.0
         size = f.where(sizes[0] > sizes[1], *sizes)
         return narrow(f.where(above > below, size * -1.0, size), "bfloat16"), longer
 
     def _store_levels(self, block: Value, values: list[Value], scale: Value, low: int, high: int) -> None:
-        f, format, lanes = block.f, self.format, self.reader.lanes
-        divisor, levels = f.where(scale.eq(0.0), 1.0, scale), f.stack(f"[{format.steps} x i8]")
+        f = block.f
+        format = self.format
+        lanes = self.reader.lanes
+        divisor = f.where(scale.eq(0.0), 1.0, scale)
+        levels = f.stack(f"[{format.steps} x i8]")
         for (at, _), weights in zip(self.reader.vectors, values, strict=True):
             x = weights / divisor
             x = f.call(x.type, "@llvm.minnum", f.call(x.type, "@llvm.maxnum", x, x.like(low)), x.like(high))

@@ -34,8 +34,10 @@ class PartReader:
 
     def read(self, address: Value, left: Value) -> list[Value]:
         """Only `left` elements are there to read, and zeros stand for the rest."""
-        f, source, size = self.f, self.source, ELEMENTS[self.source].size
-        start, copy = f.variable(address), f.stack(f"[{self.steps} x {ELEMENTS[source].ir}]")
+        f, source = self.f, self.source
+        size = ELEMENTS[self.source].size
+        start = f.variable(address)
+        copy = f.stack(f"[{self.steps} x {ELEMENTS[source].ir}]")
         with f.when(left < self.steps):
             for at, present in clipped(self.vectors, left):
                 self.lanes.store(copy + at * size, self.lanes.zero(source))
@@ -62,7 +64,8 @@ class RoundSrc(Routine):
         job = Parameters(share.parameters)
         rounded = RoundedPart(self.steps)
         headers = Operands(*share.operands(len(Operands._fields)))
-        reader, size = PartReader(f, isa, self.source, self.steps), ELEMENTS[self.source].size
+        reader = PartReader(f, isa, self.source, self.steps)
+        size = ELEMENTS[self.source].size
         k, depth = job.k.get(), job.depth.get()
         centre = job.centre.cast("trunc", "i32")
         parts = output_rows(headers.out, job) * (depth / self.steps)
@@ -91,7 +94,8 @@ class RoundSrc(Routine):
         lanes = reader.lanes
         peak = lanes.largest(magnitudes(values)).cast("bitcast", "float")
         scale = peak * unit + (peak - peak)
-        boost, divisor = f.variable(peak.like(1)), f.variable(peak)
+        boost = f.variable(peak.like(1))
+        divisor = f.variable(peak)
         with f.when(peak < TINY):
             f.barrier()  # keeps this rare case a branch
             boost.set(BOOST)
@@ -108,7 +112,8 @@ class RoundSrc(Routine):
 
 def _peak(reader: PartReader, row: Value, k: Value) -> Value:
     """The largest size among a row's `k` values."""
-    f, size = reader.f, ELEMENTS[reader.source].size
+    f = reader.f
+    size = ELEMENTS[reader.source].size
     largest = f.variable(reader.lanes.zero("int32"))
     with f.loop(k, reader.steps) as step:
         found = magnitudes(reader.read(row + step * size, k - step))

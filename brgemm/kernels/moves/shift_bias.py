@@ -21,7 +21,8 @@ class ShiftBias(Routine):
 
     def emit(self, isa: Isa) -> Function:
         share = Share()
-        f, headers = share.f, Operands(*share.operands(len(Operands._fields)))
+        f = share.f
+        headers = Operands(*share.operands(len(Operands._fields)))
         zero = f.variable(f.value(self.shift, "i32"))
         bias = headers.bias.data
         size = ELEMENTS["int32"].size
