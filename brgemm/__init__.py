@@ -101,8 +101,8 @@ __all__ = [
     "UnsupportedError",
 ]
 __all__ += list(_HOMES)
-# These import a framework, so `import *` leaves them out. Each has its front end, and then the packages that
-# it needs, of which the first has the name of the extra.
+# These import a framework, so `import *` leaves them out. Each has its front end, and then the package that
+# it needs, which is also the name of the extra.
 _FRONT_ENDS = {
     "offload": ("torch", "torch"),
     "torch_backend": ("torch.compiled.backend", "torch"),
@@ -115,7 +115,7 @@ moved.install()
 
 def __dir__() -> list[str]:
     """Tools read every name that is listed, so one whose framework is missing is left out."""
-    usable = [name for name, (_, *packages) in _FRONT_ENDS.items() if all(map(find_spec, packages))]
+    usable = [name for name, (_, package) in _FRONT_ENDS.items() if find_spec(package)]
     return sorted({*globals(), *_HOMES, *usable})
 
 
@@ -125,7 +125,7 @@ def __getattr__(name: str) -> Any:
         return value
     if name not in _FRONT_ENDS:
         raise AttributeError(f"module 'brgemm' has no attribute {name!r}")
-    front_end, extra, *_ = _FRONT_ENDS[name]
+    front_end, extra = _FRONT_ENDS[name]
     try:
         return getattr(once.module(f"brgemm.frontends.{front_end}"), name)
     except ModuleNotFoundError as error:

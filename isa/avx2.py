@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from brgemm.isa.backend import Backend, Relocation
 from brgemm.isa.elements import ELEMENTS
-from brgemm.isa.ir import BYTES, Int, Value, element_of
+from brgemm.isa.ir import SIZE_OF, Int, Value, element_of
 from brgemm.isa.vector import ByteDot, Lanes
 
 PC32 = 2  # a relocation
@@ -92,7 +92,7 @@ class Avx2Lanes(Lanes):
         return f"<{self.width} x {ELEMENTS[element].ir}>"
 
     def reinterpreted(self, x: Value, element: str) -> Value:
-        type = f"<{self.width * 4 // BYTES[element]} x {element}>"
+        type = f"<{self.width * 4 // SIZE_OF[element]} x {element}>"
         return x if x.type == type else x.bits_as(type)
 
     def pinned(self, x: Value) -> Value:
@@ -121,7 +121,7 @@ class Avx2Lanes(Lanes):
             address.store(x)
             return
         # A masked store is microcoded on AMD's cores, and far slower than up to three plain ones.
-        size = BYTES[element_of(x.type)]
+        size = SIZE_OF[element_of(x.type)]
         spill = self.f.stack(x.type)
         done = self.f.variable(0)
         spill.store(x)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from brgemm.isa.ir import BYTES, Value, element_of
+from brgemm.isa.ir import SIZE_OF, Value, element_of
 
 QUIET_NAN = 0x7FC0  # in bfloat16
 INFINITY = 0x7F800000  # in float32
@@ -102,7 +102,7 @@ def widen(x: Value, source: str, to: str) -> Value:
 def widen_small_float(x: Value, exponent_bits: int) -> Value:
     """The bits of a finite 8-bit or 16-bit float, to float32. No operation meets a subnormal number."""
     f = x.f
-    bits = 8 * BYTES[element_of(x.type)]
+    bits = 8 * SIZE_OF[element_of(x.type)]
     bias = 2 ** (exponent_bits - 1) - 1
     mantissa_bits = bits - 1 - exponent_bits
     magnitude = (x & 2 ** (bits - 1) - 1).cast("zext", "i32")

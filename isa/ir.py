@@ -15,7 +15,7 @@ from typing import TypeAlias
 Int: TypeAlias = "Value | int"
 Operand: TypeAlias = "Value | int | float"
 
-BYTES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "ptr": 8, "half": 2, "float": 4}
+SIZE_OF = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "ptr": 8, "half": 2, "float": 4}  # bytes
 
 
 def element_of(type: str) -> str:
@@ -125,11 +125,11 @@ class Value:
         raise TypeError("an IR value has no truth value while code is being generated")
 
     def load(self, type: str = "i64") -> Value:
-        return self.f.emit(type, f"load {type}, {self}, align {BYTES[element_of(type)]}")
+        return self.f.emit(type, f"load {type}, {self}, align {SIZE_OF[element_of(type)]}")
 
     def store(self, value: Operand) -> None:
         value = self.f.value(value)
-        self.f.do(f"store {value}, {self}, align {BYTES[element_of(value.type)]}")
+        self.f.do(f"store {value}, {self}, align {SIZE_OF[element_of(value.type)]}")
 
 
 class Variable(Value):

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, get_args
 
-from brgemm.isa.ir import BYTES, Function, Int, Operand, Value, Variable
+from brgemm.isa.ir import SIZE_OF, Function, Int, Operand, Value, Variable
 
 Word: TypeAlias = Annotated[Variable, "i64"]
 Pointer: TypeAlias = Annotated[Variable, "ptr"]
@@ -57,7 +57,7 @@ class _Field:
 
     def pack(self, value: Any) -> bytes:
         if self.kind == "float":
-            return bytes(ctypes.c_float(value)) + bytes(WORD - BYTES["float"])
+            return bytes(ctypes.c_float(value)) + bytes(WORD - SIZE_OF["float"])
         if isinstance(self.kind, str):
             return struct.pack("q", value)
         if isinstance(self.kind, int):

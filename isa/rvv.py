@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 
 from brgemm.isa.backend import Backend, Relocation
 from brgemm.isa.elements import ELEMENTS, widen_small_float
-from brgemm.isa.ir import BYTES, Function, Int, Value, element_of, retyped
+from brgemm.isa.ir import SIZE_OF, Function, Int, Value, element_of, retyped
 from brgemm.isa.vector import ByteDot, Lanes
 
 NEAREST_EVEN, DYNAMIC = 0, 7  # rounding modes
@@ -233,7 +233,7 @@ class RvvLanes(Lanes):
 
     def sum(self, x: Value) -> Value:
         element = element_of(x.type)
-        zero = self.f.value(0, f"<vscale x {8 // BYTES[element]} x {element}>")  # one register
+        zero = self.f.value(0, f"<vscale x {8 // SIZE_OF[element]} x {element}>")  # one register
         name, rounding = ("vfredusum", [DYNAMIC]) if x.is_float else ("vredsum", [])
         return self._new(name, zero.type, x, zero, *rounding).lane(0)
 

@@ -69,12 +69,13 @@ def describe_tuning(tuning: Tuning) -> str:
     return " ".join(f"{name}={str(value).lower()}" for name, value in asdict(tuning).items())
 
 
-def emulated(target: Target | None) -> bool:
-    """Whether times mean nothing on this target. None stands for NumPy."""
-    return probe.emulated() or bool(target and target.isa.arch and not selection.in_process(target))
+def emulated(target: Target) -> bool:
+    """Whether times mean nothing on this target."""
+    return probe.emulated() or bool(target.isa.arch and not selection.in_process(target))
 
 
 def where(target: Target | None) -> str:
+    """Where its code runs. None stands for NumPy."""
     if target and target.isa.arch and not selection.in_process(target):
         try:
             selection.check_runnable(target)

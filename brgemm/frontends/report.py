@@ -62,9 +62,7 @@ class Report:
     share_of: str = field(default="weights", compare=False)  # or "multiply-adds", once calls were counted
     unfused: tuple[Unfused, ...] = ()
     cuts: tuple[Cut, ...] = ()
-    time_in_cuts: float | None = field(
-        default=None, compare=False
-    )  # its share of all runs, once there are any
+    time_in_cuts: float | None = field(default=None, compare=False)  # their share of all runs so far
     time_left: float | None = field(default=None, compare=False)  # the part of the calls' time not taken
 
     def __repr__(self) -> str:

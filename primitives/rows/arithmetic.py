@@ -74,7 +74,7 @@ class Activate(Walking):
     def cost(self) -> int:
         return LIGHT if activations.split(self.options.activation)[0] in CHEAP else HEAVY
 
-    def numbers(self) -> bytes:
+    def own_parameters(self) -> bytes:
         _, first, second = activations.split(self.options.activation)
         return Numbers.pack(first=first, second=second)
 

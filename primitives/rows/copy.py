@@ -41,7 +41,7 @@ class Copy(Walking):
             raise UnsupportedError("there is no kernel for complex64, which need not be aligned to its size")
         return (MOVED[_moved_size(problem)],)
 
-    def numbers(self) -> bytes:
+    def own_parameters(self) -> bytes:
         return Numbers.pack(first=0, second=0)
 
     def driver(self, problem: Problem) -> Routine:

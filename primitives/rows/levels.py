@@ -96,7 +96,7 @@ class Translate(_OnLevels):
         src = _read("src", given[1], *BYTES)
         return walked_call(given[0], [src], src.shape, np.dtype(self.type), like=[src])
 
-    def numbers(self) -> bytes:
+    def own_parameters(self) -> bytes:
         assert len(self.table) == 256
         return self.table
 
@@ -135,7 +135,7 @@ class LevelsArithmetic(_OnLevels):
     def cost(self) -> int:
         return HEAVY
 
-    def numbers(self) -> bytes:
+    def own_parameters(self) -> bytes:
         left, right = self.left, self.right
         left_scale = left.scale * (right.scale if self.name == "multiply" else 1)
         right_scale = right.scale * (-1 if self.name == "subtract" else 1)

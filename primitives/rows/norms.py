@@ -56,7 +56,7 @@ class Norm(Walking):
             inputs.append(vector)
         return walked_call(out, inputs, src.shape, src.dtype, like=[src])
 
-    def numbers(self) -> bytes:
+    def own_parameters(self) -> bytes:
         return Numbers.pack(first=float(self.eps), second=0)
 
     def driver(self, problem: Problem) -> RowDriver:

@@ -68,8 +68,8 @@ class Walking(Operation[Call, Problem]):
         """Of an element."""
         return LIGHT
 
-    def numbers(self) -> bytes:
-        """The driver's own parameters."""
+    def own_parameters(self) -> bytes:
+        """What the driver finds at `Walk.own`."""
         return b""
 
     def types(self, problem: Problem) -> tuple[str, ...]:
@@ -168,7 +168,7 @@ class Walking(Operation[Call, Problem]):
             )
             for position, type in enumerate(problem.types)
         )
-        return b"".join([course, *steps, self.numbers()])
+        return b"".join([course, *steps, self.own_parameters()])
 
     def variations(self, call: Call, problem: Problem, given: Arrays) -> Iterable[tuple[Problem, Variation]]:
         axis = problem.source
