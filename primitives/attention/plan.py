@@ -62,7 +62,8 @@ def key_classes(problem: Problem, target: Target, available: int) -> Iterator[Ke
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
     starts = [1, *(_keys_for(problem, target, threads) for threads in counts[1:]), NO_MORE_KEYS]
     for threads, (start, stop) in zip(counts, itertools.pairwise(starts), strict=True):
-        too_long = threads * target.isa.backend.first_slice // problem.multiply_adds_a_key + 1
+        busy = threads // 2 + 1  # at least: heads may not share out evenly
+        too_long = busy * target.isa.backend.first_slice // problem.multiply_adds_a_key + 1
         cut = min(max(too_long, start), stop)
         yield from (KeyClass(part, threads) for part in (range(start, cut), range(cut, stop)) if part)
 

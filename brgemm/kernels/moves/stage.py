@@ -144,10 +144,12 @@ class Stage(Routine):
             lines, rows = f.min(band_lines, given.lines - first_line), f.min(band, given.rows - first_row)
             band_src = given.src + first_line * given.src_line + first_row * self._size
             band_dst = given.dst + first_line * given.dst_line + first_row * given.dst_row
-            run_dst = band_dst + first_column / self.run * given.dst_run
-            with f.loop(f.min(self.run, columns - first_column), whole.COLUMNS) as column:
-                src = f.variable(band_src + (first_column + column) * given.src_column)
-                dst = f.variable(run_dst + column * self._staged_size)
+            column_src = f.variable(band_src + first_column * given.src_column)
+            column_dst = f.variable(band_dst + first_column / self.run * given.dst_run)
+            with f.loop(f.min(self.run, columns - first_column), whole.COLUMNS):
+                src, dst = f.variable(column_src), f.variable(column_dst)
+                column_src.set(src + given.src_column * whole.COLUMNS)
+                column_dst.set(dst + whole.COLUMNS * self._staged_size)
                 with f.loop(lines):
                     for row, lanes in whole.tapering_sweep(rows):
                         starts = [src + row * self._size]

@@ -25,6 +25,8 @@ import brgemm
 from brgemm import InvalidArgumentError, UnsupportedError, attention, explain_attention
 from brgemm.isa.targets import TARGETS
 from brgemm.primitives.attention import checks, plan
+from brgemm.primitives.attention.operation import Attend
+from brgemm.primitives.common.options import Options
 from brgemm.runtime import job
 
 ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
@@ -280,3 +282,11 @@ def test_a_bundle_has_every_routine(name):
         call = checks.check_call(*[*operands, None][:4], **options, out=None)
         made = plan.AttentionPlan(call.problem, target, next(plan.key_classes(call.problem, target, 1)))
         assert {*made.routines} - {*job.ROUTINES} <= listed
+
+
+def test_a_step_of_decoding_is_one_slice_even_if_its_heads_leave_threads_idle():
+    """Only such a job has a shortcut that needs no Python."""
+    operation = Attend(Options.check(target="spacemit-x60", threads=8), False, None)
+    work = operation.planned(operation.check(None, *qkv(9, 3, 1, 257, 64), None)).work
+    assert 1 < work.threads < 8
+    assert work.multiply_adds <= work.threads * TARGETS["spacemit-x60"].isa.backend.first_slice
