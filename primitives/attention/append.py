@@ -1,7 +1,6 @@
 """Appending to a KV cache, on the shell; and the cache's layout in NumPy."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from brgemm.kernels.moves.stage import FLOAT, Stage
 from brgemm.primitives.attention.checks import read_operand
 from brgemm.primitives.attention.plan import plane_columns, readable
 from brgemm.primitives.common.checks import float_way
-from brgemm.primitives.common.operation import Call, Operation
+from brgemm.primitives.common.operation import Call, Operation, Variations
 from brgemm.primitives.common.plan import JobPlan, Loader, size_class, threads_worth
 from brgemm.runtime.job import Arrays, Work
 from brgemm.runtime.shares import CHECKPOINT_ELEMENTS
@@ -142,9 +141,7 @@ class Append(Operation[AppendCall, Problem]):
         shape = len(result), call.k.shape[POSITIONS], self.depth
         store(result, int(call.length[0]), call.k.reshape(shape), call.v.reshape(shape))
 
-    def variations(
-        self, call: AppendCall, problem: Problem, given: Arrays
-    ) -> Iterable[tuple[Problem, Variation]]:
+    def variations(self, call: AppendCall, problem: Problem, given: Arrays) -> Variations[Problem]:
         """k and v may have any strides, and any number of tokens in their class."""
         labels = {(operand, POSITIONS): 0 for operand in (1, 2)}
         free = {(operand, axis) for operand in (1, 2) for axis in (HEADS, POSITIONS, FEATURES)}

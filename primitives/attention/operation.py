@@ -1,7 +1,6 @@
 """Attention on the shell."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from brgemm.primitives.attention.append import Append, stored
 from brgemm.primitives.attention.checks import AttentionCall, Problem, check_call, query_class
 from brgemm.primitives.attention.plan import AttentionPlan, KeyClass, key_classes, readable
 from brgemm.primitives.common.checks import float_way
-from brgemm.primitives.common.operation import Operation
+from brgemm.primitives.common.operation import Operation, Variations
 from brgemm.runtime import cpus
 from brgemm.runtime.job import Arrays
 from brgemm.runtime.shortcuts import Axis, Variation
@@ -69,7 +68,7 @@ class Attend(Operation[AttentionCall, KeyedProblem]):
 
     def variations(
         self, call: AttentionCall, problem: KeyedProblem, given: Arrays
-    ) -> Iterable[tuple[KeyedProblem, Variation]]:
+    ) -> Variations[KeyedProblem]:
         """Calls may differ in their number of keys, or if square in their length; and in most strides."""
         varying, mask_axes = [AT.k, AT.v], [FEATURES]
         free = _input_axes(call)
@@ -132,7 +131,7 @@ class AttendCached(Attend):
 
     def variations(
         self, call: AttentionCall, problem: KeyedProblem, given: Arrays
-    ) -> Iterable[tuple[KeyedProblem, Variation]]:
+    ) -> Variations[KeyedProblem]:
         """A mask may grow with the cache: the driver checks its last size."""
         free = _input_axes(call)
         mask = given[AT.mask]

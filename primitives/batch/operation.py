@@ -1,6 +1,5 @@
 """A public kernel's Python call, on the shell."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,10 +14,10 @@ from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.descriptor import Descriptor
 from brgemm.kernels.micro.epilogue import post_ops
 from brgemm.primitives.batch.plan import BatchPlan
-from brgemm.primitives.common.operation import Call, Operation
+from brgemm.primitives.common.operation import Call, Operation, Variations
 from brgemm.primitives.common.plan import size_class
 from brgemm.runtime.job import Arrays
-from brgemm.runtime.shortcuts import EXACT, Variation
+from brgemm.runtime.shortcuts import EXACT
 from brgemm.strides import Sizes
 
 
@@ -130,9 +129,7 @@ class BatchProduct(Operation[BatchCall, Problem]):
     def plan(self, problem: Problem, cpus: int) -> BatchPlan:
         return BatchPlan(self.descriptor, self.options.target, self.way(problem), problem.products, cpus)
 
-    def variations(
-        self, call: BatchCall, problem: Problem, given: Arrays
-    ) -> Iterable[tuple[Problem, Variation]]:
+    def variations(self, call: BatchCall, problem: Problem, given: Arrays) -> Variations[Problem]:
         """A shortcut reads no values, so it could not tell whether a bias or c makes integers overflow."""
         d = self.descriptor
         adds_integers = element(d.dtype).is_integer and (d.bias or (d.beta and d.is_exact))

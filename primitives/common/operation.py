@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -60,6 +60,7 @@ class Call:
 
 C = TypeVar("C", bound=Call)
 P = TypeVar("P", bound=Hashable)
+Variations: TypeAlias = Iterable[tuple[P, Variation]]
 
 
 class Binding(NamedTuple, Generic[P]):
@@ -105,7 +106,7 @@ class Operation(ABC, Generic[C, P]):
         """Raise for the values that the driver would refuse. `check` cannot, as a program has none yet."""
         return
 
-    def variations(self, call: C, problem: P, given: Arrays) -> Iterable[tuple[P, Variation]]:
+    def variations(self, call: C, problem: P, given: Arrays) -> Variations[P]:
         """The shortcuts that a call leaves: how later calls may differ from it, and their problem."""
         return [(problem, EXACT)]
 

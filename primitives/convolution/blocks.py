@@ -272,10 +272,6 @@ class BlockPlan(JobPlan, Generic[B]):
         )
 
     @property
-    def called(self) -> list[Routine]:
-        return [*self._by_name.values(), *self.tiles.routines]
-
-    @property
     def details(self) -> dict[str, str]:
         blocks = self.blocks
         pixels = f"{blocks.height.block} x {blocks.width.block} pixels"

@@ -1,6 +1,6 @@
 """Convolution on the shell."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ from brgemm.arrays import Array
 from brgemm.isa.capabilities import BYTES, Way, way_for
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.checks import float_way
-from brgemm.primitives.common.operation import Operation
+from brgemm.primitives.common.operation import Operation, Variations
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import JobPlan
 from brgemm.primitives.convolution import fallback, window
@@ -20,7 +20,7 @@ from brgemm.primitives.convolution.plan import ConvolutionPlan
 from brgemm.primitives.convolution.pointwise import PointwisePlan
 from brgemm.primitives.weights.sums import never_overflows
 from brgemm.runtime.job import Arrays
-from brgemm.runtime.shortcuts import EXACT, Variation
+from brgemm.runtime.shortcuts import EXACT
 from brgemm.strides import Sizes
 from brgemm.tables import remember
 
@@ -105,9 +105,7 @@ class Convolve(Operation[ConvolutionCall, Problem]):
     def hold(self) -> Arrays:
         return self.filters.operands
 
-    def variations(
-        self, call: ConvolutionCall, problem: Problem, given: Arrays
-    ) -> Iterable[tuple[Problem, Variation]]:
+    def variations(self, call: ConvolutionCall, problem: Problem, given: Arrays) -> Variations[Problem]:
         """A layer that keeps meeting new sizes, as in speech, learns only those that come again."""
         worth = len(self._seen) < EAGER_SHAPES or call.shape in self._seen
         remember(self._seen, call.shape, None)

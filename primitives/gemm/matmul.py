@@ -1,7 +1,6 @@
 """`matmul`: NumPy's batching and broadcasting, on the inner product's planner and executor."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack, overload
 
@@ -15,6 +14,7 @@ from brgemm.isa.elements import element
 from brgemm.kernels.gemm_record import Operands
 from brgemm.kernels.micro.activations import Activation
 from brgemm.primitives.common.checks import check_out
+from brgemm.primitives.common.operation import Variations
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm.checks import ProductCall, check_call, readable
 from brgemm.primitives.gemm.operation import AT, Product, check_options
@@ -109,9 +109,7 @@ class Matmul(Product):
         """A stack of products has only an activation."""
         return super().sides(given) if len(getattr(given[AT.wei], "shape", ())) == 2 else {}
 
-    def variations(
-        self, call: ProductCall, problem: Problem, given: Arrays
-    ) -> Iterable[tuple[Problem, Variation]]:
+    def variations(self, call: ProductCall, problem: Problem, given: Arrays) -> Variations[Problem]:
         """None where a vector has cost the result an axis that the driver counts on."""
         a, b = given[AT.src], given[AT.wei]
         assert a is not None

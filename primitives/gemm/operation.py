@@ -1,6 +1,6 @@
 """Matrix products on the shell."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -12,7 +12,7 @@ from brgemm.isa.capabilities import FLOATS, QUANTIZED, Way
 from brgemm.isa.elements import element
 from brgemm.kernels.gemm_record import Operands
 from brgemm.kernels.micro.activations import Activation
-from brgemm.primitives.common.operation import EMPTY, Operation
+from brgemm.primitives.common.operation import EMPTY, Operation, Variations
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.gemm import fallback, plan
 from brgemm.primitives.gemm.arrange import arrange, suits_src
@@ -58,9 +58,7 @@ class Product(Operation[ProductCall, Problem]):
     def on_numpy(self, call: ProductCall, result: Array) -> None:
         fallback.compute(call, result.reshape(call.driver_shape or call.shape))
 
-    def variations(
-        self, call: ProductCall, problem: Problem, given: Arrays
-    ) -> Iterable[tuple[Problem, Variation]]:
+    def variations(self, call: ProductCall, problem: Problem, given: Arrays) -> Variations[Problem]:
         """The axes that make up the rows may have any sizes whose product is in the class."""
         rows = problem.row_class(self.options.target)
         ndim = len(call.shape)

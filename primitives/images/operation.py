@@ -1,7 +1,6 @@
 """`Resample`: pooling, resizing and padding on the shell."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,12 +16,12 @@ from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.images import DIRECTIONS, NEUTRAL, WIDEST, Axis, ImageDriver, Parameters, Windows
 from brgemm.primitives.common.checks import check_out, float_types, float_way
-from brgemm.primitives.common.operation import Call, Operation
+from brgemm.primitives.common.operation import Call, Operation, Variations
 from brgemm.primitives.common.plan import PlainPlan, threads_worth, vector_cycles
 from brgemm.primitives.images.windows import MOST_POSITIONS, Parts, Rule
 from brgemm.runtime.job import Arrays, Work
 from brgemm.runtime.shares import CHECKPOINT_ELEMENTS
-from brgemm.runtime.shortcuts import EXACT, Variation
+from brgemm.runtime.shortcuts import EXACT
 from brgemm.strides import Sizes
 
 TYPES = (*FLOATS, "float64", *BYTES)
@@ -177,9 +176,7 @@ class Resample(Operation[ImageCall, Problem]):
         )
         return PlainPlan(work, record)
 
-    def variations(
-        self, call: ImageCall, problem: Problem, given: Arrays
-    ) -> Iterable[tuple[Problem, Variation]]:
+    def variations(self, call: ImageCall, problem: Problem, given: Arrays) -> Variations[Problem]:
         return (
             [(problem, EXACT)] if max(problem.lines.size, problem.pixels.size) <= MOST_KEPT_POSITIONS else []
         )

@@ -1,6 +1,5 @@
 """Element-wise operations on 8-bit levels, for the front ends."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from brgemm.isa.elements import limits
 from brgemm.isa.targets import Target
 from brgemm.kernels.drivers.levels import LevelsDriver, RangeDriver, ScaleDriver, TableDriver, Term
 from brgemm.primitives.common.checks import check_out, float_way
-from brgemm.primitives.common.operation import Call, Operation
+from brgemm.primitives.common.operation import Call, Operation, Variations
 from brgemm.primitives.common.plan import PlainPlan, size_class
 from brgemm.primitives.rows.arithmetic import broadcast_shape
 from brgemm.primitives.rows.walking import HEAVY, LIGHT, Problem, Walking, lmul_for, walked_call, write
@@ -175,7 +174,7 @@ class FitRange(Operation[Call, range]):
         work = problem[-1] * LIGHT
         return PlainPlan(Work(driver=RangeDriver(), operands=2, multiply_adds=work, between_checkpoints=work))
 
-    def variations(self, call: Call, problem: range, given: Arrays) -> Iterable[tuple[range, Variation]]:
+    def variations(self, call: Call, problem: range, given: Arrays) -> Variations[range]:
         return [(problem, Variation({(1, -1): 0}, problem))]
 
     def on_numpy(self, call: Call, result: Array) -> None:

@@ -17,7 +17,7 @@ from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.elementwise import TILE_COLUMNS, TILE_ROWS
 from brgemm.kernels.drivers.walk import WALK_AXES, Course, Steps
 from brgemm.primitives.common.checks import check_out, float_types, float_way
-from brgemm.primitives.common.operation import Call, Operation
+from brgemm.primitives.common.operation import Call, Operation, Variations
 from brgemm.primitives.common.plan import PlainPlan, size_class, threads_worth, vector_cycles
 from brgemm.runtime.job import Arrays, Work
 from brgemm.runtime.operands import MOST_AXES
@@ -170,7 +170,7 @@ class Walking(Operation[Call, Problem]):
         )
         return b"".join([course, *steps, self.own_parameters()])
 
-    def variations(self, call: Call, problem: Problem, given: Arrays) -> Iterable[tuple[Problem, Variation]]:
+    def variations(self, call: Call, problem: Problem, given: Arrays) -> Variations[Problem]:
         axis = problem.source
         if not axis or call.driver_shape:
             return [(problem, EXACT)]

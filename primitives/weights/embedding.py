@@ -1,6 +1,5 @@
 """Rows of weights by their indices, on the shell: `InnerProduct.lookup`, and the front ends' embeddings."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from brgemm.kernels.drivers.embedding import CheckIndices, Embed, EmbeddingParam
 from brgemm.kernels.moves.packing import PackWeights
 from brgemm.kernels.moves.stage import FLOAT
 from brgemm.primitives.common.checks import check_out
-from brgemm.primitives.common.operation import Call, Operation
+from brgemm.primitives.common.operation import Call, Operation, Variations
 from brgemm.primitives.common.plan import JobPlan, Loader, size_class, threads_worth
 from brgemm.primitives.weights.layout import Panels, byte_places, panels_for
 from brgemm.primitives.weights.stored import Weights
@@ -108,7 +107,7 @@ class Embedding(Operation[Call, Problem]):
             channel = int(index) % self.weights.oc
             row[:] = self.weights.values(slice(channel, channel + 1))
 
-    def variations(self, call: Call, problem: Problem, given: Arrays) -> Iterable[tuple[Problem, Variation]]:
+    def variations(self, call: Call, problem: Problem, given: Arrays) -> Variations[Problem]:
         """Each axis of the indices that is longer than 1 may have any size and stride."""
         axes = [axis for axis in range(1 - len(call.shape), 0) if call.shape[axis - 1] > 1]
         of_indices = {(1, axis): axis for axis in axes}
