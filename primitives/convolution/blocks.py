@@ -190,7 +190,8 @@ def best_blocks(
         width=replace(typical(problem.width), steps=Steps(src=min(problem.width.steps.src, LINE))),
         channel_steps=Steps(*(min(step, LINE) for step in problem.channel_steps)),
     )
-    if not (found := _best_splits.get(key := (sample, target, threads))):
+    kind = type(make(sample, Split(1, 1, 1)))
+    if not (found := _best_splits.get(key := (kind, sample, target, threads))):
         splits = dict.fromkeys(_splits(sample, threads, sorted(parts)))
         found = min(splits, key=lambda split: make(sample, split).cycles())
     return make(problem, remember(_best_splits, key, found))

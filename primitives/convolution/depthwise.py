@@ -65,15 +65,23 @@ class DepthwiseBlocks(Blocks):
         jumps = self.jumps(
             self.height.positions, self.width.positions, inputs, last=problem.src_last, whole=whole
         ) + self.jumps(lines, pixels, outputs, last=problem.out_last, whole=whole)
-        # Scratch is met in order by a copy, and a line from each pixel by the tiles.
-        passed = self.staged_pixels * inputs * ELEMENTS[problem.src].size
-        missing = min(1, max(0, (self.bytes + passed) / self.target.caches.l1 - L1_SHARE))
-        sums = lines * pixels * outputs * FLOAT
-        in_order, scattered = self.staged_bytes + sums, self.staged_bytes + self.done_bytes
-        misses = missing * (in_order * costs.l2.streamed + scattered * costs.l2.scattered)
-        misses += passed * costs.l2.streamed
         finishing = lines * (costs.tile * 2 + pixels * PIXEL_LOADS * costs.load)
-        return multiplying + staging + finishing + jumps + misses / LINE + 3 * costs.strip
+        starts = (1 + problem.in_channels + problem.out_channels) * costs.strip
+        misses = self._misses(inputs, sums=lines * pixels * outputs * FLOAT)
+        return multiplying + staging + finishing + jumps + misses + starts
+
+    def _misses(self, inputs: float, sums: float) -> float:
+        """Their cycles, in L1. Copies go through scratch in order, and tiles take a line of each pixel."""
+        problem, miss, l1 = self.problem, self.target.costs.l2, self.target.caches.l1
+        src = self.staged_pixels * inputs * ELEMENTS[problem.src].size
+        missing = min(1, max(0, (self.bytes + src) / l1 - L1_SHARE))
+        # Each channel of a group is a pass of its own.
+        in_order = self.staged_bytes + src * (problem.in_channels - 1) + sums * problem.out_channels
+        scattered = self.staged_bytes * problem.out_channels + (0 if self.overwrites else sums)
+        if problem.height.slide.kernel * self.width.positions * LINE > l1 * L1_SHARE / 2:
+            # A pitch may use half of the sets, and then one line of outputs evicts the next one's pixels.
+            scattered += self.staged_bytes
+        return ((src + missing * in_order) * miss.streamed + missing * scattered * miss.scattered) / LINE
 
 
 class DepthwisePlan(BlockPlan[DepthwiseBlocks]):
