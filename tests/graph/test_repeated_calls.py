@@ -14,7 +14,7 @@ from support import assert_exact, assert_same_bits, floats, ints, misaligned, ne
 from brgemm import InvalidArgumentError, KVCache, activate, attention, program
 from brgemm.graph import function as programs
 
-pytestmark = [needs_kernels, pytest.mark.board]
+pytestmark = needs_kernels
 FACTOR = 2
 
 
@@ -34,6 +34,7 @@ def learnt(function, *arguments, **keywords):
     return run
 
 
+@pytest.mark.board
 def test_new_arrays_in_any_structure_take_the_shortcut():
     def function(x, pair, *, named, factor):
         return [x * factor, {"sum": pair[0] + pair[1][0] - named["z"]}, None]
@@ -95,6 +96,7 @@ def test_other_keywords_are_noticed():
     assert_exact(learnt(lambda x, y=1: x * y, x)(x, y=2), 2 * x)
 
 
+@pytest.mark.board
 def test_other_names_and_targets_are_noticed(monkeypatch):
     def function(x):
         traces.append(x)
@@ -126,6 +128,7 @@ def attend(x, caches):
     return [attention(x, x, x, cache=cache) for cache in caches], caches[-1]
 
 
+@pytest.mark.board
 def test_other_caches_take_the_shortcut_and_are_checked():
     x = floats(2, 1, 8)
     run = learnt(attend, x, [KVCache(2, 8, 4) for _ in range(2)])
