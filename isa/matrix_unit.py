@@ -127,20 +127,22 @@ class Blocks:
     def spread(self, src: Value, count: Value, dst: Value, stride: Int) -> None:
         """Copy `count` bytes in runs of `depth`, which go `stride` bytes apart. Zeros fill the last run."""
         f = self.f
-        whole = self.isa.vector(f, 16)  # as many lanes as four registers have bytes
+        whole = self.isa.vector(f, 8)  # as many lanes as two registers have bytes
         type = whole.type("int8")
-        words = "<vscale x 4 x i64>"
+        words = "<vscale x 2 x i64>"
+        to = f.variable(dst)
+        move = f.value(stride) * (whole.width // self.depth)
         for first, lanes in whole.sweep(count):
             if lanes.length is None:
                 x = lanes.load(src + first, "int8")
                 runs = f.value(whole.width // self.depth)
             else:
                 x = self._op("riscv.vle", type, whole.zero("int8"), src + first, lanes.length)
-                runs = f.ceil_div(lanes.length, self.depth)
+                runs = lanes.length + (self.depth - 1) >> self.depth.bit_length() - 1
             x = x.bits_as(words)
-            to = dst + first / self.depth * stride
             if self.depth == WORD:
                 self._op("riscv.vsse", "void", x, to, stride, runs)
             else:  # two words a run
                 word = self._op("stepvector", words)
                 self._op("riscv.vsoxei", "void", x, to, (word >> 1) * stride + (word & 1) * WORD, 2 * runs)
+            to.set(to + move)
