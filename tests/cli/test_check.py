@@ -120,7 +120,8 @@ def test_each_kind_of_core_gets_a_run_on_its_own_cpus(checked, monkeypatch):
         runs = checked(Exercise("where", lambda _: sum(1 << cpu for cpu in os.sched_getaffinity(0))))["runs"]
     finally:
         os.sched_setaffinity(0, allowed)
-    assert [[finding["threads"] for finding in run["findings"]] for run in runs] == [[1], [2], []]
+    assert [[finding["threads"] for finding in run["findings"][1:]] for run in runs] == [[1], [2], []]
+    assert [run["findings"][0]["status"] for run in runs[:2]] == ["not in use"] * 2  # their matrix units
     assert "may not run on them" in runs[2]["skipped"]
 
 
