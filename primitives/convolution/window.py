@@ -1,6 +1,7 @@
 """The plan of a depthwise 3 x 3 convolution that reads src and writes out as they lie."""
 
 import math
+from itertools import product
 
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import BYTES
@@ -18,11 +19,11 @@ from brgemm.primitives.convolution.blocks import BlockPlan, Blocks, Split, best_
 from brgemm.primitives.convolution.checks import Problem
 
 # In a tile, by type and stride. More lines of floats would crowd L1's sets.
-MOST_LINES = {(type, 1): 4 for type in BYTES} | {("float32", 1): 3} | {(x, 2): 2 for x in ("float32", *BYTES)}
-READ_LINES = 6  # the most, by such a tile
+MOST_LINES = {("float32", 1): 3, ("float32", 2): 2, **dict.fromkeys(product(BYTES, (1, 2)), 4)}
 FEW_LINES = 2  # if pixels leave L1 between their uses. Each tap's is then a stream of its own
 LOADS = 10  # for each vector of outputs
-L1_SHARE = 0.8  # for the weights and the pixels that neighbouring outputs share
+SHARED = 27  # floats for each channel, in the weights and in the pixels that a tile reads and writes
+L1_SHARE = 0.8  # for those
 
 
 def _limits(options: Options) -> tuple[float, float] | None:
@@ -54,15 +55,15 @@ class WindowBlocks(Blocks):
     """Each is one tile high. In place of staged pixels it has a line of zeros."""
 
     pixel_channels = staged_channels = done_bytes = 0
-    sums_bytes = READ_LINES * SMALL * WORD
 
     def __init__(self, problem: Problem, target: Target, threads: int, split: Split) -> None:
         down = problem.height
-        shared = (READ_LINES + SMALL) * SMALL * problem.groups * FLOAT
+        shared = SHARED * problem.groups * FLOAT
         stay = problem.src in BYTES or (shared <= target.caches.l1 * L1_SHARE and down.steps.src % PAGE)
         lines = MOST_LINES[problem.src, down.slide.stride] if stay or not target.isa.in_order else FEW_LINES
         split = split._replace(height=max(ceil_div(down.outputs, lines), split.height))
         super().__init__(problem, target, threads, split, columns(target.isa))
+        self.sums_bytes = self.height.positions * SMALL * WORD  # the tile's sources
         self.run = target.panel
         self.span = self.strips * columns(target.isa)
 
