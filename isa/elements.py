@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from brgemm.isa.ir import SIZE_OF, Value, element_of
 
+FLOAT = 4  # bytes in a float32
 QUIET_NAN = 0x7FC0  # in bfloat16
 INFINITY = 0x7F800000  # in float32
 
@@ -74,6 +75,11 @@ def accumulator(operand: str) -> str:
 def sums_of(src: str) -> str:
     """The accumulator for that type of src. int16 is multiplied as int32: two products can pass that."""
     return accumulator("int32" if src == "int16" else src)
+
+
+def staged_type(source: str) -> str:
+    """The type in which a `Stage` leaves that one."""
+    return "int16" if element(source).is_byte else "float32"
 
 
 def longest_exact_sum(*factors: tuple[str, list[int]], start: int = 0) -> int:

@@ -11,10 +11,11 @@ from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import InvalidArgumentError, invalid
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import FLOATS, Way
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.targets import Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.kv_cache import FEATURES, HEADS, PANEL, POSITIONS, AppendDriver, AppendParameters
-from brgemm.kernels.moves.stage import FLOAT, Stage
+from brgemm.kernels.moves.stage import Stage
 from brgemm.primitives.attention.checks import read_operand
 from brgemm.primitives.attention.plan import plane_columns, readable
 from brgemm.primitives.common.checks import float_way

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import FLOATS
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.attention import CACHE_OPERANDS, AttentionDriver, Operands, Parameters, Scratch
@@ -15,7 +16,7 @@ from brgemm.kernels.drivers.softmax import RowState, Softmax
 from brgemm.kernels.micro.epilogue import Finish, FinishSettings
 from brgemm.kernels.micro.nest import TileShape, edge
 from brgemm.kernels.micro.product import product_for
-from brgemm.kernels.moves.stage import FLOAT, HALF_BITS, Stage
+from brgemm.kernels.moves.stage import HALF_BITS, Stage
 from brgemm.primitives.attention.checks import Problem
 from brgemm.primitives.common import strips
 from brgemm.primitives.common.checks import float_types

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.backend import Isa
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.targets import LINE, MAX_ROWS, MOST_PLANNED_L2, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.nest import TileShape, edge
 from brgemm.kernels.micro.product import product_for
 from brgemm.kernels.micro.strips import StripTiles, Tiles
 from brgemm.kernels.micro.tile import Tile
-from brgemm.kernels.moves.stage import FLOAT
 from brgemm.primitives.common.plan import Loader
 
 SCRATCH_ALIGNMENT = 128

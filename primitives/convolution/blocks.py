@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from brgemm.integers import ceil_div, round_up
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, FLOAT
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers import convolution
 from brgemm.kernels.drivers.convolution import BlockParameters, Operands
-from brgemm.kernels.moves.stage import BAND_BYTES, FLOAT, Stage
+from brgemm.kernels.moves.stage import BAND_BYTES, Stage
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import JobPlan, Loader, size_class, threads_worth
 from brgemm.primitives.common.strips import TileChoice, l2_room, lay_out, odd_lines

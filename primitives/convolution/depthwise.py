@@ -3,13 +3,13 @@
 import math
 
 from brgemm.integers import ceil_div, round_up
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, FLOAT
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.depthwise import DepthwiseDriver, Parameters
 from brgemm.kernels.micro.depthwise import MOST_ROWS, SLIDE_TAPS, DepthwiseTile, columns, slide_table
 from brgemm.kernels.micro.strips import heights
-from brgemm.kernels.moves.stage import FLOAT, Stage
+from brgemm.kernels.moves.stage import Stage
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import Loader
 from brgemm.primitives.common.strips import TileChoice

@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 
 from brgemm.integers import ceil_div, round_up
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.matrix_unit import PANEL_BLOCKS
 from brgemm.isa.targets import LINE, MAX_ROWS, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.matrix_product import MatrixProduct, matrix_tile
 from brgemm.kernels.micro.strips import heights
 from brgemm.kernels.micro.tile import Tile
-from brgemm.kernels.moves.stage import FLOAT, StageBytes
+from brgemm.kernels.moves.stage import StageBytes
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.strips import TileChoice
 from brgemm.primitives.convolution.blocks import BlockPlan, Blocks, Split

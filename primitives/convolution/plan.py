@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 
 from brgemm.integers import ceil_div, round_up
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.targets import LINE, Target
 from brgemm.kernels.drivers.convolution import ConvolutionDriver, Parameters
 from brgemm.kernels.micro.integer_products import WordDots
 from brgemm.kernels.micro.nest import TileShape
 from brgemm.kernels.micro.strips import heights
 from brgemm.kernels.micro.tile import Hop
-from brgemm.kernels.moves.stage import FLOAT
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import Loader
 from brgemm.primitives.common.strips import INNER_SLACK, TileChoice, l1_steps, whole_tile

@@ -3,12 +3,12 @@
 from functools import partial
 
 from brgemm.integers import ceil_div, round_up
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, FLOAT
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.convolution import Operands
 from brgemm.kernels.drivers.pointwise import Parameters, PointwiseDriver
 from brgemm.kernels.micro.strips import heights
-from brgemm.kernels.moves.stage import FLOAT, Stage
+from brgemm.kernels.moves.stage import Stage
 from brgemm.primitives.common import strips
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import JobPlan, Loader, threads_worth, vector_cycles

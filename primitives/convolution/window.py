@@ -5,13 +5,12 @@ from itertools import product
 
 from brgemm.integers import ceil_div
 from brgemm.isa.capabilities import BYTES
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, FLOAT
 from brgemm.isa.records import WORD
 from brgemm.isa.targets import PAGE, Target
 from brgemm.kernels.drivers.depthwise import WindowDriver, WindowParameters
 from brgemm.kernels.micro import activations
 from brgemm.kernels.micro.depthwise import SMALL, WindowTile, columns
-from brgemm.kernels.moves.stage import FLOAT
 from brgemm.primitives.common.options import Options
 from brgemm.primitives.common.plan import Loader
 from brgemm.primitives.common.strips import TileChoice

@@ -10,12 +10,12 @@ from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import invalid
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import BYTES, TABLE, Way, way_for
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.formats import BLOCK_FORMATS, FORMATS
 from brgemm.isa.targets import LINE, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.embedding import CheckIndices, Embed, EmbeddingParameters, Place
 from brgemm.kernels.moves.packing import PackWeights
-from brgemm.kernels.moves.stage import FLOAT
 from brgemm.primitives.common.checks import check_out
 from brgemm.primitives.common.operation import Call, Operation, Variations
 from brgemm.primitives.common.plan import JobPlan, Loader, size_class, threads_worth

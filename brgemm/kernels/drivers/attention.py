@@ -21,6 +21,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from brgemm.isa.backend import Isa
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Float, Struct, Word
 from brgemm.jit.routine import Routine
@@ -28,7 +29,7 @@ from brgemm.kernels.drivers.kv_cache import FEATURES, HEADS, PANEL, POSITIONS, S
 from brgemm.kernels.drivers.softmax import RowState, SoftmaxArguments
 from brgemm.kernels.micro.epilogue import FinishArguments, FinishSettings
 from brgemm.kernels.micro.strips import Matrix, Strip, StripTiles
-from brgemm.kernels.moves.stage import FLOAT, StageArguments, fill, stage_matrix
+from brgemm.kernels.moves.stage import StageArguments, fill, stage_matrix
 from brgemm.runtime.operands import ArrayHeader
 from brgemm.runtime.shares import Share
 

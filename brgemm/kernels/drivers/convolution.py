@@ -16,13 +16,14 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from brgemm.isa.backend import Isa
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Struct, Word, Words
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.epilogue import FinishArguments, FinishSettings
 from brgemm.kernels.micro.strips import Matrix, Strip, StripTiles
 from brgemm.kernels.micro.tile import Hop
-from brgemm.kernels.moves.stage import FLOAT, StageArguments, fill, stage_matrix
+from brgemm.kernels.moves.stage import StageArguments, fill, stage_matrix
 from brgemm.runtime.shares import Share
 
 T = TypeVar("T")

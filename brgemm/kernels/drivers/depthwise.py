@@ -13,13 +13,14 @@ of its first tap's pixel, which no later tile reads. That halves the scratch, an
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.ir import Function, Value
 from brgemm.isa.records import WORD, Float, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.convolution import BlockLoops, BlockParameters, Place, Span
 from brgemm.kernels.micro.depthwise import SMALL, WindowArguments
 from brgemm.kernels.micro.strips import Matrix, Strip
-from brgemm.kernels.moves.stage import FLOAT, StageArguments, fill
+from brgemm.kernels.moves.stage import StageArguments, fill
 from brgemm.runtime.shares import Share
 
 

@@ -7,13 +7,12 @@ of a small panel, so that the products' own decoder serves, and one driver reads
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS
+from brgemm.isa.elements import ELEMENTS, FLOAT
 from brgemm.isa.formats import FORMATS, Format
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.moves.packing import ZERO_POINT, PackWeightsArguments
-from brgemm.kernels.moves.stage import FLOAT
 from brgemm.runtime.operands import ArrayHeader
 from brgemm.runtime.shares import Share
 

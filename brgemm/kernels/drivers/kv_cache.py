@@ -10,12 +10,12 @@ each head holds its keys. Nothing past the cache's length counts, so it may hold
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS, INFINITY, narrow, narrow_to_half_bits
+from brgemm.isa.elements import ELEMENTS, FLOAT, INFINITY, narrow, narrow_to_half_bits
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.strips import Matrix
-from brgemm.kernels.moves.stage import FLOAT, HALF_BITS, fill, stage_matrix
+from brgemm.kernels.moves.stage import HALF_BITS, fill, stage_matrix
 from brgemm.runtime.operands import ArrayHeader
 from brgemm.runtime.shares import Share
 

@@ -11,13 +11,14 @@ Unlike the general driver it transposes the weights, and not src and the result.
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Struct, Word
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.convolution import Operands, Strides
 from brgemm.kernels.micro.epilogue import FinishArguments, FinishSettings
 from brgemm.kernels.micro.strips import Matrix, Strip, StripTiles
-from brgemm.kernels.moves.stage import FLOAT, stage_matrix
+from brgemm.kernels.moves.stage import stage_matrix
 from brgemm.runtime.shares import Share
 
 

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
+from brgemm.isa.elements import FLOAT
 from brgemm.isa.ir import Function, Int, Value
 from brgemm.isa.records import Float, Pointer, Signature, Struct, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.activations import EXP2, ROUNDER, power_of_two
-from brgemm.kernels.moves.stage import FLOAT
 
 VECTORS = 2  # in flight at once, so that an in-order core need not wait for each result
 MOST_LMUL = 2  # larger groups would leave no registers for the polynomial's coefficients

@@ -11,14 +11,13 @@ from itertools import chain, pairwise, product
 import numpy as np
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS, accumulator, widen
+from brgemm.isa.elements import ELEMENTS, FLOAT, accumulator, staged_type, widen
 from brgemm.isa.ir import Function, Value, Variable
 from brgemm.isa.records import WORD, Float, Pointer, Signature, Word
 from brgemm.isa.vector import Lanes
 from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.epilogue import shifted
 from brgemm.kernels.micro.tile import Hop, TileArguments
-from brgemm.kernels.moves.stage import FLOAT, staged_type
 
 SLIDE_TAPS = (1, 2, 3, 5)  # in the order in which slides are summed
 MOST_ROWS = 9  # which leaves 7 of 16 register groups for a slide's weights and two pixels

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from brgemm.isa.backend import Isa
-from brgemm.isa.elements import ELEMENTS, element, widen, widen_half_bits
+from brgemm.isa.elements import ELEMENTS, FLOAT, element, staged_type, widen, widen_half_bits
 from brgemm.isa.ir import Function, Int, Operand, Value
 from brgemm.isa.matrix_unit import Blocks
 from brgemm.isa.records import WORD, Pointer, Signature, Word
@@ -14,7 +14,6 @@ from brgemm.jit.routine import Routine
 from brgemm.kernels.micro.strips import Matrix
 from brgemm.kernels.moves.packing import Vectors, clipped, covering
 
-FLOAT = 4  # bytes
 HALF_BITS = "float16 bits"  # stands for float16, on a target that has no instructions for it
 BAND_BYTES = 12288  # of the copy, which stay in L1 while they are filled column by column
 FEW = 3  # columns, which are quicker to copy one by one than as a vector with a stride
@@ -35,10 +34,6 @@ class StageArguments(Signature, optional_from="zero"):
     dst_row: Word
     dst_run: Word  # from one run of a row's columns to the next
     zero: Word  # of a source of bytes
-
-
-def staged_type(source: str) -> str:
-    return "int16" if element(source).is_byte else "float32"
 
 
 @dataclass(frozen=True)
