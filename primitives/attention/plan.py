@@ -44,7 +44,8 @@ class KeyClass:
 
 def _cycles_a_key(problem: Problem, target: Target, rows: float) -> float:
     """A rough cost of staging one key and its value, and of using them for so many rows."""
-    costs, features = target.costs, problem.depth + problem.value_depth
+    costs = target.costs
+    features = problem.depth + problem.value_depth
     transposing = 0 if problem.capacity else problem.depth * costs.transpose
     staging = transposing + features * 2 * costs.load
     return (staging + rows * (features + SCORE_OPERATIONS) * costs.fma) / target.isa.lanes
@@ -106,7 +107,9 @@ class AttentionPlan(JobPlan):
     """How generated code runs a problem, for one class of key counts, and for any queries up to its own."""
 
     def __init__(self, problem: Problem, target: Target, keys: KeyClass) -> None:
-        self.problem, self.target, self.keys = problem, target, keys
+        self.problem = problem
+        self.target = target
+        self.keys = keys
         self.run = plane_columns(target)
         # The blocks of keys follow from this, and so a result's bits. It must not depend on the threads.
         few_rows = problem.group * problem.queries <= DIRECT_ROWS
@@ -138,8 +141,10 @@ class AttentionPlan(JobPlan):
             return range(1, min(most, self.rows) + 1)
 
         # With few rows, all panels of values should stay in L1, and narrow tiles would not repay compiling.
-        many_rows, steps = self.rows >= MANY_TILES * _tile(target).rows, strips.l1_steps(target)
-        most_steps, value_panels = int(steps * strips.INNER_SLACK), ceil_div(problem.value_depth, width)
+        many_rows = self.rows >= MANY_TILES * _tile(target).rows
+        steps = strips.l1_steps(target)
+        most_steps = int(steps * strips.INNER_SLACK)
+        value_panels = ceil_div(problem.value_depth, width)
         self.inner_keys = round_up(most_steps if many_rows else max(1, steps // value_panels), self.run)
         self.inner_depth = round_up(ceil_div(problem.depth, ceil_div(problem.depth, most_steps)), self.run)
         self.narrow_keys = _narrow_keys(target) if many_rows else 0
@@ -171,7 +176,8 @@ class AttentionPlan(JobPlan):
 
     def _split(self, most_heads: int) -> tuple[int, int]:
         """The heads in a piece and the parts of the queries with which the last thread ends soonest."""
-        problem, threads = self.problem, self.keys.threads
+        problem = self.problem
+        threads = self.keys.threads
 
         def duration(split: tuple[int, int]) -> float:
             heads, parts = split
@@ -189,7 +195,8 @@ class AttentionPlan(JobPlan):
 
     @property
     def work(self) -> Work:
-        problem, most_keys = self.problem, self.keys.counts[-1]
+        problem = self.problem
+        most_keys = self.keys.counts[-1]
         return Work(
             driver=AttentionDriver(self.run, self.width, cached=bool(problem.capacity)),
             operands=len(Operands._fields) + (CACHE_OPERANDS if problem.capacity else 0),
@@ -247,7 +254,8 @@ class AttentionPlan(JobPlan):
 
 def routines(target: Target) -> set[Routine]:
     """Every routine that attention can need."""
-    types, run = float_types(target), plane_columns(target)
+    types = float_types(target)
+    run = plane_columns(target)
     return {
         AttentionDriver(run, target.panel, cached=False),
         *(AttentionDriver(run, width, cached=True) for width in (target.panel, min(PANEL, target.panel))),

@@ -158,7 +158,8 @@ def _gated(tail: Callable[[X], X], cutoff: float, wide_cutoff: float) -> Callabl
     """x * cdf(x), for the symmetric distribution with this tail."""
 
     def gated(x: X, *_: X) -> X:
-        a, wide = abs(x), isinstance(x, np.ndarray) and x.itemsize > 4
+        a = abs(x)
+        wide = isinstance(x, np.ndarray) and x.itemsize > 4
         a = _where(a >= (wide_cutoff if wide else cutoff), 0.0, a)  # a NaN stays in this
         above = x.f.call(x.type, "@llvm.maxnum", x, x.like(0.0)) if isinstance(x, Value) else _relu(x)
         return above - a * tail(a)

@@ -151,7 +151,8 @@ class Finish(Routine):
         self, given: FinishArguments, isa: Isa, choose: Callable[[dict[str, Perhaps]], Mapping[str, X]]
     ) -> None:
         """`choose` picks the operands that this loop applies."""
-        f, settings = given.f, FinishSettings(given.settings)
+        f = given.f
+        settings = FinishSettings(given.settings)
         activation = self.activation, settings.first.get(), settings.second.get()
         zero_point = settings.zero_point.get()
         add_first = settings.add_first.ne(0)
@@ -168,11 +169,13 @@ class Finish(Routine):
 
     def _requantize(self, given: FinishArguments, isa: Isa) -> None:
         """For scales alone. Each of the rows that go together runs through its own part, as a stream."""
-        f, settings = given.f, FinishSettings(given.settings)
+        f = given.f
+        settings = FinishSettings(given.settings)
         activation = self.activation, settings.first.get(), settings.second.get()
         zero = settings.zero_point.get()
         low, high = (limit - zero for limit in limits(self.out))
-        shift, part = zero.cast("fptosi", "i16"), f.ceil_div(given.rows, TOGETHER)
+        shift = zero.cast("fptosi", "i16")
+        part = f.ceil_div(given.rows, TOGETHER)
         with f.loop(part) as row:
             rows = [row + f.min(part * index, given.rows - part) for index in range(TOGETHER)]  # may overlap
             starts = [given.sums + x * given.ld_sums for x in rows]

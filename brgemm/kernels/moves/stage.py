@@ -49,7 +49,8 @@ class Stage(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = StageArguments()
-        f, done = given.f, given.f.variable(0)
+        f = given.f
+        done = given.f.variable(0)
         with f.when(given.src_column.eq(self._size) & (given.columns > 1)):
             self._copy(given, covering(f, isa, self.run))
             f.leave()
@@ -94,18 +95,18 @@ class Stage(Routine):
 
     def _copy(self, given: StageArguments, whole_run: Vectors) -> None:
         """For a source whose columns lie side by side."""
-        f, size = given.f, self._staged_size
+        f = given.f
+        size = self._staged_size
         dense = given.src_row.eq(given.columns * self._size) & given.dst_row.eq(given.columns * size)
         with f.when(dense & given.dst_run.eq(self.run * size)):  # so a line is one long row
             given.columns.set(given.columns * given.rows)
             given.rows.set(1)
         rest = given.columns % self.run
-        whole_columns, short_run = given.columns - rest, clipped(whole_run, rest)
+        whole_columns = given.columns - rest
+        short_run = clipped(whole_run, rest)
         with f.loop(given.lines) as line:
-            src_row, dst_row = (
-                f.variable(given.src + line * given.src_line),
-                f.variable(given.dst + line * given.dst_line),
-            )
+            src_row = f.variable(given.src + line * given.src_line)
+            dst_row = f.variable(given.dst + line * given.dst_line)
             with f.loop(given.rows):
                 src, dst = f.variable(src_row), f.variable(dst_row)
 
@@ -190,7 +191,8 @@ class StageBytes(Routine):
 
     def emit(self, isa: Isa) -> Function:
         given = StageArguments()
-        f, in_runs = given.f, given.src_column.eq(1) & (given.columns >= self.run)
+        f = given.f
+        in_runs = given.src_column.eq(1) & (given.columns >= self.run)
         if self.run == WORD:  # rows of up to a line are read in order this way too
             misaligned = given.src.cast("ptrtoint", "i64") | given.src_line | given.src_row | given.columns
             with f.when(in_runs & (misaligned & WORD - 1).eq(0) & (given.columns < LINE + 1)):
