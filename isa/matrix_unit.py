@@ -135,7 +135,7 @@ class Blocks:
         for first, lanes in whole.sweep(count):
             if lanes.length is None:
                 x = lanes.load(src + first, "int8")
-                runs = f.value(whole.width // self.depth)
+                runs: Int = f.value(whole.width // self.depth)
             else:
                 x = self._op("riscv.vle", type, whole.zero("int8"), src + first, lanes.length)
                 runs = lanes.length + (self.depth - 1) >> self.depth.bit_length() - 1
