@@ -132,6 +132,14 @@ class _Lowering:
     def _add_step(self, operation: AnyOperation, given: list[Any], node: Node | None) -> Place:
         """Gives the result's place."""
         checked = self._check(operation, given)
+        if (
+            checked.copied
+            and not checked.from_values
+            and given[0] is None
+            and node
+            and operation.has_epilogue
+        ):
+            checked = self._try_home(operation, given, node.result, checked)
         if checked.copied and not checked.from_values and not isinstance(operation, Copy):
             for position in checked.copied:
                 given[position] = self._made_readable(operation, given, position, checked)
@@ -145,6 +153,15 @@ class _Lowering:
             self.steps.append(Step(operation, given, checked, bound, node))
         place: Place = given[0]
         return place
+
+    def _try_home(self, operation: AnyOperation, given: list[Any], value: Value, checked: Checked) -> Checked:
+        """A residual may lie as the result is wanted, though not as src does. Then neither is copied."""
+        if home := self._home(value, _fresh(value.shape, value.dtype, checked.call.order)):
+            there = self._check(operation, [home, *given[1:]])
+            if not there.copied and there.bind(home.strides):
+                given[0] = home
+                return there
+        return checked
 
     def _result_place(self, value: Value, checked: Checked) -> Place:
         call = checked.call

@@ -36,11 +36,15 @@ class CallWriter:
         self._graph = graph
         self._bases = {x: number for number, x in enumerate([*graph.written, *graph.arguments], FIRST_ARRAY)}
         self._arrays: list[Answer] = []
+        self._allocated = graph.results
         self._caches: list[tuple[Answer | int, KVCache]] = []
         self._new_lengths: list[Answer] = []
 
     def check(self, given: Any, strides: Sequence[Sizes], closure: Closure) -> bool:
-        """That a call is like the `given` one. False if a script cannot tell."""
+        """That a call is like the `given` one. False if a script cannot tell.
+
+        A front end may give the results' arrays too, after the arguments.
+        """
         script, graph = self._script, self._graph
         target = ENVIRONMENT, TARGET_KEY, ENVIRONMENT.get(TARGET_KEY, UNBOUND)
         for namespace, name, meaning in [target, *closure.names]:
@@ -50,7 +54,12 @@ class CallWriter:
             script.load(script.constant(cell) + HEAD, expected=script.constant(meaning))
         if graph.tensors or not self._read(script.given, given):
             return False
-        for array, value, steps in zip(self._arrays, graph.arguments, strides, strict=True):
+        if len(self._arrays) > len(graph.arguments):
+            self._allocated = []
+            strides = [*strides, *(dense(x.shape, x.dtype.itemsize) for x in graph.results)]
+        for array, value, steps in zip(
+            self._arrays, [*graph.arguments, *graph.results], strides, strict=False
+        ):
             self._bind(array, value, steps)
         self._caches += [(script.constant(cache), cache) for cache in graph.own_caches]
         lengths = [self._bind_cache(*x, use) for x, use in zip(self._caches, graph.caches, strict=True)]
@@ -119,7 +128,7 @@ class CallWriter:
         script = self._script
         outputs = script.call("PyList_New", 0, owned=True)
         results = []
-        for value in self._graph.results:
+        for value in self._allocated:
             like = script.constant(np.broadcast_to(np.zeros((), value.dtype), value.shape))
             results.append(script.call(NEW_LIKE_ARRAY, like, owned=True))
             script.load(_field(results[-1], "data"), into=self._bases[value])

@@ -301,3 +301,14 @@ def test_programs_nest_and_may_be_methods_and_copied():
     assert pickle.loads(pickle.dumps(doubled)) is doubled
     block = program(Block(3))
     assert_same_bits(copy.deepcopy(block)(x), block(x))
+
+
+def test_a_last_convolution_writes_as_its_residual_and_the_result_lie():
+    first, second = (brgemm.Convolution(floats(16, 16, 3, 3) / 8, padding=1) for _ in range(2))
+
+    def block(x):
+        return second(first(x)) + x
+
+    x, program = floats(1, 16, 6, 7), brgemm.program(block)
+    assert [step.name for step in program.explain(x).steps] == ["convolution"] * 2
+    np.testing.assert_allclose(program(x), block(x), atol=1e-4)
