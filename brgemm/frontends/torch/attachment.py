@@ -21,8 +21,16 @@ from torch.compiler import is_dynamo_compiling
 
 from brgemm import once
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.torch import internals, operations, released
-from brgemm.frontends.torch.internals import FAST_PATH_MODULES, MODULE_GLOBALS, UNDISTURBED
+from brgemm.frontends.torch import internals, leaves, operations, released
+from brgemm.frontends.torch.internals import (
+    FAST_PATH_MODULES,
+    MODULE_GLOBALS,
+    UNDISTURBED,
+    mode_count,
+    pop_mode,
+    push_mode,
+)
+from brgemm.frontends.torch.leaves import FORWARDS
 from brgemm.frontends.torch.records import NO_INPUTS, SITE, Inputs, Site, running
 from brgemm.runtime.native import native
 
@@ -185,6 +193,9 @@ def _run(module: nn.Module, args: Any, kwargs: Any) -> Any:
         return hosted(module, site, lambda: _run_listening(module, site, args, kwargs))
     try:
         calls.append((module, site))
+        is_leaf = FORWARDS.get(type(module)) is forward and len(args) == 1 and not kwargs
+        if is_leaf and (result := _run_leaf(module, site, args[0])) is not None:
+            return result
         if running.listening and site.settled and not isinstance(module, FAST_PATH_MODULES):
             return forward(module, *args, **kwargs)
         return _run_listening(module, site, args, kwargs)
@@ -192,9 +203,15 @@ def _run(module: nn.Module, args: Any, kwargs: Any) -> Any:
         del calls[depth:]
 
 
-def hosted(module: nn.Module, site: Site, function: Callable[[], Any], inputs: Inputs = NO_INPUTS) -> Any:
-    """Make a whole call of a model or of a compiled graph. Kernels run on PyTorch's threads meanwhile."""
-    threaded = torch.get_num_threads() > 1
+def hosted(
+    module: nn.Module,
+    site: Site,
+    function: Callable[[], Any],
+    inputs: Inputs = NO_INPUTS,
+    on_team: bool = True,
+) -> Any:
+    """Make a whole call of a model or of a compiled graph. `on_team` runs kernels on PyTorch's threads."""
+    threaded = on_team and torch.get_num_threads() > 1
     own_team = native().team if threaded else 0
     depth, own_inputs = len(running.calls), running.inputs
     start = perf_counter()
@@ -217,6 +234,20 @@ def hosted(module: nn.Module, site: Site, function: Callable[[], Any], inputs: I
         return _and_then(call, restore)
     finally:
         site.usage.seconds += perf_counter() - start
+
+
+def _run_leaf(module: nn.Module, site: Site, input: Any) -> Any:
+    """Another mode must see the layer's call. Ours would only slow down every look at a tensor."""
+    modes = mode_count()
+    if modes != running.listening:
+        return None
+    if not modes:
+        return leaves.run(module, site, input)
+    mode = pop_mode()
+    try:
+        return leaves.run(module, site, input)
+    finally:
+        push_mode(mode)
 
 
 def _run_listening(module: nn.Module, site: Site, args: Any, kwargs: Any) -> Any:

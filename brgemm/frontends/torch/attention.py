@@ -1,13 +1,20 @@
 """`scaled_dot_product_attention`, where PyTorch is scalar."""
 
+from collections.abc import Hashable
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.backends.cuda import flash_sdp_enabled
 
 from brgemm.frontends.torch import internals
-from brgemm.frontends.torch.operands import MASK_TYPES, new, new_like, read
+from brgemm.frontends.torch.operands import MASK_TYPES, Sizes, new, order_of, read
 from brgemm.frontends.torch.records import ATTENTION, FASTER, Declined, Site
 from brgemm.primitives.attention.function import attention
+from brgemm.tables import remember
+
+_orders: dict[Hashable, Sizes] = {}  # of results' axes, by all that PyTorch chooses its kernel by
 
 
 def attend(
@@ -42,17 +49,25 @@ def attend(
             raise Declined("its mask is of a kind that versions of PyTorch treat differently")
 
     shape = (*leading, q.shape[-2], v.shape[-1])
-    # PyTorch's flash attention lays its result out as the query, and its plain attention contiguously.
-    choice = query, key, value, attn_mask, 0.0, is_causal
-    if (
-        query.is_contiguous()
-        or internals.attention_backend(*choice, enable_gqa=enable_gqa) != internals.FLASH
-    ):
-        result, out = new(shape, query.dtype)
-    elif shape == q.shape and internals.self_test().flash_follows_query:
-        result, out = new_like(query)
-    else:
-        raise Declined("the layout of PyTorch's result is not known")
+    order = None
+    if not query.is_contiguous():
+        layouts = [x if x is None else (x.shape, x.strides, x.dtype) for x in (q, k, v, mask)]
+        call = *layouts, is_causal, enable_gqa, flash_sdp_enabled()
+        order = _orders.get(call) or remember(
+            _orders,
+            call,
+            _result_order(shape, query, key, value, attn_mask, 0.0, is_causal, enable_gqa=enable_gqa),
+        )
+    result, out = new(shape, query.dtype, order)
     attention(q, k, v, mask, causal=is_causal, scale=scale, out=out, **site.options())
     site.note(ATTENTION, (q.size + out.size) * k.shape[-2])
     return result
+
+
+def _result_order(shape: Sizes, query: Tensor, *others: Any, enable_gqa: bool) -> Sizes:
+    """PyTorch's flash attention lays its result out as the query, and its plain attention contiguously."""
+    if internals.attention_backend(query, *others, enable_gqa=enable_gqa) != internals.FLASH:
+        return tuple(range(len(shape)))
+    if shape != query.shape or not internals.self_test().flash_follows_query:
+        raise Declined("the layout of PyTorch's result is not known")
+    return order_of(torch.empty_like(query))

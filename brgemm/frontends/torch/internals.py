@@ -6,6 +6,7 @@ A missing name does not stop the import. `self_test` reports it, and then nothin
 import ctypes
 import functools
 import operator
+from collections.abc import Callable, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ has_storage = _find("_C._has_storage")
 tensor_holders = _find("Tensor._use_count")
 _storage_object = _find("UntypedStorage._cdata")
 COUNT_OFFSET = 8  # of the reference count in that C++ object. PyTorch 2.6 has no function that reads it
+_layout_guard = _find("_C._dynamo.guards.TensorGuards")
 base_of = operator.attrgetter("_base")
 empty_strided = _find("_C._dynamo.guards._empty_strided_cpu")  # `torch.empty` takes several times as long
 
@@ -57,6 +59,7 @@ tree_map_only = _find("utils._pytree.tree_map_only")
 
 # Modules and operators.
 CONVERT = "_apply"  # the method behind a module's `to`, `half` and the like
+PARAMETERS = "_parameters"  # a module's own, in a dict
 QUANTIZED_WEIGHTS = "_packed_params"  # an attribute of the layers that PyTorch has quantised
 GROUPED_MM = "_grouped_mm"
 NATIVE_FUNCTIONS = _find("_C._nn")  # the home of some that `functional` only wraps
@@ -93,6 +96,11 @@ def storage_holders(tensor: Tensor) -> int:
     storage = tensor.untyped_storage()
     count = ctypes.c_uint32.from_address(_storage_object.__get__(storage) + COUNT_OFFSET)
     return count.value - 1  # less `storage` itself
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that as many other tensors have these ones' types, shapes and strides."""
+    return _layout_guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def has_channels_last(tensor: Tensor) -> bool:
@@ -179,6 +187,8 @@ def _test_memory() -> None:
     address = tensor.data_ptr()
     _require(tensor.stride() == (1, 2), "it ignores the strides of a new tensor")
     _require(storage_holders(tensor) == tensor_holders(tensor) == 1, "it counts references in another way")
+    check = layout_check([tensor])
+    _require(check(tensor.clone()) and not check(tensor.contiguous()), "it does not compare layouts")
     view = tensor[1]
     _require(storage_holders(tensor) == tensor_holders(tensor) == 2, "it counts views in another way")
     _require(base_of(view) is tensor and has_storage(view), "a view does not know its base")
@@ -199,5 +209,6 @@ def _test_state() -> None:
     is_transformed()
     with torch.autocast("cpu"):
         _require(is_transformed(), "it does not show autocast")
+    _require(vars(nn.Module())[PARAMETERS] == {}, "it keeps parameters in another way")
     _require(hasattr(nn.Module, CONVERT), "it converts modules in another way")
     _require(schema_of(torch.ops.aten.zero_.default).arguments[0].alias_info.is_write, "it hides writes")

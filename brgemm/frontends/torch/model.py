@@ -30,7 +30,6 @@ from brgemm.frontends.torch.summary import LiveReport
 HEAD_NAMES = ("lm_head", "head", "classifier", "score")
 ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 TABLES = (nn.Embedding, nn.EmbeddingBag)
-IDLE = (nn.Identity, nn.Dropout)  # common modules that call nothing which is taken
 PROGRESS_DELAY = 1  # seconds before the bar shows
 
 
@@ -157,7 +156,7 @@ def _roles(module: nn.Module) -> dict[str, Role]:
 
 def _is_entered(module: nn.Module, sites: dict[nn.Module, Site]) -> bool:
     """Whether the module's calls go through us. That costs a little, so it must have a use."""
-    if type(module).forward is nn.Module.forward or type(module) in IDLE:
+    if type(module).forward is nn.Module.forward or type(module) is nn.Identity:
         return False
     has_weights = any(sites[part].foreseen and not isinstance(part, TABLES) for part in module.modules())
     return sites[module].scalar_peer or has_weights

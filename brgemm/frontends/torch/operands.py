@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Tensor, is_grad_enabled, nn
 
 from brgemm.arrays import BFLOAT16, Array
-from brgemm.frontends.torch.internals import empty_strided, storage_address
+from brgemm.frontends.torch.internals import empty_strided, hint, storage_address
 from brgemm.frontends.torch.records import Declined
 from brgemm.tensors import FIRST_ADDRESS, MEMORY
 
@@ -80,6 +80,14 @@ def new(shape: Sizes, dtype: torch.dtype, order: Sizes | None = None) -> tuple[T
     strides, numpy_type, byte_strides = _layout(shape, dtype, order)
     tensor = empty_strided(shape, strides, dtype)
     return tensor, ndarray(shape, numpy_type, MEMORY, tensor.data_ptr() - FIRST_ADDRESS, byte_strides)
+
+
+def order_of(tensor: Tensor) -> Sizes:
+    """For `new`, from a dense tensor, which may be one of Dynamo's. An axis of 1 lies inside its equals."""
+    places = [
+        (-hint(step), hint(size) == 1) for step, size in zip(tensor.stride(), tensor.shape, strict=True)
+    ]
+    return tuple(sorted(range(tensor.ndim), key=places.__getitem__))
 
 
 def new_like(input: Tensor) -> tuple[Tensor, Array]:

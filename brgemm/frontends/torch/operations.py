@@ -139,7 +139,7 @@ class Interceptor(TorchFunctionMode):
         if func not in self._table:
             return func(*args, **kwargs) if kwargs else func(*args)
         operation, kwargs = self._table[func], kwargs or {}
-        if (not operation.kind and _is_slight(args)) or is_dynamo_compiling() or not running.calls:
+        if (not operation.kind and _is_slight(func, args)) or is_dynamo_compiling() or not running.calls:
             return func(*args, **kwargs)
 
         site, start = running.calls[-1][1], perf_counter()
@@ -170,12 +170,14 @@ class Interceptor(TorchFunctionMode):
         return result
 
 
-def _is_slight(args: Any) -> bool:
+def _is_slight(func: Any, args: Any) -> bool:
     """Sums, products and copies of small tensors are common, and quickest in PyTorch."""
     first = args[0] if args else None
     if type(first) in (list, tuple) and first:
         first = first[0]
-    return type(first) is not Tensor or first.numel() < rowwise.LEAST_ELEMENTS
+    if type(first) is not Tensor or first.numel() < rowwise.LEAST_ELEMENTS:
+        return True
+    return func is Tensor.contiguous and first.is_contiguous()
 
 
 def _note_left(

@@ -13,7 +13,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled, nn
 from brgemm.arrays import Array
 from brgemm.errors import BrgemmError
 from brgemm.frontends.torch import writes
-from brgemm.frontends.torch.internals import base_of, is_marked
+from brgemm.frontends.torch.internals import base_of, is_marked, layout_check
 from brgemm.frontends.torch.layers import Layer, Recipe, Window
 from brgemm.frontends.torch.operands import GRADIENTS, PLAIN, obstacle
 from brgemm.frontends.torch.records import CONVOLUTION, Declined, Record, Site, running, site_of
@@ -96,18 +96,29 @@ def convolution(site: Site, weight: Tensor, window: Window) -> Use:
     return use
 
 
-def version(weights: Sequence[Tensor]) -> object:
-    """Equal for two calls only if no weight has changed between them. None if that cannot be told."""
-    try:
-        found = [weight.untyped_storage().__dict__[COPIES] for weight in weights]
-        serials = [copies.serial for copies in found if copies.watched]
-        if len(serials) == len(weights) and all(map(is_marked, weights)):
-            # Dynamo may skip its guards on a parameter that is still the same object.
-            return serials, [(x.storage_offset(), x.shape, x.stride(), x.dtype) for x in weights]
-    except KeyError:
-        pass
-    with _packing:
-        return version(weights) if all(map(_watch, weights, weights)) else None
+class Version:
+    """Some weights as they are now. Unless `is_watched`, a write to one could go unseen."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        with _packing:
+            self.is_watched = all(map(_watch, weights, weights))
+        self._places = self._places_of(weights) if self.is_watched else None
+        # Dynamo may skip its own guards on a parameter that is still the same object.
+        self._same_layouts = layout_check(weights)
+
+    def holds(self, weights: Sequence[Tensor]) -> bool:
+        try:
+            return (
+                self._same_layouts(*weights)
+                and all(map(is_marked, weights))
+                and self._places_of(weights) == self._places
+            )
+        except KeyError:  # one has a new storage
+            return False
+
+    @staticmethod
+    def _places_of(weights: Sequence[Tensor]) -> list[tuple[int, Any]]:
+        return [(x.untyped_storage().__dict__[COPIES].serial, x.storage_offset()) for x in weights]
 
 
 def forget(parameter: Tensor) -> None:

@@ -82,6 +82,7 @@ class Site:
         self.scalar_peer = self.target.isa.arch in SCALAR_ARCHES  # so nearly anything is worth taking
         self.listens = True  # the function mode is turned on for the module's own code ...
         self.settled = self.scalar_peer  # ... and that is no longer in question
+        self.ready: Any = None  # see leaves.py
         self._thread_counts: dict[int, int] = {}  # ours, by PyTorch's
 
     def record(self, kind: str) -> Record:

@@ -16,7 +16,7 @@ from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu
 from brgemm.primitives.rows import functions
 from brgemm.tensors import borrow
 
-LEAST_ELEMENTS = 1 << 13  # for a sum or a copy. PyTorch's scalar loop is quicker than our call on fewer
+LEAST_ELEMENTS = 1 << 12  # for a sum or a copy. PyTorch's scalar loop is quicker than our call on fewer
 # Their checks cost too much for every call.
 _leaky_relu = functools.lru_cache(LeakyRelu)
 _clamp = functools.lru_cache(Clamp)
@@ -181,7 +181,7 @@ def _overwrite(input: Tensor, result: Tensor) -> Tensor:
 
 
 def contiguous(site: Site, input: Tensor) -> Tensor | None:
-    if input.is_contiguous() or input.stride(-1) != 1:
+    if input.stride(-1) != 1:
         return None
     source = read(input)
     result, out = new(source.shape, input.dtype)

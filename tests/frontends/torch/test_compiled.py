@@ -256,11 +256,11 @@ def test_writes_aliases_and_random_numbers_are_as_in_eager_mode(forward):
 
 
 def test_results_are_new_tensors_that_can_be_resized(x):
-    run = compiled(mlp())
-    first = run(x)
-    kept = first.clone()
-    run(-x).resize_(10_000)
-    close(first, kept, 0)
+    model = mlp()
+    run, inputs = compiled(model), [x * step for step in range(5)]  # later calls take a shortcut
+    results = list(map(run, inputs))
+    run(x).resize_(10_000)
+    close(results, list(map(model, inputs)))
 
 
 def test_a_deleted_models_packed_weights_are_freed(x):

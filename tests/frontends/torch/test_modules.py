@@ -173,3 +173,20 @@ def test_pruning_after_offloading(name, x):
     parametrizations.weight_norm(model[2]).parametrizations.weight.original0.mul_(2)
     close(model(x), by_hand(model, x))
     assert names(offload(model).left) == ["0", "2"][name == "bias" :]
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_stock_layers_follow_their_attributes(bias, x):
+    model = nn.Sequential(nn.Linear(IC, IC, bias), nn.LayerNorm(IC, bias=bias), nn.Dropout(1.0))
+    stock, _ = pair(model, target=RVV)
+    changes = (
+        lambda model: None,
+        lambda model: setattr(model[1], "eps", 0.5),
+        lambda model: model[1].weight.data.mul_(3),
+        lambda model: setattr(model[0], "bias", None if bias else nn.Parameter(x[0, 0].clone())),
+        lambda model: prune.l1_unstructured(model[0], "weight", 0.5),
+        lambda model: model.train(),
+    )
+    for change in changes:
+        change(model), change(stock)
+        close(model(x), stock(x))

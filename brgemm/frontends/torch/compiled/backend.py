@@ -30,6 +30,7 @@ OPTIONS = ("quantize", "compute", "target")
 HEAD = re.compile(
     rf"(modules|self)_({'|'.join(HEAD_NAMES)})_(parameters_)?weight_?$"
 )  # Dynamo's name for one
+TEAM_ELEMENTS = 1 << 15  # from which PyTorch shares an operation among its threads
 NEEDS_GRADIENTS = (
     "PyTorch, not brgemm, is running this compiled model: the call needs gradients. For inference, call it "
     "under torch.no_grad() or torch.inference_mode(): eval() is not enough."
@@ -72,17 +73,30 @@ def torch_backend(
     head = Site(ROOT, replace(settings, quantize="int8")) if settings.quantize == "int4" else site
     sites = [head if _is_head(node) else site for node in inputs]
 
-    def hosted(function: Callable[..., Any], *given: Any) -> Any:
-        return attachment.hosted(module, site, partial(function, *given), inputs=(given, sites))
-
     with torch.no_grad():
-        plan = hosted(lambda *given: Plan(module.graph, given, site), *example_inputs)
-    rewritten = fx.GraphModule(module, _Rewriter(plan, site).graph)
-    return partial(hosted, rewritten.forward)
+        make_plan = partial(Plan, module.graph, example_inputs, site)
+        plan = attachment.hosted(module, site, make_plan, (example_inputs, sites))
+    rewriter = _Rewriter(plan, site)
+    forward = fx.GraphModule(module, rewriter.graph).forward
+    # A team waits for every thread at each step, and our pool does not. But the pool must not meet a team
+    # that is spinning, which on x86-64 it does for milliseconds after any operation.
+    on_team = rewriter.wakes_team or not site.scalar_peer
+
+    def run(*given: Any) -> Any:
+        return attachment.hosted(module, site, partial(forward, *given), (given, sites), on_team)
+
+    return run
 
 
 def _is_head(node: Node) -> bool:
     return bool(HEAD.search(node.name)) or any(node_name(user) == "embedding" for user in node.users)
+
+
+def _elements(node: Node) -> float:
+    """In the call that is being compiled. A size that depends on values may be any."""
+    tensors = (x for x in internals.tree_leaves(example(node)) if internals.is_plain_fake(x))
+    counts = [internals.hint(x.numel()) for x in tensors]
+    return math.inf if None in counts else sum(counts)
 
 
 class _Rewriter:
@@ -98,6 +112,9 @@ class _Rewriter:
         kept = [node for node in plan.nodes if node not in inside and node not in plan.views]
         needed = self._with_views([*kept, *(x for node in kept for x in node.all_input_nodes)])
         needed.update(node for found in sources for node in found if node not in plan.views)
+
+        touched = {x for node in kept if node.op != "output" for x in (node, *node.all_input_nodes)}
+        self.wakes_team = any(_elements(x) >= TEAM_ELEMENTS for x in touched - plan.weights.keys())
 
         self.graph = fx.Graph()
         self._copies: dict[Node, Node] = {}
@@ -134,8 +151,7 @@ class _Rewriter:
         """PyTorch is quicker at a few small sums and copies than a program is to start."""
         if any(len(self._plan.steps[x].nodes) > 1 or node_name(x) not in SLIGHT | VIEWS for x in group):
             return True
-        elements = sum(math.prod(map(internals.hint, example(node).shape)) for node in group)
-        return self._site.scalar_peer and elements >= LEAST_ELEMENTS
+        return self._site.scalar_peer and sum(map(_elements, group)) >= LEAST_ELEMENTS
 
     def _with_views(self, nodes: Iterable[Node]) -> set[Node]:
         """These nodes, and all that the views among them are made from."""

@@ -13,13 +13,14 @@ from torch.fx import Node
 
 from brgemm import log
 from brgemm.errors import UnsupportedError
-from brgemm.frontends.torch import internals, packed
+from brgemm.frontends.torch import packed
 from brgemm.frontends.torch.compiled.calls import example, on_pytorch
 from brgemm.frontends.torch.compiled.lowerings import array, type_of
 from brgemm.frontends.torch.compiled.patterns import Step
 from brgemm.frontends.torch.internals import is_transformed
-from brgemm.frontends.torch.operands import GRADIENTS, MASK_TYPES, Sizes, new, read
+from brgemm.frontends.torch.operands import GRADIENTS, MASK_TYPES, Sizes, new, order_of, read
 from brgemm.frontends.torch.records import Declined, Site, describe
+from brgemm.graph.closure import Closure
 from brgemm.graph.function import Program
 from brgemm.graph.running import Executable
 from brgemm.primitives.rows.functions import copy
@@ -36,12 +37,6 @@ class _Layout(NamedTuple):
     dtype: torch.dtype
     order: Sizes  # of the axes in memory, the outermost first
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Layout":
-        strides = [-internals.hint(stride) for stride in tensor.stride()]
-        is_unit = [internals.hint(size) == 1 for size in tensor.shape]
-        return cls(tensor.dtype, tuple(sorted(range(tensor.ndim), key=lambda x: (strides[x], is_unit[x]))))
-
 
 class _Built(NamedTuple):
     executable: Executable
@@ -52,7 +47,7 @@ class _Built(NamedTuple):
 class _Programs:
     """For weights that are as `version` says. Each table is by the operands' shapes."""
 
-    version: object
+    version: packed.Version
     built: dict[Hashable, _Built] = field(default_factory=dict)
     calls: dict[Hashable, int] = field(default_factory=dict)  # that ran without a program
 
@@ -101,7 +96,7 @@ class Stretch:
         self._site = site
         self._name = f"the steps up to {steps[-1].nodes[-1].name}"
         self._weight_count = len(weights)
-        self._layouts = [_Layout.of(example(node)) for node in outputs]
+        self._layouts = [_Layout(x.dtype, order_of(x)) for x in map(example, outputs)]
         self._lowered = _Walk(steps, weights + operands, outputs)
         originals = [_unlowered(node) for step in steps for node in step.nodes]
         self._original = _Walk(originals, weights + operands, outputs)
@@ -130,7 +125,11 @@ class Stretch:
             tensor, result = new(shape, dtype, order)
             tensors.append(tensor)
             results.append(result.transpose(order))
-        built.executable.run([x for x in operands if type(x) is np.ndarray], [], results)
+        executable, arguments = built.executable, [x for x in operands if type(x) is np.ndarray]
+        if not executable.shortcut or executable.shortcut((arguments, results)) is None:
+            if executable.has_run and not executable.shortcut:
+                executable.learn((arguments, results), Closure(None), lambda: True)
+            executable.run(arguments, [], results)
         return tensors
 
     def _values(self, given: list[Any]) -> list[Any]:
@@ -146,16 +145,14 @@ class Stretch:
 
     def _find(self, weights: Sequence[Tensor], operands: list[Any]) -> _Built | None:
         """None if the steps are to run one by one: for new shapes, or if a weight's writes cannot be seen."""
-        version = packed.version(weights)
-        if version is None:
-            log.info("%s run one by one: %s", self._name, packed.UNWATCHED)
-            return None
-        # The first weight keeps the programs, so that they are freed with the model.
-        sets = packed.copies_of(weights[0]).programs if weights else self._own_sets
         identity = self._token, *map(id, weights)
-        programs = sets.get(identity)
-        if programs is None or programs.version != version:
-            programs = remember(sets, identity, _Programs(version), MOST_SETS)
+        programs = self._sets(weights).get(identity)
+        if programs is None or not programs.version.holds(weights):
+            version = packed.Version(weights)
+            if not version.is_watched:
+                log.info("%s run one by one: %s", self._name, packed.UNWATCHED)
+                return None
+            programs = remember(self._sets(weights), identity, _Programs(version), MOST_SETS)
 
         key = (
             get_num_threads(),
@@ -170,6 +167,10 @@ class Stretch:
             return None
         self._is_new = False
         return remember(programs.built, key, self._build(weights, operands), MOST_PROGRAMS)
+
+    def _sets(self, weights: Sequence[Tensor]) -> dict[Hashable, _Programs]:
+        """The first weight keeps them, so that they are freed with the model."""
+        return packed.copies_of(weights[0]).programs if weights else self._own_sets
 
     def _build(self, weights: Sequence[Tensor], operands: list[Any]) -> _Built:
         shapes: list[Sizes] = []
