@@ -222,7 +222,7 @@ def main():
             memory(models, folder)
         if args.only in (None, "speed"):
             speed(models, args.threads, args.seconds)
-            for threads in () if args.minilm else args.threads:
+            for threads in () if args.minilm or args.networks else args.threads:
                 changing_shapes(threads)
 
 

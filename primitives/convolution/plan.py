@@ -23,8 +23,7 @@ from brgemm.primitives.convolution.checks import Problem
 
 SHORTEST_PRODUCT = 32  # steps that repay starting the tile's loop
 COLD_SHARE = 0.25  # of scratch, that other layers' data has pushed out of L2
-FEW_PIXELS = 256  # in a block
-PACE = 4  # steps between prefetches
+PACE = 4  # steps between prefetches of the next weights
 WIDEST_SPAN = 256  # output channels, which repay starting a stream in out
 
 
@@ -138,10 +137,9 @@ class ConvolutionPlan(BlockPlan[Blocks]):
             problem, options, cpus, cycles=problem.multiply_adds * target.costs.fma / useful_lanes
         )
         whole = dense_tile(target, problem.packing.type)
-        # Few pixels use weights as fast as memory gives them.
-        waits = target.tuning.prefetch and problem.operand_size == FLOAT and self.blocks.pixels <= FEW_PIXELS
+        pace = PACE if target.tuning.prefetch and problem.operand_size == FLOAT else 0
         self.tiles = TileChoice.of(
-            target.isa, whole, [problem.out_channels], partial(heights, self.widths), prefetch=PACE * waits
+            target.isa, whole, [problem.out_channels], partial(heights, self.widths), prefetch=pace
         )
         # Each row of a tile is then a stream of its own, which the prefetcher must be able to follow.
         # Staging writes a stream for each plane, so with many planes it would be worse.
