@@ -119,7 +119,7 @@ class Program:
             self._traces = {}
         traces, key = self._traces, (given.key, ENVIRONMENT.get(b"BRGEMM_TARGET"))
         traced = traces.get(key)
-        if not traced or any(tensor.data_ptr() != address for tensor, address in traced.graph.tensors):
+        if not traced or traced.graph.is_stale():
             traced = remember(traces, key, self._trace(given, arguments, keywords), MOST_TRACES)
         strides = [array.strides for array in given.arrays]
         layout = cpus.available(self._threads), *strides
@@ -150,6 +150,7 @@ class Program:
 
         arguments, keywords = replaced((arguments, keywords), stand_in)
         result = trace.during(lambda: replaced(self._function(*arguments, **keywords), output))
+        trace.finish()
         self._closure = Closure(self._function)  # only now, as the function may bind its names itself
         options = self._adapt(trace.graph, trace.options)
         fuse(trace.graph)

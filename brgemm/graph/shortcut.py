@@ -52,7 +52,7 @@ class CallWriter:
             script.call("PyDict_GetItem", *map(script.constant, (namespace, name)), expected=expected)
         for cell, meaning in closure.cells:
             script.load(script.constant(cell) + HEAD, expected=script.constant(meaning))
-        if graph.tensors or not self._read(script.given, given):
+        if graph.tensors or graph.packed or not self._read(script.given, given):
             return False
         if len(self._arrays) > len(graph.arguments):
             self._allocated = []

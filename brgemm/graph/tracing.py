@@ -1,5 +1,7 @@
 """Records what a function does with values, as a graph."""
 
+import weakref
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -58,6 +60,11 @@ class Graph:
     constants: dict[Value, Array] = field(default_factory=dict)  # arrays that the function closes over ...
     own_caches: list[KVCache] = field(default_factory=list)  # ... and caches ...
     tensors: list[tuple[Any, int]] = field(default_factory=list)  # ... and tensors, with their addresses
+    packed: list[tuple[Array, int]] = field(default_factory=list)  # see `Trace.finish`, with their checksums
+
+    def is_stale(self) -> bool:
+        has_moved = any(tensor.data_ptr() != address for tensor, address in self.tensors)
+        return has_moved or any(_checksum(array) != checksum for array, checksum in self.packed)
 
     @property
     def written(self) -> list[Value]:
@@ -76,6 +83,7 @@ class Trace(Recorder):
         self._cache_numbers: dict[int, tuple[KVCache, int]] = {}  # by id
         self._positions: dict[tuple[int, int], Value] = {}
         self._results = Shared(self._result_of)
+        self._new_layers: list[tuple[weakref.ref[object], Array]] = []  # with each array that they copied
 
     def argument(self, array: Array) -> Value:
         self.graph.arguments.append(Value(self, array.shape, array.dtype))
@@ -164,6 +172,18 @@ class Trace(Recorder):
 
     def advance(self, cache: KVCache, tokens: int) -> None:
         self.graph.caches[self.cache_number(cache)].tokens += tokens
+
+    def new_layer(self, layer: object, sources: tuple[object, ...]) -> None:
+        self._new_layers += [(weakref.ref(layer), arrays.view("wei", x)) for x in sources if is_array(x)]
+
+    def finish(self) -> None:
+        """A layer that the function has not kept would be made anew by each call, and so would see writes."""
+        self.graph.packed = [(x, _checksum(x)) for layer, x in self._new_layers if layer() is None]
+        self._new_layers = []
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(array.tobytes())
 
 
 def label(*names: str) -> None:

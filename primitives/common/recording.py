@@ -25,6 +25,10 @@ class Recorder(ABC):
     def advance(self, cache: Any, tokens: int) -> None:
         """In place of `KVCache.advance`."""
 
+    @abstractmethod
+    def new_layer(self, layer: object, sources: tuple[object, ...]) -> None:
+        """The function has made a layer, which copies its `sources`."""
+
     def during(self, function: Callable[[], T]) -> T:
         """Call the function with this as the thread's recorder, and with no shortcuts to go round it."""
         machine = native()
@@ -50,7 +54,7 @@ def refuse(why: str) -> None:
         raise TraceError.here(why)
 
 
-def refuse_new_layer() -> None:
-    """For a layer's constructor. A front end may pack while it traces, as it watches its own weights."""
+def note_new_layer(layer: object, *sources: object) -> None:
+    """For a layer's constructor. A front end that packs while it traces watches its weights itself."""
     if thread.recorder and not sys._getframe(2).f_globals.get("__name__", "").startswith("brgemm."):
-        refuse("a layer copies its weights, which a trace would freeze: make it outside")
+        thread.recorder.new_layer(layer, sources)

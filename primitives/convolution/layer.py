@@ -62,7 +62,7 @@ class Convolution(PackedLayer[Filters]):
         wei_zero_point: ArrayLike | None = None,
         out_zero_point: ArrayLike | None = None,
     ) -> None:
-        recording.refuse_new_layer()
+        recording.note_new_layer(self, wei, bias, scale, src_zero_point, wei_zero_point)
         options = Options.check(
             target=target,
             threads=threads,

@@ -71,7 +71,7 @@ class InnerProduct(PackedLayer[Weights]):
         wei_zero_point: ArrayLike | None = None,
         out_zero_point: ArrayLike | None = None,
     ) -> None:
-        recording.refuse_new_layer()
+        recording.note_new_layer(self, wei, bias, scale, src_zero_point, wei_zero_point)
         options = check_options(
             target=target,
             threads=threads,

@@ -46,8 +46,6 @@ def add_to_array(x):
         lambda x: KVCache(1, 4, 4).truncate(0),
         lambda x: brgemm.softmax(x, out=OFFSET),
         lambda x: InnerProduct(x.reshape(2, 2)),
-        lambda x: InnerProduct(OFFSET[None])(-x),
-        lambda x: brgemm.Convolution(OFFSET[None, None])(x[None, None]),
         assign,
         add_to_argument,
         add_to_array,
@@ -96,6 +94,22 @@ def test_writes_to_closed_over_arrays_are_seen():
         assert_exact(run(x), expected)
         for array in (wei, table, swapped, halves):
             array[...] += 1
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_layer_that_the_function_makes_sees_the_writes_that_it_would_without_a_program(kept):
+    wei, x, layers = ints(5, 4), ints(3, 4), []
+
+    def function(x):
+        if kept and not layers:
+            layers.append(InnerProduct(wei))
+        return (layers[0] if kept else InnerProduct(wei))(x)
+
+    run = program(function)
+    for _ in range(2):
+        for _ in range(3):
+            assert_exact(run(x), function(x))
+        wei += 1
 
 
 def test_a_call_s_own_scale_is_read_each_time():
