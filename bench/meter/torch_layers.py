@@ -151,7 +151,7 @@ def run(name, variants):
         expected = call()
         for variant in (variants or usual).split(","):
             print(f"metering {name}, {variant}", flush=True)
-            metered = call
+            metered, report = call, None
             if variant != "stock":
                 options, tolerance = VARIANTS[variant.removeprefix("compiled-")]
                 if variant.startswith("compiled-"):
@@ -159,11 +159,11 @@ def run(name, variants):
                     metered = torch.compile(
                         call, backend=brgemm.torch_backend, options=options, fullgraph=True
                     )
-                elif left := brgemm.offload(layer, **options).left:
-                    sys.exit(str(left))
+                else:
+                    report = brgemm.offload(layer, **options)
                 error = (metered() - expected).norm() / expected.norm()
-                if not error < tolerance:
-                    sys.exit(f"the relative error is {error}")
+                if (report and report.left) or not error < tolerance:
+                    sys.exit(f"{report}\nthe relative error is {error}")
                 time.sleep(SETTLE_SECONDS)
             meter(metered)
 

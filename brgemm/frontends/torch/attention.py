@@ -52,7 +52,7 @@ def attend(
     order = None
     if not query.is_contiguous():
         layouts = [x if x is None else (x.shape, x.strides, x.dtype) for x in (q, k, v, mask)]
-        call = *layouts, is_causal, enable_gqa, flash_sdp_enabled()
+        call = *layouts, is_causal, enable_gqa, flash_sdp_enabled()  # type: ignore[no-untyped-call]
         order = _orders.get(call) or remember(
             _orders,
             call,

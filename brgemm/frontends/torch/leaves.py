@@ -3,7 +3,7 @@
 It gives what that call would give under the mode. Between small layers, the long way is most of the time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -17,9 +17,8 @@ from brgemm.frontends.torch.operands import new, obstacle, read, read_beside
 from brgemm.frontends.torch.records import Declined, Record, Site
 from brgemm.primitives.rows.functions import layer_norm
 
-FORWARDS = {
-    kind: kind.forward for kind in (nn.Linear, nn.LayerNorm, nn.Dropout)
-}  # before anyone patches them
+# As they are before anyone patches them.
+FORWARDS: dict[type, Any] = {kind: kind.forward for kind in (nn.Linear, nn.LayerNorm, nn.Dropout)}
 
 
 class _Ready(NamedTuple):
@@ -64,7 +63,7 @@ def run(module: nn.Module, site: Site, input: Any) -> Tensor | None:
     return result
 
 
-def _prepare(module: Any, site: Site, weights: list[Tensor], settings: tuple[Any, ...]) -> _Ready:
+def _prepare(module: Any, site: Site, weights: Sequence[Tensor], settings: tuple[Any, ...]) -> _Ready:
     weight, bias = module.weight, module.bias
     is_norm = type(module) is nn.LayerNorm
     if (
