@@ -133,7 +133,7 @@ def encoder():
 
 
 LAYERS = {
-    "whisper": (whisper, "stock,f32,int4+int8"),
+    "whisper": (whisper, "stock,f32,int4+int8,compiled-f32"),
     "minilm": (minilm, "stock,f32,compiled-f32"),
     "smollm2": (smollm2, "stock,f32,int8,int4,int4+int8,compiled-int4+int8"),
     "resnet": (resnet, "stock,f32,compiled-f32"),
