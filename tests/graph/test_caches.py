@@ -78,7 +78,6 @@ def converse(step, x, caches, prompt):
     return np.concatenate([step(part, caches) for part in np.split(x, range(prompt, len(x)))])
 
 
-@pytest.mark.board
 @pytest.mark.parametrize("target", ["spacemit-x60", *EVERYWHERE])
 def test_a_growing_cache_agrees_with_float64_and_is_no_new_trace(target):
     model, x, caches = Decoder(), floats(PANEL + 2, WIDTH), new_caches()

@@ -48,7 +48,6 @@ class Block:
         return x + product(ACTIVATIONS["silu"](product(h, gate)) * product(h, up), down)
 
 
-@pytest.mark.board
 @pytest.mark.parametrize("target", EVERYWHERE)
 def test_a_block_agrees_with_float64(target):
     block, x = Block(), floats(2, 5, 24)
