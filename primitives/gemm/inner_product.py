@@ -17,6 +17,7 @@ from brgemm.primitives.weights.sums import never_overflows
 from brgemm.runtime.shortcuts import ShortcutsBySettings
 
 _shortcuts = ShortcutsBySettings()
+_shortcuts_with_small_bias = ShortcutsBySettings()  # apart, so that float calls do not pay for its check
 
 
 class Keywords(TypedDict, total=False):
@@ -87,10 +88,14 @@ def inner_product(
     given = out, src, mul, add, None, wei, bias  # the driver's Operands, as far as the bias
     settings = getattr(wei, "shape", None), threads, type(threads), target, impl, activation, out_dtype
     plain = scale is src_zero_point is wei_zero_point is out_zero_point is None
-    if plain and bias is not None and (getattr(wei, "itemsize", 1) == 1 or getattr(bias, "itemsize", 0) == 8):
-        plain = _is_small_bias(wei, bias)
     if plain and (result := _shortcuts.run(settings, given)) is not None:
         return result
+    known = _shortcuts
+    if plain and bias is not None and (getattr(wei, "itemsize", 1) == 1 or getattr(bias, "itemsize", 0) == 8):
+        known = _shortcuts_with_small_bias
+        plain = _is_small_bias(wei, bias)
+        if plain and (result := known.run(settings, given)) is not None:
+            return result
 
     options = check_options(
         target=target,
@@ -101,7 +106,7 @@ def inner_product(
         out_zero_point=out_zero_point,
     )
     operation = RawProduct(options, scale, src_zero_point, wei_zero_point)
-    return operation.run(given, _shortcuts.of(settings) if plain else None)
+    return operation.run(given, known.of(settings) if plain else None)
 
 
 def _is_small_bias(wei: object, bias: object) -> bool:
