@@ -4,6 +4,7 @@
     python bench/gguf_models.py MODEL.gguf [--only speed|memory|accuracy] [--threads 1 2] [--rounds 10]
 
 The subjects take turns, and each step counts with its fastest round: neighbours only ever add time.
+Beside other work, `--clock process_time --threads 1` is steadier.
 llama.cpp runs with and without its flash attention, and the faster counts.
 """
 
@@ -60,21 +61,22 @@ def in_brgemm(path, threads):
     return chat.Model(chat.File(path), CONTEXT, threads=threads)
 
 
-def step_seconds(model, ids, cached, steps, tokens):
+def step_seconds(clock, model, ids, cached, steps, tokens):
     """The cache must hold the first `cached` of those ids already."""
     model.rewind(cached)
-    stamps = [time.perf_counter()]
+    stamps = [clock()]
     for start in range(cached, cached + steps * tokens, tokens):
         model(ids[start : start + tokens])
-        stamps.append(time.perf_counter())
+        stamps.append(clock())
     return np.diff(stamps)
 
 
-def speed(path, ids, threads, rounds):
+def speed(path, ids, threads, rounds, clock):
     peers = [LlamaCpp(path, threads, flash_attn=flash) for flash in (False, True)]
     ours = in_brgemm(path, threads)
     for peer in peers:
-        peer.rewind(), ours.rewind()
+        peer.rewind()
+        ours.rewind()
         assert np.corrcoef(ours(ids[:32]), peer(ids[:32]))[0, 1] > 0.99, "the two compute different things"
 
     times = {(case, model): [] for case in CASES for model in (ours, *peers)}
@@ -83,7 +85,7 @@ def speed(path, ids, threads, rounds):
         for case in sorted(CASES, key=lambda case: -max(CASES[case])):
             for model in (ours, *peers):
                 time.sleep(SETTLE_SECONDS)
-                times[case, model].append(step_seconds(model, ids, *CASES[case]))
+                times[case, model].append(step_seconds(clock, model, ids, *CASES[case]))
     for case, (_, steps, tokens) in CASES.items():
         rate, *others = (steps * tokens / np.min(times[case, x], axis=0).sum() for x in (ours, *peers))
         print(
@@ -164,6 +166,7 @@ def main():
     parser.add_argument("--only", choices=("speed", "memory", "accuracy"))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--clock", choices=("perf_counter", "process_time"), default="perf_counter")
     args = parser.parse_args()
     ids = chat.read_tokenizer(chat.File(args.model)).encode(TEXT).ids
     print(brgemm.host())
@@ -175,7 +178,7 @@ def main():
         print(f"llama-cpp-python {llama_cpp.__version__}, {llama_cpp.llama_print_system_info().decode()}")
         print("| Tokens a second | Threads | llama.cpp | brgemm | Speed-up |\n|---|--:|--:|--:|--:|")
         for threads in args.threads:
-            speed(args.model, ids, threads, args.rounds)
+            speed(args.model, ids, threads, args.rounds, getattr(time, args.clock))
     if args.only in (None, "accuracy"):
         accuracy(args.model, ids)
 
