@@ -62,8 +62,9 @@ class DepthwiseTile(Routine):
                 count = entry.load()
                 entry.set(entry + WORD)
                 with f.loop(count):
-                    pixels = _apart(given.a + Hop(entry).a, given.lda, self.rows + taps - 1)
-                    weights = _apart(given.b + Hop(entry).b, given.ldb, taps)
+                    to_pixels, to_weights = Hop(entry).a.get(), Hop(entry).b.get()  # one wait for both
+                    weights = _apart(given.b + to_weights, given.ldb, taps)
+                    pixels = _apart(given.a + to_pixels, given.lda, self.rows + taps - 1)
                     entry.set(entry + Hop.SIZE)
                     self._slide(isa, lanes, sums, pixels, weights)
             for total, address in zip(sums, _apart(given.c.get(), given.ldc, self.rows), strict=True):
