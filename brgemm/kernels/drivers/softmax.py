@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import FLOAT
 from brgemm.isa.ir import Function, Int, Value
@@ -105,7 +107,7 @@ class Softmax(Routine):
         exp2, scalar_exp2 = _Exp2(f, isa, lanes.type("float32")), _Exp2(f, isa, "float")
         # Without a mask, scaling can wait until the peak has been subtracted, where it costs nothing.
         to_power = f.where(given.mask.eq(0), given.scale, 1.0) * math.log2(math.e)
-        alike = f.variable(given.rows_alike)
+        alike, lowest = f.variable(given.rows_alike), f.value(float(np.finfo(np.float32).min), "float")
         with f.loop(given.rows) as index:
             visible = f.min(given.visible, given.keys)
             row = _Row(
@@ -126,10 +128,10 @@ class Softmax(Routine):
                     total.set(total * shrink)
                     _scale(lanes, given.sums + index * given.ld_sums, given.depth.get(), shrink)
                 peak.set(_larger(own_peak, state.peak))
-            state.peak.set(peak)
             # While every key is masked the weights are 0, and not the NaN of -inf less -inf.
-            base = f.where(peak.eq(-math.inf), 0.0, peak)
+            base = _larger(peak.get(), lowest)
             state.total.set(total + row.weigh(exp2, base, to_power))
+            state.peak.set(peak)
 
             alike.set(alike - 1)
             with f.when(alike.eq(0)):
@@ -172,10 +174,13 @@ class _Row:
 
     @contextmanager
     def _steps(self, first: Int, stop: Value) -> Iterator[tuple[Value, list[Value]]]:
-        """A loop that gives each step's first key, and its vectors' addresses."""
-        start = self.f.variable(self._step_at(first))
-        with self.f.loop(stop, self.step, self.f.variable(first)) as key:
-            yield key, self._addresses(start.get())
+        """A loop that gives each step's first key, and its vectors' addresses. From 0 it is never empty."""
+        start, key = self.f.variable(self._step_at(first)), self.f.variable(first)
+        again = self.f.variable(self.f.value(1, "i1") if isinstance(first, int) else key < stop)
+        with self.f.repeat(again):
+            yield key.get(), self._addresses(start.get())
+            key.set(key + self.step)
+            again.set(key < stop)
             start.set(start + self.step // self.run * self.plane)
 
     def _load(self, address: Value) -> Value:

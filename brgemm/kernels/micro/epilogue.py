@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from brgemm.isa.backend import Isa
 from brgemm.isa.elements import ELEMENTS, limits, narrow, widen
@@ -22,6 +23,9 @@ class Perhaps:
 
     present: Value
     load: Callable[[], Value]
+
+
+Choice: TypeAlias = Callable[[dict[str, Perhaps]], Mapping[str, X]]
 
 
 def post_ops(
@@ -134,7 +138,9 @@ class Finish(Routine):
                 self._loop(given, isa, lambda _: {})
                 f.leave()
             with f.when(bare & given.scale.eq(0)):
-                self._loop(given, isa, lambda operands: {"row_scale": operands["row_scale"].load()})
+                self._loop(
+                    given, isa, lambda operands: {"row_scale": operands["row_scale"].load()}, tapers=True
+                )
                 f.leave()
             if self.sums == "int32":
                 with f.when(bare & given.row_scale.eq(0)):
@@ -147,25 +153,26 @@ class Finish(Routine):
         self._loop(given, isa, dict)
         return f
 
-    def _loop(
-        self, given: FinishArguments, isa: Isa, choose: Callable[[dict[str, Perhaps]], Mapping[str, X]]
-    ) -> None:
-        """`choose` picks the operands that this loop applies."""
+    def _loop(self, given: FinishArguments, isa: Isa, choose: Choice, *, tapers: bool = False) -> None:
+        """`choose` picks the operands that this loop applies. Tapering is more code, for short rows."""
         f = given.f
         settings = FinishSettings(given.settings)
         activation = self.activation, settings.first.get(), settings.second.get()
         zero_point = settings.zero_point.get()
         add_first = settings.add_first.ne(0)
+        whole = isa.vector(f, self.lmul)
+        row_step = f.where(given.row_scale.ne(0), given.ld_row_scale, 0)
         with f.loop(given.rows) as row:
-            for column, lanes in isa.vector(f, self.lmul).sweep(given.n):
-                y = lanes.load(
-                    given.sums + row * given.ld_sums + ELEMENTS[self.sums].size * column, self.sums
-                )
+            for column, lanes in (whole.tapering_sweep if tapers else whole.sweep)(given.n):
+                y = lanes.load(given.sums + ELEMENTS[self.sums].size * column, self.sums)
                 if self.out != "int32":
                     operands = choose(self._operands(given, lanes, row, column, add_first))
                     y = post_ops(widen(y, self.sums, "float32"), activation, **operands)
                     y = convert(lanes, y, self.out, zero_point)
-                lanes.store(given.out + row * given.ld_out + ELEMENTS[self.out].size * column, y)
+                lanes.store(given.out + ELEMENTS[self.out].size * column, y)
+            given.sums.set(given.sums + given.ld_sums)
+            given.out.set(given.out + given.ld_out)
+            given.row_scale.set(given.row_scale + row_step)
 
     def _requantize(self, given: FinishArguments, isa: Isa) -> None:
         """For scales alone. Each of the rows that go together runs through its own part, as a stream."""
@@ -199,9 +206,7 @@ class Finish(Routine):
 
         add = by_cell(given.add, given.ld_add, given.add_size)
         return {
-            "row_scale": Perhaps(
-                given.row_scale.ne(0), lambda: (given.row_scale + row * given.ld_row_scale).load("float")
-            ),
+            "row_scale": Perhaps(given.row_scale.ne(0), lambda: given.row_scale.load("float")),
             "scale": by_column(given.scale),
             "old": Perhaps(add_first, add.load),
             "bias": by_column(given.bias),

@@ -147,12 +147,14 @@ class Stage(Routine):
                 column_src.set(src + given.src_column * whole.COLUMNS)
                 column_dst.set(dst + whole.COLUMNS * self._staged_size)
                 with f.loop(lines):
+                    part = f.variable(dst)
                     for row, lanes in whole.tapering_sweep(rows):
                         starts = [src + row * self._size]
                         while len(starts) < whole.COLUMNS:
                             starts.append(starts[-1] + given.src_column)
                         vectors = [self._load(given, lanes, start) for start in starts]
-                        lanes.store_columns(dst + row * given.dst_row, given.dst_row, vectors)
+                        lanes.store_columns(part, given.dst_row, vectors)
+                        part.set(part + whole.width * given.dst_row)
                     src.set(src + given.src_line)
                     dst.set(dst + given.dst_line)
 
