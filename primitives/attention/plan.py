@@ -220,6 +220,7 @@ class AttentionPlan(JobPlan):
     def parameters(self, load: Loader) -> bytes:
         problem = self.problem
         least_scale, most_scale = USUAL_SCALES
+        plain = problem.q == problem.v == "float32" and self.piece_heads == 1 and not problem.capacity
         parameters = Parameters.pack(
             scale=problem.scale,
             masked_rows=math.nan if problem.nan_if_masked else 0.0,
@@ -234,6 +235,7 @@ class AttentionPlan(JobPlan):
             block_keys=self.block_keys,
             inner_keys=self.inner_keys,
             inner_depth=self.inner_depth,
+            small_head=self.target.caches.l1 // FLOAT if plain else 0,
             plane=self.plane,
             ld_mask=self.ld_mask,
             ld_sums=self.ld_sums,

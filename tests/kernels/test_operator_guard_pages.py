@@ -51,10 +51,9 @@ def test_depthwise_and_integer_convolution(type, lay):
 @pytest.mark.parametrize("type", TYPES)
 @pytest.mark.parametrize("order", "CF")
 def test_attention(type, order):
-    for queries, keys, depth in [(1, 32, 32), (3, 37, 21), (13, 229, 5)]:
-        q, k, v = (
-            floats(*shape, depth, dtype=type).copy(order) for shape in ((2, queries), (1, keys), (1, keys))
-        )
+    for heads, queries, keys, depth in [(2, 1, 32, 32), (2, 3, 37, 21), (1, 7, 37, 21), (2, 13, 229, 5)]:
+        shapes = (heads, queries), (1, keys), (1, keys)
+        q, k, v = (floats(*shape, depth, dtype=type).copy(order) for shape in shapes)
         mask = (floats(queries, keys) > -1).copy(order)
         result = brgemm.attention(q, k, v, mask, target=TARGET, threads=1)
         assert_within(result, brgemm.attention(q, k, v, mask, target="numpy"), 2e-3)

@@ -11,6 +11,7 @@ A row is one query of one head, and a query's heads lie together. Staged queries
 run of columns from every row, and then the next run. So tiles pass through each plane from end to end.
 
 Keys and values may come from a cache instead. A few rows read its panels as they lie, and stage nothing.
+A head that fits L1 uses dense float32 queries, values and out as they lie, since copies would evict them.
 
 Under `causal`, each stage leaves out the rows that see none of its keys. Sizes and strides are read from the
 operands, so one job serves many lengths. A row's bits depend only on the blocks of keys, and not on threads.
@@ -73,6 +74,7 @@ class Parameters(Struct):
     block_keys: Word
     inner_keys: Word  # whose values are staged at a time
     inner_depth: Word  # of a panel of keys, that a tile takes at a time
+    small_head: Word  # floats in queries, scores and values. With fewer, they are used as they lie
 
     plane: Word  # in scratch, in bytes
     ld_mask: Word
@@ -123,6 +125,11 @@ class _Rows:
         )
 
 
+def _is_dense(header: ArrayHeader) -> Value:
+    """Whether a head of floats has its rows one after another."""
+    return header.stride(FEATURES).eq(FLOAT) & header.stride(POSITIONS).eq(header.size(FEATURES) * FLOAT)
+
+
 class _Loops:
     def __init__(self, share: Share, isa: Isa, run: int, width: int) -> None:
         self.f = share.f
@@ -144,6 +151,8 @@ class _Loops:
         all_queries = self.headers.out.size(POSITIONS)
         block_keys = self._even(f.max(self.keys, 1), job.block_keys, self.width)
         block_queries = self._even(f.ceil_div(all_queries, job.query_parts), job.block_queries, 1)
+        floats = block_queries * (self.depth + self.keys) + self.keys * self.value_depth
+        self._lies = Operands(*(_is_dense(x) & (floats < job.small_head) for x in self.headers))
         with share.pieces() as piece:
             # Later queries come first: under `causal` they see more keys.
             part = job.query_parts - 1 - piece % job.query_parts
@@ -161,7 +170,8 @@ class _Loops:
                         self._score(rows, key, keys)
                         self._softmax(self._seeing(rows, key), key, keys)
                     with f.when(key.eq(0)):  # only now, so that they are still in L1 for the tiles
-                        fill(self.lanes, self._sums(rows).start, rows.count * job.ld_sums / FLOAT)
+                        sums = self._sums(rows)
+                        fill(self.lanes, sums.start, rows.count * sums.row / FLOAT)
                     with f.when(seen > 0):
                         self._weigh_values(rows, key, keys)
                 self._finish(rows)
@@ -169,7 +179,8 @@ class _Loops:
     def _start(self, rows: _Rows) -> None:
         """A row that sees no key keeps these zeros."""
         job = self.job
-        self._stage_rows(job.stage_q, self.headers.q, rows.at.q, rows, self.depth, self._queries(rows))
+        with self.f.when(self._lies.q.eq(0)):
+            self._stage_rows(job.stage_q, self.headers.q, rows.at.q, rows, self.depth, self._queries(rows))
         fill(self.lanes, self._state(0).address, rows.count * (RowState.SIZE // FLOAT))
 
     def _even(self, total: Value, most: Value, unit: Int) -> Value:
@@ -211,15 +222,20 @@ class _Loops:
         offset = self.f.value(column) / self.run * self.job.plane + rows.offset * self.run_bytes
         return Matrix(self.share.scratch + part + offset, self.run_bytes, plane=self.job.plane)
 
+    def _dense(self, head: Value, width: Value, row: Value, column: Int) -> Matrix:
+        return Matrix(head + (row * width + column) * FLOAT, width * FLOAT, plane=self.run_bytes)
+
     def _queries(self, rows: _Rows, feature: Int = 0) -> Matrix:
-        return self._planes(self.job.scratch.queries, rows, feature)
+        staged = self._planes(self.job.scratch.queries, rows, feature)
+        return staged.unless(self._lies.q, self._dense(rows.at.q, self.depth, rows.query, feature))
 
     def _scores(self, rows: _Rows, key: Int = 0) -> Matrix:
         return self._planes(self.job.scratch.scores, rows, key)
 
     def _sums(self, rows: _Rows, column: Int = 0) -> Matrix:
         start = self.share.scratch + self.job.scratch.sums + rows.offset * self.job.ld_sums
-        return Matrix(start + column * FLOAT, self.job.ld_sums, plane=self.run_bytes)
+        own = Matrix(start + column * FLOAT, self.job.ld_sums, plane=self.run_bytes)
+        return own.unless(self._lies.out, self._dense(rows.at.out, self.value_depth, rows.query, column))
 
     def _state(self, row: Int) -> RowState:
         return RowState.at(self.share.scratch + self.job.scratch.states, row)
@@ -247,16 +263,16 @@ class _Loops:
         return self.share.scratch + self.f.where(self._has_one_block, part, self.job.scratch.panels)
 
     def _empty_panel(self, start: Value, columns: Value, rows: Value) -> Matrix:
-        """Columns past the last are zeros, so that their number needs no kernels of its own."""
+        """Columns past the last are multiplied too, and stale bits there might be slow subnormals."""
         panel = Matrix(start, self.width * FLOAT)
         with self.f.when(columns < self.width):
             fill(self.lanes, panel.start, rows * self.width)
         return panel
 
     def _key_panel(self, rows: _Rows, key: Value, keys: Value) -> Matrix:
-        """So many keys as the columns of a panel."""
+        """So many keys as the columns of a panel. After a whole one, spare columns keep what they held."""
         k = self.headers.k
-        panel = self._empty_panel(self._panels_over(self.job.scratch.sums), keys, self.depth)
+        panel = self._empty_panel(self._panels_over(self.job.scratch.sums), key + keys, self.depth)
         transposed = Matrix(rows.at.k + key * k.stride(POSITIONS), k.stride(FEATURES))
         stage_matrix(self.job.stage_k, transposed, k.stride(POSITIONS), panel, rows=self.depth, columns=keys)
         return panel
@@ -267,10 +283,13 @@ class _Loops:
         ldb = self.width * FLOAT
         values = Matrix(rows.at.v + key * v.stride(POSITIONS), v.stride(POSITIONS))
         panels = Matrix(self._panels_over(self.job.scratch.queries), ldb, plane=keys * ldb)
-        stage_matrix(
-            self.job.stage_v, values, v.stride(FEATURES), panels, rows=keys, columns=self.value_depth
+        with self.f.when(self._lies.v.eq(0)):
+            stage_matrix(
+                self.job.stage_v, values, v.stride(FEATURES), panels, rows=keys, columns=self.value_depth
+            )
+        return lambda feature: Matrix(panels.start + feature * keys * FLOAT, ldb).unless(
+            self._lies.v, replace(values, start=values.start + feature * FLOAT)
         )
-        return lambda feature: Matrix(panels.start + feature * keys * FLOAT, ldb)
 
     def _score(self, block: _Rows, first_key: Value, block_keys: Value) -> None:
         f, job = self.f, self.job
@@ -319,7 +338,7 @@ class _Loops:
                 first=key.eq(0).cast("zext", "i64"),
                 states=self._state(rows.offset).address,
                 sums=self._sums(rows).start,
-                ld_sums=job.ld_sums,
+                ld_sums=self._sums(rows).row,
                 depth=self.value_depth,
             )
 

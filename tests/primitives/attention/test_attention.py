@@ -99,6 +99,19 @@ def test_random_cases(target, variant):
         check(*operands, **options, target=tiny if case % 2 else target, threads=1 + case % 3)
 
 
+@pytest.mark.parametrize("target", [*BOTH, "rvv128", "rvv512", "rvv1024"])
+@pytest.mark.parametrize(("queries", "keys"), [(7, 19), (2, plan.BLOCK_KEYS + 40)])
+def test_small_dense_heads_give_the_bits_of_staged_ones(target, queries, keys):
+    q, k, v = qkv(heads=2, queries=queries, keys=keys, depth=21)
+    for causal in (False, True):
+        dense = check(q, k, v, causal=causal, target=target)
+        room = np.full((1, 2, queries + 2, 21), 7, np.float32)
+        for out in (room[:, :, 1:-1], floats(1, 2, queries, 30)[..., :21]):
+            for operands in ((q, k, v), (np.asfortranarray(q), k, np.asfortranarray(v))):
+                assert_same_bits(attention(*operands, causal=causal, out=out, target=target), dense)
+        assert (room[:, :, [0, -1]] == 7).all()
+
+
 @pytest.mark.parametrize("target", ["spacemit-x60", *X86, "numpy"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_types_sum_in_float32(target, dtype):
