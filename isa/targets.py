@@ -12,6 +12,7 @@ from brgemm.isa.rvv import Rvv
 
 KIB = 1024
 LINE, PAGE = 64, 4096
+STREAMS = 12  # rows that a good prefetcher follows at once, beside the other operands
 MOST_PLANNED_L2 = 1024 * KIB  # larger blocks gain next to nothing, and take scratch
 MAX_ROWS = 12  # each row of a tile needs a pointer and a scalar register
 

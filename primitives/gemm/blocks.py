@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
-from brgemm.isa.targets import MOST_PLANNED_L2, Target
+from brgemm.isa.targets import MOST_PLANNED_L2, STREAMS, Target
 from brgemm.kernels.micro.dot import Dot
 from brgemm.kernels.micro.nest import SUM_BYTES
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.tiles import PACES, Tiling
 from brgemm.primitives.weights.layout import Columns, Panels
 
-STREAMS = 12  # rows that a good prefetcher follows at once, beside the other operands
 # Rows in a block. At the first of these, fetching the weights again costs a few percent.
 ROW_LIMITS = (256, 128, 64, 32, STREAMS)
 STREAMED_STEPS = 8  # few enough rows of OC-contiguous weights to stream them side by side

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from brgemm.integers import ceil_div
 from brgemm.isa.elements import ELEMENTS
 from brgemm.isa.formats import FORMATS
-from brgemm.isa.targets import LINE, PAGE, Miss, Target
+from brgemm.isa.targets import LINE, PAGE, STREAMS, Miss, Target
 from brgemm.kernels.micro.block_products import BlockSums
 from brgemm.kernels.micro.dot import Dot
 from brgemm.kernels.micro.integer_products import WordDots
 from brgemm.kernels.micro.matrix_product import MatrixProduct
 from brgemm.kernels.micro.nest import SUM_BYTES
-from brgemm.primitives.gemm.blocks import STREAMS, Blocks, Part
+from brgemm.primitives.gemm.blocks import Blocks, Part
 from brgemm.primitives.gemm.problem import Problem
 from brgemm.primitives.gemm.tiles import Shape, Tiling
 from brgemm.primitives.weights.layout import Columns, Panels

@@ -12,7 +12,7 @@ from brgemm.arrays import FLOAT32, Array
 from brgemm.errors import UnsupportedError
 from brgemm.integers import ceil_div, round_up
 from brgemm.isa.capabilities import FLOATS, Way
-from brgemm.isa.targets import Target
+from brgemm.isa.targets import STREAMS, Target
 from brgemm.jit.routine import Routine
 from brgemm.kernels.drivers.elementwise import TILE_COLUMNS, TILE_ROWS
 from brgemm.kernels.drivers.walk import WALK_AXES, Course, Steps
@@ -112,7 +112,10 @@ class Walking(Operation[Call, Problem]):
             for axis in sorted(others, key=lambda axis: abs(axis.strides[at]))
             if 0 < abs(axis.strides[at]) < abs(step)
         ]
-        choices += [axis for axis in others if axis.size * columns.size >= SMALL_BLOCK]
+        large = [axis for axis in others if axis.size * columns.size >= SMALL_BLOCK]
+        # Of those, a few rows that src holds end to end are best: no operand jumps from block to block.
+        row_bytes = columns.size * columns.strides[1]
+        choices += [axis for axis in large if axis.size <= STREAMS and axis.strides[1] == row_bytes] + large
         rows = choices[0] if choices else max(others, key=lambda axis: axis.size)
         others.remove(rows)
         return columns, rows, *others

@@ -165,7 +165,10 @@ def _entry(own: Any) -> Any:
             # PyTorch may be calling for a replica, which has a copy of all the module's attributes.
             caller = frame(1)
             module = caller.f_locals.get("self") if id(caller.f_globals) == callers else None
-            if module is None or module.__dict__.get(site_name) is not attachment.state.get(site_name):
+            if module is None or (
+                module.__dict__ is not attachment.state
+                and module.__dict__.get(site_name) is not attachment.state.get(site_name)
+            ):
                 module = attachment.module()
             return run(module, args, kwargs)
         module = attachment.module()
@@ -193,10 +196,18 @@ def _run(module: nn.Module, args: Any, kwargs: Any) -> Any:
         return hosted(module, site, lambda: _run_listening(module, site, args, kwargs))
     try:
         calls.append((module, site))
+        listening = running.listening
         is_leaf = FORWARDS.get(type(module)) is forward and len(args) == 1 and not kwargs
-        if is_leaf and (result := _run_leaf(module, site, args[0])) is not None:
-            return result
-        if running.listening and site.settled and not isinstance(module, FAST_PATH_MODULES):
+        # Another mode must see a leaf's call. Ours would only slow down every look at a tensor.
+        if is_leaf and mode_count() == listening:
+            mode = listening and pop_mode()
+            try:
+                if (result := leaves.run(module, site, args[0])) is not None:
+                    return result
+            finally:
+                if mode:
+                    push_mode(mode)
+        if listening and site.settled and not isinstance(module, FAST_PATH_MODULES):
             return forward(module, *args, **kwargs)
         return _run_listening(module, site, args, kwargs)
     finally:
@@ -234,20 +245,6 @@ def hosted(
         return _and_then(call, restore)
     finally:
         site.usage.seconds += perf_counter() - start
-
-
-def _run_leaf(module: nn.Module, site: Site, input: Any) -> Any:
-    """Another mode must see the layer's call. Ours would only slow down every look at a tensor."""
-    modes = mode_count()
-    if modes != running.listening:
-        return None
-    if not modes:
-        return leaves.run(module, site, input)
-    mode = pop_mode()
-    try:
-        return leaves.run(module, site, input)
-    finally:
-        push_mode(mode)
 
 
 def _run_listening(module: nn.Module, site: Site, args: Any, kwargs: Any) -> Any:

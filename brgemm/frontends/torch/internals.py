@@ -77,6 +77,7 @@ _autocasts = _find("_C._is_any_autocast_enabled")
 tracing_state = _find("_C._get_tracing_state")
 _functorch_is_active = _find("_C._are_functorch_transforms_active")
 _dispatch_mode_count = _find("_C._len_torch_dispatch_stack")
+dual_level = functools.partial(getattr, forward_ad, "_current_level")  # -1 outside forward-mode autograd
 
 
 def is_transformed() -> bool:
@@ -87,7 +88,7 @@ def is_transformed() -> bool:
         or tracing_state()
         or _functorch_is_active()
         or _dispatch_mode_count()
-        or forward_ad._current_level >= 0
+        or dual_level() >= 0
     )
 
 
@@ -99,7 +100,10 @@ def storage_holders(tensor: Tensor) -> int:
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A quick test that as many other tensors have these ones' types, shapes and strides."""
+    """A quick test that as many other tensors have these ones' types, shapes and strides.
+
+    It also fails once autocast, a tracer, a transform or a dispatch mode has come or gone.
+    """
     return _layout_guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
@@ -206,9 +210,11 @@ def _test_state() -> None:
     mode, depth = torch.overrides.BaseTorchFunctionMode(), mode_count()
     push_mode(mode)
     _require(mode_at(depth) is pop_mode() is mode, "it keeps function modes in another way")
-    is_transformed()
+    tensor = torch.ones(1, device="cpu")
+    with torch.autocast("cpu", enabled=False):
+        check = layout_check([tensor])
     with torch.autocast("cpu"):
-        _require(is_transformed(), "it does not show autocast")
+        _require(is_transformed() and not check(tensor), "it does not show autocast")
     _require(vars(nn.Module())[PARAMETERS] == {}, "it keeps parameters in another way")
     _require(hasattr(nn.Module, CONVERT), "it converts modules in another way")
     _require(schema_of(torch.ops.aten.zero_.default).arguments[0].alias_info.is_write, "it hides writes")

@@ -9,11 +9,12 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from torch import Tensor, get_num_threads, is_grad_enabled, nn
+from torch.compiler import is_dynamo_compiling
 
 from brgemm.errors import BrgemmError
 from brgemm.frontends.torch import packed
-from brgemm.frontends.torch.internals import PARAMETERS, is_transformed
-from brgemm.frontends.torch.operands import new, obstacle, read, read_beside
+from brgemm.frontends.torch.internals import PARAMETERS, dual_level, is_transformed
+from brgemm.frontends.torch.operands import FLOAT_TYPES, new, obstacle, read, read_beside
 from brgemm.frontends.torch.records import Declined, Record, Site
 from brgemm.primitives.rows.functions import layer_norm
 
@@ -27,6 +28,8 @@ class _Ready(NamedTuple):
     version: packed.Version
     settings: tuple[Any, ...]
     call: Callable[..., Any]  # takes src and out=
+    types: Any  # that src may have: only `dtype`
+    dtype: Any
     width: int  # of the result
     record: Record
     multiply_adds: int  # for each element of src
@@ -34,10 +37,10 @@ class _Ready(NamedTuple):
 
 def run(module: nn.Module, site: Site, input: Any) -> Tensor | None:
     """None if the call must go the long way. No function mode may be on."""
-    if type(input) is not Tensor or is_transformed():
+    if type(input) is not Tensor or is_dynamo_compiling():
         return None
     if type(module) is nn.Dropout:
-        return None if module.training else input
+        return None if module.training or is_transformed() else input
     start, state = perf_counter(), module.__dict__
     weight, bias = state[PARAMETERS].get("weight"), state[PARAMETERS].get("bias")
     if type(weight) is not nn.Parameter or "weight" in state or "bias" in state:  # as after pruning
@@ -45,20 +48,22 @@ def run(module: nn.Module, site: Site, input: Any) -> Tensor | None:
     weights = [weight] if bias is None else [weight, bias]
     if is_grad_enabled() and any(x.requires_grad for x in weights):
         return None
-    settings = get_num_threads(), bias is None, state.get("eps"), state.get("normalized_shape")
+    settings = get_num_threads(), dual_level(), bias is None, state.get("eps"), state.get("normalized_shape")
     try:
-        src, ready = read(input), site.ready
+        ready = site.ready
         if ready is None or ready.settings != settings or not ready.version.holds(weights):
+            if is_transformed():  # `holds` would have seen it, as it compares this thread's state too
+                return None
             site.ready = None  # so that old packed weights go first
             ready = site.ready = _prepare(module, site, weights, settings)
-        if input.dtype is not weight.dtype:
-            return None
-        result, out = new((*src.shape[:-1], ready.width), input.dtype)
-        ready.call(src, out=out)
+        _, _, call, types, dtype, width, record, multiply_adds = ready
+        src = read(input, types)
+        result, out = new((*src.shape[:-1], width), dtype)
+        call(src, out=out)
     except (Declined, BrgemmError):
         return None
-    ready.record.ran = True
-    ready.record.taken += src.size * ready.multiply_adds
+    record.ran = True
+    record.taken += src.size * multiply_adds
     site.usage.seconds_taken += perf_counter() - start
     return result
 
@@ -74,12 +79,15 @@ def _prepare(module: Any, site: Site, weights: Sequence[Tensor], settings: tuple
     ):
         raise Declined("it is not the usual layer")
     width = len(weight)
+    types = {weight.dtype: FLOAT_TYPES[weight.dtype]}
     shift = read_beside(bias, weight, (width,))
     if is_norm:
         call = partial(layer_norm, weight=read(weight), bias=shift, eps=module.eps, **site.options())
         record = site.record("layer_norm")
         record.what = "layer_norm"
-        return _Ready(version, settings, call, width, record, 0)
+        return _Ready(version, settings, call, types, weight.dtype, width, record, 0)
     if use := packed.find(site, weight, False):
-        return _Ready(version, settings, use.layer(site, shift), width, use.record, width)
+        return _Ready(
+            version, settings, use.layer(site, shift), types, weight.dtype, width, use.record, width
+        )
     raise Declined("its weight is not packed")

@@ -65,14 +65,14 @@ def read_beside(tensor: Tensor | None, input: Tensor, shape: Sizes) -> Array | N
 
 
 @functools.lru_cache(1024)
-def _layout(shape: Sizes, dtype: torch.dtype, order: Sizes | None) -> tuple[Sizes, np.dtype[Any], Sizes]:
-    """Strides in elements, NumPy's type, and strides in bytes."""
+def _layout(shape: Sizes, dtype: torch.dtype, order: Sizes | None) -> tuple[Sizes, np.dtype[Any], Any]:
+    """Strides in elements, NumPy's type, and strides in bytes if there is an `order`."""
     if min(shape, default=1) < 1:
         raise Declined("its result is empty")
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis], step = step, step * shape[axis]
-    return tuple(strides), FLOAT_TYPES[dtype], tuple(stride * dtype.itemsize for stride in strides)
+    return tuple(strides), FLOAT_TYPES[dtype], order and tuple(stride * dtype.itemsize for stride in strides)
 
 
 def new(shape: Sizes, dtype: torch.dtype, order: Sizes | None = None) -> tuple[Tensor, Array]:

@@ -102,7 +102,7 @@ class Version:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         with _packing:
             self.is_watched = all(map(_watch, weights, weights))
-        self._places = self._places_of(weights) if self.is_watched else None
+        self._places = _places_of(weights) if self.is_watched else None
         # Dynamo may skip its own guards on a parameter that is still the same object.
         self._same_layouts = layout_check(weights)
 
@@ -111,14 +111,14 @@ class Version:
             return (
                 self._same_layouts(*weights)
                 and all(map(is_marked, weights))
-                and self._places_of(weights) == self._places
+                and _places_of(weights) == self._places
             )
         except KeyError:  # one has a new storage
             return False
 
-    @staticmethod
-    def _places_of(weights: Sequence[Tensor]) -> list[tuple[int, Any]]:
-        return [(x.untyped_storage().__dict__[COPIES].serial, x.storage_offset()) for x in weights]
+
+def _places_of(weights: Sequence[Tensor]) -> list[tuple[int, Any]]:
+    return [(x.untyped_storage().__dict__[COPIES].serial, x.storage_offset()) for x in weights]
 
 
 def forget(parameter: Tensor) -> None:
@@ -145,7 +145,8 @@ def _good_copies(tensor: Tensor) -> Copies | None:
 
 
 def copies_of(parameter: Tensor) -> Copies:
-    copies = vars(_home(parameter))[COPIES] = _good_copies(parameter) or Copies()
+    if (copies := _good_copies(parameter)) is None:
+        copies = vars(_home(parameter))[COPIES] = Copies()
     return copies
 
 

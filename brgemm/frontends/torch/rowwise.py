@@ -16,7 +16,7 @@ from brgemm.kernels.micro.activations import Activation, Clamp, LeakyRelu
 from brgemm.primitives.rows import functions
 from brgemm.tensors import borrow
 
-LEAST_ELEMENTS = 1 << 12  # for a sum or a copy. PyTorch's scalar loop is quicker than our call on fewer
+LEAST_ELEMENTS = 1 << 13  # for a sum or a copy. PyTorch's scalar loop is quicker than our call on fewer
 # Their checks cost too much for every call.
 _leaky_relu = functools.lru_cache(LeakyRelu)
 _clamp = functools.lru_cache(Clamp)
@@ -50,7 +50,7 @@ def activation(name: str, *, inplace: bool = False) -> Callable[..., Tensor]:
         result, out = new_like(input)
         functions.activate(src, which, out=out, **site.options())
         site.note(name)
-        return _overwrite(input, result) if inplace else result
+        return _overwrite(site, input, result) if inplace else result
 
     return run
 
@@ -74,7 +74,7 @@ def binary(name: str, *, inplace: bool = False) -> Callable[..., Tensor | None]:
         result, out = new_like(input)
         functions.combine(name, left, right, out=out, **site.options())
         site.note(name)
-        return _overwrite(input, result) if inplace else result
+        return _overwrite(site, input, result) if inplace else result
 
     return run
 
@@ -167,15 +167,10 @@ def batch_norm(
     return result
 
 
-def _bits(array: Array) -> Array:
-    """NumPy moves whole rows of these, where PyTorch takes some fifteen cycles for each element."""
-    return array.view(f"u{array.itemsize}")
-
-
-def _overwrite(input: Tensor, result: Tensor) -> Tensor:
+def _overwrite(site: Site, input: Tensor, result: Tensor) -> Tensor:
     if not input.is_contiguous() or input.is_inference() != torch.is_inference_mode_enabled():
         return input.copy_(result)
-    np.copyto(_bits(borrow(input)), _bits(borrow(result)))
+    functions.copy(read(result), out=borrow(input), **site.options())
     increment_version(input)
     return input
 
@@ -185,12 +180,12 @@ def contiguous(site: Site, input: Tensor) -> Tensor | None:
         return None
     source = read(input)
     result, out = new(source.shape, input.dtype)
-    np.copyto(_bits(out), _bits(source))
+    functions.copy(source, out=out, **site.options())
     return result
 
 
 def concatenate(site: Site, tensors: Any, dim: int = 0) -> Tensor | None:
-    """A KV cache is copied like this for every token."""
+    """A KV cache grows like this for every token. NumPy copies it, as a kernel would be planned each time."""
     parts = [read(tensor) for tensor in tensors]
     first = parts[0]
     alike = all(x.dtype is first.dtype and x.strides[-1:] == (x.itemsize,) for x in parts)
@@ -199,5 +194,6 @@ def concatenate(site: Site, tensors: Any, dim: int = 0) -> Tensor | None:
     shape = list(first.shape)
     shape[dim] = sum(part.shape[dim] for part in parts)
     result, out = new(tuple(shape), tensors[0].dtype)
-    np.concatenate([_bits(x) for x in parts], dim, _bits(out))
+    bits = f"u{out.itemsize}"
+    np.concatenate([x.view(bits) for x in parts], dim, out.view(bits))
     return result

@@ -22,6 +22,7 @@ from models import (
     watched,
 )
 from support import needs_kernels, run_python
+from torch.utils.flop_counter import FlopCounterMode
 
 from brgemm import offload
 from brgemm.frontends.torch.layers import Recipe
@@ -181,6 +182,28 @@ def test_transforms_get_pytorchs_operators(transform, x):
     model = mlp()
     stock, _ = pair(model, quantize="int4")
     close(transform(model)(x), transform(stock)(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_layer_that_has_run_still_gives_way_to_transforms(mode, x):
+    def under(context):
+        with context:
+            return model(x)
+
+    model = mlp()
+    stock, _ = pair(model, quantize="int4")
+    with mode():
+        expected = stock(x)
+        for call in (
+            lambda: under(FlopCounterMode(display=False)),
+            lambda: under(torch.autograd.forward_ad.dual_level()),
+            lambda: torch.vmap(lambda zero: model(x) + zero)(torch.zeros(1))[0],
+        ):
+            on_kernels(model, x)
+            close(call(), expected)
+        on_kernels(model, x)
+        assert under(torch.autocast("cpu")).dtype is torch.bfloat16
 
 
 def test_bad_input_gets_pytorchs_error(x):
