@@ -70,6 +70,9 @@ def test_copies_with_any_strides(dtype, target):
         assert last.flags.c_contiguous
         assert_same_bits(last, src.transpose(0, 2, 3, 1))
         assert_same_bits(copy(last.transpose(0, 3, 1, 2), target=target), src)
+    for batch, heads in ((1, 6), (1, 5), (2, 12), (1, 13)):
+        src = random.uniform(0, 99, (batch, 37, heads, 64)).astype(dtype).swapaxes(1, 2)
+        assert_same_bits(copy(src, target=target), src)
 
 
 @pytest.mark.parametrize("target", ["spacemit-x60", *X86, "numpy"])
