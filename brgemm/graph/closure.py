@@ -18,7 +18,8 @@ class Closure:
     def __init__(self, function: object) -> None:
         self.names: list[tuple[dict[str, Any], str, object]] = []  # with their namespaces and meanings
         self.cells: list[tuple[CellType, object]] = []
-        pending, seen = [function], set()
+        pending = [function]
+        seen = set()
         while pending:
             item = pending.pop()
             if id(item) not in seen:

@@ -92,7 +92,8 @@ class Program:
         given = Arguments(arguments, keywords)
         traced, executable = self._find(given, arguments, keywords)
         if executable.has_run and not executable.shortcut:  # shapes that come only once would not repay it
-            threads, planned = self._threads, cpus.available(self._threads)
+            threads = self._threads
+            planned = cpus.available(self._threads)
             executable.learn((arguments, keywords), self._closure, lambda: cpus.available(threads) == planned)
         own = executable.shortcut or no_shortcut
         self._last = own, traced, type(traced.result) is _Output and traced.result.number == 0
@@ -117,7 +118,8 @@ class Program:
     def _find(self, given: Arguments, arguments: Any, keywords: Any) -> tuple[_Traced, Executable]:
         if self._closure.has_changed():
             self._traces = {}
-        traces, key = self._traces, (given.key, ENVIRONMENT.get(b"BRGEMM_TARGET"))
+        traces = self._traces
+        key = (given.key, ENVIRONMENT.get(b"BRGEMM_TARGET"))
         traced = traces.get(key)
         if not traced or traced.graph.is_stale():
             traced = remember(traces, key, self._trace(given, arguments, keywords), MOST_TRACES)

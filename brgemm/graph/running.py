@@ -137,7 +137,8 @@ def _bound_job(step: Step) -> BoundJob | None:
     job, headers = step.bound
     if not isinstance(job, Job) or headers is None:
         return None
-    inputs, held = step.checked.call.inputs, step.operation.hold()
+    inputs = step.checked.call.inputs
+    held = step.operation.hold()
     fixed = [*inputs[: len(inputs) - len(held)], *held]
     operands = [_reference(step.given[0]), *[ABSENT if x is None else Reference(x) for x in fixed]]
     for position, offset in step.checked.offsets.items():
@@ -146,7 +147,9 @@ def _bound_job(step: Step) -> BoundJob | None:
 
 
 def _explained(step: Step, native: bool) -> ExplainedStep:
-    job, operation, result = step.bound.job, step.operation, step.given[0]
+    job = step.bound.job
+    operation = step.operation
+    result = step.given[0]
     return ExplainedStep(
         name=getattr(operation, "name", type(operation).__name__.lower()),
         result=f"{result.shape}, {arrays.type_name(result.dtype)}",

@@ -74,7 +74,8 @@ class CallWriter:
 
     def _read(self, found: Answer, item: Any) -> bool:
         """As `Arguments` does. The script holds each item, since another thread may change a list."""
-        script, kind = self._script, type(item)
+        script = self._script
+        kind = type(item)
         if kind is np.ndarray:
             self._arrays.append(found)
             return item.dtype in PLAIN_TYPES and item.flags.aligned
@@ -109,7 +110,8 @@ class CallWriter:
 
     def _bind_cache(self, cache: Answer | int, sample: KVCache, use: CacheUse) -> Answer:
         """Gives its length."""
-        script, storage = self._script, use.storage
+        script = self._script
+        storage = use.storage
 
         def attribute(name: str) -> Answer:
             return script.call("PyObject_GetAttr", cache, script.constant(name), owned=True)

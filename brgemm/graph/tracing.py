@@ -158,7 +158,8 @@ class Trace(Recorder):
         return constants[value] if value in constants else np.zeros(value.shape, value.dtype)
 
     def position(self, cache: KVCache, tokens: int, limit: int, what: str) -> Value:
-        graph, number = self.graph, self.cache_number(cache)
+        graph = self.graph
+        number = self.cache_number(cache)
         use = graph.caches[number]
         wanted = Limit(use.tokens + tokens, limit, what)
         if use.tightest is None or limit - wanted.tokens < use.tightest.limit - use.tightest.tokens:

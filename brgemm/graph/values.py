@@ -264,7 +264,8 @@ def _rejoined(parts: list[Value], axis: int) -> Iterator[Value]:
 
 
 def _make_up_root(pieces: list[Value], axis: int) -> bool:
-    root, length = pieces[0].root, 0
+    root = pieces[0].root
+    length = 0
     steps = strides.dense(root.shape, root.dtype.itemsize)
 
     def place_of(value: Value) -> Place | None:

@@ -68,7 +68,8 @@ View: TypeAlias = Reshape | Strided
 
 def reshaped(shape: Sizes, new_shape: Sizes) -> Reshape:
     """One of the new sizes may be -1."""
-    size, known = math.prod(shape), -math.prod(new_shape)
+    size = math.prod(shape)
+    known = -math.prod(new_shape)
     if new_shape.count(-1) == 1 and known > 0:
         new_shape = tuple([size // known if x == -1 else x for x in new_shape])
     if math.prod(new_shape) != size or min(new_shape, default=0) < 0:

@@ -52,7 +52,8 @@ class Cut:
     @classmethod
     def of(cls, axis: Axis, parts: int, *, may_skip: bool, dense: bool = False) -> "Cut":
         """With `dense`, the positions that a tap reads must be staged side by side, whatever the stride."""
-        slide, block = axis.slide, ceil_div(axis.outputs, parts)
+        slide = axis.slide
+        block = ceil_div(axis.outputs, parts)
         if dense and slide.stride > 1:
             windows = min(slide.stride, slide.kernel) if slide.dilation == 1 else slide.kernel
             return cls(axis, parts, block, windows, block + (slide.kernel - 1) // windows, slide.stride)
@@ -152,7 +153,8 @@ class Blocks(ABC):
 
         `last` is for an operand with channels last, of whose pixels the piece may take the `whole`.
         """
-        costs, runs = self.target.costs, 1 if self.width.parts == 1 else lines
+        costs = self.target.costs
+        runs = 1 if self.width.parts == 1 else lines
         if not last:
             return channels * runs * costs.memory.scattered
         return (runs if whole else lines * pixels) * costs.memory.scattered
@@ -198,7 +200,8 @@ def best_blocks(
 
 
 def _splits(problem: Problem, threads: int, parts: list[int]) -> Iterator[Split]:
-    height, width = problem.height.outputs, problem.width.outputs
+    height = problem.height.outputs
+    width = problem.width.outputs
     for pixels, channel_parts in itertools.product(BLOCK_PIXELS, parts):
         # Whole lines are contiguous in memory. Squarer blocks stage fewer pixels twice.
         for most_width in (pixels, pixels // 4, pixels // 8) if height > 1 else (pixels,):

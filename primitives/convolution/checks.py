@@ -270,7 +270,8 @@ def _result_type(src: str, filters: Filters, out_dtype: str | None) -> str:
         exact, *scaled = TABLE[src, filters.type].outputs
         types, hint = ([exact], " without scale=") if filters.scale is None else (scaled, "")
     else:
-        types, hint = ["float64"] if "float64" in (src, filters.type) else [src, "float32"], ""
+        types = ["float64"] if "float64" in (src, filters.type) else [src, "float32"]
+        hint = ""
     if out_dtype and out_dtype not in types:
         rule = f"must be {' or '.join(dict.fromkeys(types))} for these operands{hint}"
         raise invalid("out_dtype", out_dtype, rule)

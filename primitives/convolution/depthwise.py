@@ -48,10 +48,13 @@ class DepthwiseBlocks(Blocks):
         return _pitch(self.span * FLOAT)
 
     def piece_cycles(self, lines: float, pixels: float, strips: float) -> float:
-        problem, costs, lanes = self.problem, self.target.costs, self.target.isa.lanes
+        problem = self.problem
+        costs = self.target.costs
+        lanes = self.target.isa.lanes
         groups = strips * columns(self.target.isa)
         inputs, outputs = groups * problem.in_channels, groups * problem.out_channels
-        tiles, longest = math.ceil(pixels / MOST_ROWS), min(SLIDE_TAPS[0], problem.width.slide.kernel)
+        tiles = math.ceil(pixels / MOST_ROWS)
+        longest = min(SLIDE_TAPS[0], problem.width.slide.kernel)
         slides = problem.in_channels * problem.taps / longest
         # A slide loads its weights, and as many pixels besides those of its outputs.
         line = (slides * (pixels + tiles * 2 * longest) + MOVES * pixels) * costs.load
@@ -72,7 +75,9 @@ class DepthwiseBlocks(Blocks):
 
     def _misses(self, inputs: float, sums: float) -> float:
         """Their cycles, in L1. Copies go through scratch in order, and tiles take a line of each pixel."""
-        problem, miss, l1 = self.problem, self.target.costs.l2, self.target.caches.l1
+        problem = self.problem
+        miss = self.target.costs.l2
+        l1 = self.target.caches.l1
         src = self.staged_pixels * inputs * ELEMENTS[problem.src].size
         missing = min(1, max(0, (self.bytes + src) / l1 - L1_SHARE))
         # Each channel of a group is a pass of its own.
@@ -88,13 +93,16 @@ class DepthwisePlan(BlockPlan[DepthwiseBlocks]):
     driver = DepthwiseDriver()
 
     def __init__(self, problem: Problem, options: Options, cpus: int) -> None:
-        isa, costs, terms = options.target.isa, options.target.costs, problem.taps * problem.in_channels
+        isa = options.target.isa
+        costs = options.target.costs
+        terms = problem.taps * problem.in_channels
         self.padded_groups = round_up(problem.groups, columns(isa))
         vectors = problem.outputs // problem.groups * self.padded_groups / isa.lanes
         super().__init__(problem, options, cpus, cycles=vectors * (terms * costs.fma + MOVES * costs.load))
         tiles = {rows: DepthwiseTile(rows, problem.packing.type) for rows in heights(self.widths, MOST_ROWS)}
         self.tiles = TileChoice(columns(isa), tiles, {})
-        short, long = options.target.tuning.unroll, options.target.panel
+        short = options.target.tuning.unroll
+        long = options.target.panel
         self.stage = Stage(problem.src, short if self.blocks.groups < long else long)
         self.channel_bytes = self.plane_bytes
         self.plane_bytes = self.stage.run * problem.operand_size  # so its runs follow each other

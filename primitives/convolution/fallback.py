@@ -13,7 +13,8 @@ from brgemm.primitives.convolution.checks import ConvolutionCall
 
 
 def compute(call: ConvolutionCall, options: Options, result: Array) -> None:
-    filters, slides = call.filters, call.filters.slides
+    filters = call.filters
+    slides = call.filters.slides
     axis = call.channel_axis
     floats = np.dtype(np.float64 if call.dtype == np.float64 else np.float32)
     working = np.dtype(np.float64) if filters.type in BYTES else floats  # which holds integer sums exactly

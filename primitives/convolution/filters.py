@@ -198,7 +198,8 @@ def _check_bias(weights: Weights, value: object) -> Array | None:
     if value is None:
         return None
     if element(weights.type).is_byte:
-        bias, sums = arrays.read_whole("bias", value), np.dtype(np.int32)
+        bias = arrays.read_whole("bias", value)
+        sums = np.dtype(np.int32)
         if bias.dtype.kind not in "iu":
             raise invalid("the type of bias", arrays.type_name(bias.dtype), "must be an integer, as wei's is")
     else:

@@ -17,7 +17,8 @@ from brgemm.primitives.convolution.window import MOST_LINES
 
 
 def routines(target: Target) -> set[Routine]:
-    floats, tuning = float_types(target), target.tuning
+    floats = float_types(target)
+    tuning = target.tuning
     found = {
         ConvolutionDriver(),
         DepthwiseDriver(),

@@ -137,7 +137,8 @@ class Convolution(PackedLayer[Filters]):
     _from_records = staticmethod(Filters.from_records)
 
     def _summary(self) -> list[str]:
-        filters, slides = self._weights, self._weights.slides
+        filters = self._weights
+        slides = self._weights.slides
         return [
             f"ic={filters.in_channels}, oc={filters.oc}, kernel={filters.shape[2:]}",
             f"stride={tuple(x.stride for x in slides)}",

@@ -50,7 +50,9 @@ class UnitBlocks(Blocks):
         self.sums_bytes = 0 if self.done_bytes and order.passes == 1 else self.pixels * width * FLOAT
 
     def piece_cycles(self, lines: float, pixels: float, strips: float) -> float:
-        problem, costs, order = self.problem, self.target.costs, self.order
+        problem = self.problem
+        costs = self.target.costs
+        order = self.order
         width = problem.packing.strip
         groups, blocks = math.ceil(pixels / MAX_ROWS), math.ceil(pixels * PANEL_BLOCKS / width)
         run = blocks * PANEL_BLOCKS + (blocks + groups * PANEL_BLOCKS) * costs.load

@@ -35,7 +35,9 @@ class Packing:
     @classmethod
     def of(cls, target: Target, weights: Weights, groups: int) -> "Packing":
         """The one that `target`'s kernels read."""
-        isa, kept, outputs = target.isa, kept_type(weights.type), weights.oc // groups
+        isa = target.isa
+        kept = kept_type(weights.type)
+        outputs = weights.oc // groups
         if outputs < groups and outputs <= isa.lanes and weights.shape[1] <= FEW_INPUTS:
             return cls(depthwise.columns(isa), kept, across_groups=True)
         in_bytes = element(weights.type).is_byte and weights.zero_point is None

@@ -50,7 +50,8 @@ class Order:
 
     @classmethod
     def of(cls, problem: Problem, target: Target) -> "Order":
-        packing, slide = problem.packing, problem.width.slide
+        packing = problem.packing
+        slide = problem.width.slide
         run = packing.together if packing.for_unit else target.tuning.unroll
         channels = round_up(problem.in_channels, packing.together)
         by_lines = channels <= run and slide.dilation == 1 and (slide.stride == 1 or not packing.for_unit)
@@ -95,9 +96,13 @@ class DenseBlocks(Blocks):
             self.staged_channels = self.outer_steps
 
     def piece_cycles(self, lines: float, pixels: float, strips: float) -> float:
-        problem, costs, order, lanes = self.problem, self.target.costs, self.order, self.target.isa.lanes
+        problem = self.problem
+        costs = self.target.costs
+        order = self.order
+        lanes = self.target.isa.lanes
         groups = math.ceil(pixels / self.target.tuning.rows)
-        registers, steps = ceil_div(self.columns, lanes), order.taps * order.depth
+        registers = ceil_div(self.columns, lanes)
+        steps = order.taps * order.depth
         group_step = max(pixels / groups * registers * costs.fma, registers * costs.load, costs.latency)
         tile = steps * group_step + order.passes * (costs.tile + 2 * pixels / groups * registers * costs.load)
         strip_bytes = steps * self.columns * problem.operand_size
@@ -110,10 +115,8 @@ class DenseBlocks(Blocks):
 
         copy = 4 * costs.load + (0 if problem.src_last else costs.transpose)
         staging = self.staged_pixels * problem.in_channels * copy / lanes
-        outer_blocks, spans = (
-            ceil_div(order.depth, self.outer_steps),
-            math.ceil(strips * self.columns / self.span),
-        )
+        outer_blocks = ceil_div(order.depth, self.outer_steps)
+        spans = math.ceil(strips * self.columns / self.span)
         whole_inputs = outer_blocks == problem.groups == 1
         whole_outputs = spans == self.channel_parts == problem.groups == 1
         src = self.jumps(lines, pixels, problem.in_channels, last=problem.src_last, whole=whole_inputs)
@@ -186,7 +189,9 @@ class ConvolutionPlan(BlockPlan[Blocks]):
 
     def _tables(self) -> bytes:
         """Those that follow the parameters."""
-        problem, order, panel = self.problem, self.order, self.tiles.width
+        problem = self.problem
+        order = self.order
+        panel = self.tiles.width
         lines = self.blocks.height.tap_offsets
         pixels = [0] if order.by_lines else self.blocks.width.tap_offsets
         offsets = [i * self.line_bytes + j * self.pixel_bytes for i in lines for j in pixels]

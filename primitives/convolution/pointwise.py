@@ -30,7 +30,9 @@ class PointwisePlan(JobPlan):
         self.problem = problem
         self.options = options
         self.target = target = options.target
-        width, ic, pixels = target.panel, problem.in_channels, problem.width.outputs
+        width = target.panel
+        ic = problem.in_channels
+        pixels = problem.width.outputs
         self.paid_threads = threads_worth(vector_cycles(problem.multiply_adds, target), target)
         threads = min(available, self.paid_threads)
         lines = problem.images.inputs * problem.groups * problem.height.outputs
@@ -43,7 +45,8 @@ class PointwisePlan(JobPlan):
         self.block_pixels = round_up(ceil_div(self.piece_pixels, ceil_div(self.piece_pixels, most)), width)
         steps = int(strips.l1_steps(target) * strips.INNER_SLACK)
         self.whole_panel_fits = ic <= steps  # in L1
-        shallow, tallest = ic * self.block_pixels <= steps * width, strips.whole_tile(target).rows
+        shallow = ic * self.block_pixels <= steps * width
+        tallest = strips.whole_tile(target).rows
         self.chunk_channels = min(problem.out_channels, (SHALLOW_TILES if shallow else DEEP_TILES) * tallest)
         self.in_place = shallow and problem.out == "float32"  # a prefetcher can follow so few channels
 
@@ -58,7 +61,9 @@ class PointwisePlan(JobPlan):
 
     @property
     def suits(self) -> bool:
-        problem, ic, oc = self.problem, self.problem.in_channels, self.problem.out_channels
+        problem = self.problem
+        ic = self.problem.in_channels
+        oc = self.problem.out_channels
         if (
             not problem.height.slide == problem.width.slide == POINTWISE
             or problem.channels_last

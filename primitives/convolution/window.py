@@ -33,7 +33,9 @@ def _limits(options: Options) -> tuple[float, float] | None:
 
 def suits(problem: Problem, options: Options) -> bool:
     """Bytes are requantised in the tile, which has no other epilogue."""
-    down, across, target = problem.height.slide, problem.width.slide, options.target
+    down = problem.height.slide
+    across = problem.width.slide
+    target = options.target
     requantizes = problem.src in BYTES and _limits(options) is not None and not problem.add_size
     return (
         problem.src == problem.out
@@ -82,7 +84,8 @@ class WindowPlan(BlockPlan[WindowBlocks]):
     driver = WindowDriver()
 
     def __init__(self, problem: Problem, options: Options, cpus: int) -> None:
-        isa, stride = options.target.isa, problem.height.slide.stride
+        isa = options.target.isa
+        stride = problem.height.slide.stride
         cycles = problem.outputs / isa.lanes * LOADS * options.target.costs.load
         super().__init__(problem, options, cpus, cycles)
         height = self.blocks.height
@@ -104,7 +107,9 @@ class WindowPlan(BlockPlan[WindowBlocks]):
         return {"tile": tile, **super().details, "staged": "nothing: src is read in place"}
 
     def parameters(self, load: Loader) -> bytes:
-        problem, options, zero = self.problem, self.options, self.options.out_zero_point
+        problem = self.problem
+        options = self.options
+        zero = self.options.out_zero_point
         least, most = ELEMENTS[problem.out].limits or (0, 0)
         low, high = (min(max(x, least - zero), most - zero) for x in _limits(options) or (0, 0))
         rewrites = problem.src not in BYTES and bool(options.activation or problem.add_size)

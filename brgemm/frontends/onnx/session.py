@@ -118,7 +118,8 @@ class OnnxSession:
 
     def _prepare(self, graph: Graph) -> _Prepared:
         """Cut the graph round what we can run. Failing that, ONNX Runtime gets all of it."""
-        given, reasons = self._sess_options, {}
+        given = self._sess_options
+        reasons = {}
         obstacle = search.obstacle(graph)
         if replaced := options.replaced_initializer(given, graph.dense):
             obstacle = f"sess_options replaces the initializer {replaced!r}"
@@ -129,7 +130,8 @@ class OnnxSession:
                 stock.module(need=stock.listed(left))
             if findings.has_layers or not stock.knows(graph.opset):
                 try:
-                    runner, context = Runner(findings, given, stock_threads), findings.context
+                    runner = Runner(findings, given, stock_threads)
+                    context = findings.context
                     first = summary.describe(findings, stock_threads)
                     report = partial(summary.after_runs, first, context.tally, context.steps)
                     return _Prepared(runner.run, report, True, context.tally if first.cuts else None)
@@ -166,7 +168,8 @@ class OnnxSession:
         `input_feed` maps each input's name to an array, a list or an `OrtValue`. `run_options` is ONNX
         Runtime's `RunOptions`.
         """
-        names, feeds = self._check_names(output_names), self._check_feeds(input_feed)
+        names = self._check_names(output_names)
+        feeds = self._check_feeds(input_feed)
         if run_options is not None and not stock.is_a(run_options, "RunOptions"):
             raise invalid("run_options", run_options, "must be an onnxruntime.RunOptions")
         prepared = self._prepared

@@ -20,7 +20,9 @@ RISC_V_LEAD = 8  # about how many times longer ONNX Runtime's scalar code takes 
 
 
 def describe(top: Findings, stock_threads: int) -> Report:
-    tasks, left, cuts = list[Task](), list[Left](), list[Cut]()
+    tasks = list[Task]()
+    left = list[Left]()
+    cuts = list[Cut]()
     for findings in top.everywhere():
         graph = findings.context.graph
         place = {node: index for index, node in enumerate(graph.nodes)}

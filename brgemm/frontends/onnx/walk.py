@@ -53,7 +53,8 @@ class Tally:
 
 def needed(calls: Sequence[Call], outputs: Collection[str]) -> list[Call]:
     """Those that the outputs depend on, in order, each doing no more than is wanted of it."""
-    live, found = set(outputs), []
+    live = set(outputs)
+    found = []
     for call in reversed(calls):
         if wanted := tuple(name for name in call.writes if name in live):
             for part in reversed(needed(call.only(wanted), wanted) if call.only else [call]):
@@ -98,7 +99,8 @@ class Walk:
         constants: Mapping[str, Any],
         tally: Tally,
     ) -> None:
-        live, dead_after = set(writes), []
+        live = set(writes)
+        dead_after = []
         for call in reversed(calls):
             dead_after.append({*call.reads, *call.writes} - live)
             live.update(call.reads)
@@ -136,7 +138,8 @@ class Walk:
             return self._run(given)
 
     def _run(self, given: tuple[Any, ...]) -> Any:
-        values, multiply_adds = [*given, *self._rest], 0.0
+        values = [*given, *self._rest]
+        multiply_adds = 0.0
         try:
             for run, pick, result_place, count, cleared, name in self._calls:  # noqa: B007
                 operands = pick(values)

@@ -111,7 +111,8 @@ def obstacle(module: nn.Module) -> str:
 
 def attach(module: nn.Module, site: Site, *, enter: bool) -> None:
     """Give the module its site. Without `enter` its `forward` is left alone, and runs as its caller does."""
-    state, forward = vars(module), inspect.getattr_static(type(module), "forward")
+    state = vars(module)
+    forward = inspect.getattr_static(type(module), "forward")
     state[SITE] = site
     names = list(GUARDS) if site.holds_released else []
     if enter and isinstance(forward, FunctionType):
@@ -156,8 +157,11 @@ def _is_ours(value: object) -> bool:
 def _entry(own: Any) -> Any:
     """The function that stands in front of one class's `forward`."""
     # It gets the globals of `own`, in which TorchScript looks names up. So it uses none of ours.
-    is_compiling, run, run_uncompiled = is_dynamo_compiling, _run, internals.uncompiled(_run)
-    frame, site_name = sys._getframe, SITE
+    is_compiling = is_dynamo_compiling
+    run = _run
+    run_uncompiled = internals.uncompiled(_run)
+    frame = sys._getframe
+    site_name = SITE
     callers = id(MODULE_GLOBALS)  # PyTorch 2.6's Dynamo would fail on the dict itself
 
     def forward(attachment: Attachment, /, *args: Any, **kwargs: Any) -> Any:
@@ -187,7 +191,8 @@ def _entry(own: Any) -> Any:
 
 
 def _run(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    forward, site = type(module).forward, module.__dict__.get(SITE)
+    forward = type(module).forward
+    site = module.__dict__.get(SITE)
     if site is None:
         return forward(module, *args, **kwargs)
     calls = running.calls
@@ -224,7 +229,8 @@ def hosted(
     """Make a whole call of a model or of a compiled graph. `on_team` runs kernels on PyTorch's threads."""
     threaded = on_team and torch.get_num_threads() > 1
     own_team = native().team if threaded else 0
-    depth, own_inputs = len(running.calls), running.inputs
+    depth = len(running.calls)
+    own_inputs = running.inputs
     start = perf_counter()
 
     def call() -> Any:
@@ -249,7 +255,8 @@ def hosted(
 
 def _run_listening(module: nn.Module, site: Site, args: Any, kwargs: Any) -> Any:
     """Turn the mode on or off for the module's own code."""
-    forward, before = type(module).forward, running.listening
+    forward = type(module).forward
+    before = running.listening
     if not before and operations.is_observed():
         site.usage.unseen = "the call was under a tracer or another function mode"
         operations.warn_once(site.usage.unseen, is_released=site.holds_released)

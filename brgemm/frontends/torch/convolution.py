@@ -28,7 +28,8 @@ def convolve(
     """Along so many spatial `axes`."""
     if not site.scalar_peer:
         raise Declined(FASTER)
-    src, shift = read(input), read_beside(bias, input, weight.shape[:1])
+    src = read(input)
+    shift = read_beside(bias, input, weight.shape[:1])
     if weight.ndim != axes + 2 or weight.dtype is not input.dtype:
         raise Declined("its weight does not suit its input")
     window = Window.of(axes, stride, padding, dilation, groups)

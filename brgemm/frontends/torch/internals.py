@@ -207,7 +207,8 @@ def _test_memory() -> None:
 
 
 def _test_state() -> None:
-    mode, depth = torch.overrides.BaseTorchFunctionMode(), mode_count()
+    mode = torch.overrides.BaseTorchFunctionMode()
+    depth = mode_count()
     push_mode(mode)
     _require(mode_at(depth) is pop_mode() is mode, "it keeps function modes in another way")
     tensor = torch.ones(1, device="cpu")

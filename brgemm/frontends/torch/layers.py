@@ -63,7 +63,8 @@ class Recipe(NamedTuple):
         window = role if isinstance(role, Window) else None
         if window:
             settings = Settings(settings.target)  # a convolution is never quantised
-        shape, strides = tuple(view.shape)[order], view.stride()[order]
+        shape = tuple(view.shape)[order]
+        strides = view.stride()[order]
         return cls(shape, strides, int(view.storage_offset()), view.dtype, window, settings)
 
     @property
@@ -78,7 +79,8 @@ class Recipe(NamedTuple):
 
     def pack(self, source: Tensor) -> Layer:
         """Raises Declined if no kernel would run the layer."""
-        settings, weights = self.settings, read(self.locate(source))
+        settings = self.settings
+        weights = read(self.locate(source))
         if self.window:
             name = describe(self.dtype)
             try:

@@ -41,7 +41,8 @@ def run(module: nn.Module, site: Site, input: Any) -> Tensor | None:
         return None
     if type(module) is nn.Dropout:
         return None if module.training or is_transformed() else input
-    start, state = perf_counter(), module.__dict__
+    start = perf_counter()
+    state = module.__dict__
     weight, bias = state[PARAMETERS].get("weight"), state[PARAMETERS].get("bias")
     if type(weight) is not nn.Parameter or "weight" in state or "bias" in state:  # as after pruning
         return None

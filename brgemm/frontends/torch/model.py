@@ -171,7 +171,9 @@ def _matrix_size(parameter: Tensor) -> int:
 
 def _survey(module: nn.Module, site: Site) -> Iterator[_Weight]:
     """Fill in the site with what can be foreseen, and give the weights to pack."""
-    name, own, roles = type(module).__name__, _own(module), _roles(module)
+    name = type(module).__name__
+    own = _own(module)
+    roles = _roles(module)
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return  # its module counts these
     if isinstance(module, TABLES):
@@ -268,7 +270,8 @@ def _pack(weight: _Weight, *, release: bool) -> None:
 
 def _release(weight: _Weight) -> Any:
     """Pack a weight, and give the parameter that is to stand for it."""
-    parameter, settings = weight.parameter, weight.site.settings
+    parameter = weight.parameter
+    settings = weight.site.settings
     layer = Recipe.of(parameter, weight.role, settings).pack(parameter)
     writes.page_out(parameter)
     ghost = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")

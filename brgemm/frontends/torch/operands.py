@@ -46,7 +46,8 @@ def read(tensor: Any, types: dict[torch.dtype, np.dtype[Any]] = FLOAT_TYPES) -> 
         if tensor.requires_grad and is_grad_enabled():
             raise Declined(GRADIENTS)
         try:
-            dtype, start = types[tensor.dtype], storage_address(tensor)
+            dtype = types[tensor.dtype]
+            start = storage_address(tensor)
             size = dtype.itemsize
             strides = None if tensor.is_contiguous() else [step * size for step in tensor.stride()]
             offset = start + tensor.storage_offset() * size - FIRST_ADDRESS
@@ -69,7 +70,8 @@ def _layout(shape: Sizes, dtype: torch.dtype, order: Sizes | None) -> tuple[Size
     """Strides in elements, NumPy's type, and strides in bytes if there is an `order`."""
     if min(shape, default=1) < 1:
         raise Declined("its result is empty")
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(order or range(len(shape))):
         strides[axis], step = step, step * shape[axis]
     return tuple(strides), FLOAT_TYPES[dtype], order and tuple(stride * dtype.itemsize for stride in strides)

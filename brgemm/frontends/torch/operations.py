@@ -142,7 +142,8 @@ class Interceptor(TorchFunctionMode):
         if (not operation.kind and _is_slight(func, args)) or is_dynamo_compiling() or not running.calls:
             return func(*args, **kwargs)
 
-        site, start = running.calls[-1][1], perf_counter()
+        site = running.calls[-1][1]
+        start = perf_counter()
         try:
             if types not in PLAIN_TYPES:
                 raise Declined(f"an input is a {types[0].__name__}")

@@ -90,7 +90,8 @@ def convolution(site: Site, weight: Tensor, window: Window) -> Use:
     """A computed weight, as under weight_norm, is packed for one call. That is little beside convolving."""
     if use := find(site, weight, window):
         return use
-    recipe, record = Recipe.of(weight, window, site.settings), site.record(CONVOLUTION)
+    recipe = Recipe.of(weight, window, site.settings)
+    record = site.record(CONVOLUTION)
     use = Use(recipe.pack(weight), recipe, record)
     record.what = record.what or CONVOLUTION
     return use
@@ -191,7 +192,8 @@ def _pack(owner: Owner, view: Tensor, role: Role) -> Use | None:
 
 def _watch(parameter: Tensor, view: Tensor) -> bool:
     """Arrange to learn of the next write. False if that cannot be, so that a copy could go stale."""
-    copies, holders = copies_of(parameter), writes.holders(parameter)
+    copies = copies_of(parameter)
+    holders = writes.holders(parameter)
     if not copies.watched and holders < copies.holders:
         if writes.watch(parameter, view):
             copies = copies_of(parameter)  # of its new storage, if it has moved

@@ -97,7 +97,8 @@ class Site:
 
     def threads(self) -> int:
         """PyTorch's count for the calling thread, within what was available when the site first met it."""
-        wanted, known = torch.get_num_threads(), self._thread_counts
+        wanted = torch.get_num_threads()
+        known = self._thread_counts
         return known.get(wanted) or known.setdefault(wanted, min(wanted, cpus.available()))
 
     def options(self) -> dict[str, Any]:

@@ -46,7 +46,8 @@ def activation(name: str, *, inplace: bool = False) -> Callable[..., Tensor]:
     """The operation for one of ACTIVATIONS."""
 
     def run(site: Site, input: Tensor, *args: Any, inplace: bool = inplace, **kwargs: Any) -> Tensor:
-        src, which = read(input), ACTIVATIONS[name](*args, **kwargs)
+        src = read(input)
+        which = ACTIVATIONS[name](*args, **kwargs)
         result, out = new_like(input)
         functions.activate(src, which, out=out, **site.options())
         site.note(name)

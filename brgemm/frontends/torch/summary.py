@@ -25,9 +25,11 @@ class LiveReport(Report):
 
     def snapshot(self) -> Report:
         """The report as it stands now."""
-        sites, usage = self._sites, self._sites[0].usage
+        sites = self._sites
+        usage = self._sites[0].usage
         called = bool(usage.seconds or usage.unseen or any(any(_multiply_adds(site)) for site in sites))
-        taken, nbytes = [], 0
+        taken = []
+        nbytes = 0
         left = [Left(ROOT, usage.unseen)] if usage.unseen else []
         for site in sites:
             for record in list(site.records.values()):  # another thread may be adding to them
@@ -75,7 +77,8 @@ def _multiply_adds(site: Site) -> tuple[int, int]:
 
 def _share_of_weights(sites: Sequence[Site], called: bool) -> float | None:
     """Weights that PyTorch has also multiplied by count in part."""
-    part, whole = 0.0, sum(site.weights for site in sites)
+    part = 0.0
+    whole = sum(site.weights for site in sites)
     for site in sites:
         taken, left = _multiply_adds(site)
         if taken:

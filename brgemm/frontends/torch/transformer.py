@@ -46,7 +46,8 @@ def encoder_layer(src: Tensor, width: int, heads: int, *others: Any) -> Tensor:
     x = src
     if lengths:
         x = src.to_padded_tensor(0.0)
-        mask, mask_type = torch.arange(x.shape[1]) >= torch.tensor(lengths)[:, None], PADDING_MASK
+        mask = torch.arange(x.shape[1]) >= torch.tensor(lengths)[:, None]
+        mask_type = PADDING_MASK
 
     def attend(x: Tensor) -> Tensor:
         return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]

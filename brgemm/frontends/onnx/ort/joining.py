@@ -75,7 +75,8 @@ class _Slots:
         }
 
     def of(self, names: Sequence[str]) -> list[str]:
-        used, slots = Counter[Any](), []
+        used = Counter[Any]()
+        slots = []
         for dtype in map(self._graph.dtype, names):
             slots.append(f"{INTERNAL}{self._side}/{dtype}/{used[dtype]}")
             used[dtype] += 1

@@ -60,7 +60,8 @@ class Sessions:
         return bool(self._graph.bodies(node)) or any(word in node.proto.op_type for word in HEAVY)
 
     def _alone(self, cut: Cut, threads: int) -> Run:
-        graph, model = self._graph, self._graph.model.emptied()
+        graph = self._graph
+        model = self._graph.model.emptied()
         large = self._fill(model.graph, cut)
         for name in cut.reads:
             model.graph.input.append(
@@ -102,7 +103,8 @@ class Sessions:
         return large
 
     def _open(self, model: onnx.ModelProto, large: Iterable[str], threads: int) -> Any:
-        settings, source = options.copy(self._options, threads), self._graph.model
+        settings = options.copy(self._options, threads)
+        source = self._graph.model
         if threads == 1:
             _light(settings)
         settings.execution_mode = stock.module().ExecutionMode.ORT_SEQUENTIAL  # the other has a second pool
@@ -128,11 +130,13 @@ class Sessions:
 
 def on_demand(graph: Graph, node: Node, reads: Sequence[str], writes: Sequence[str]) -> Callable[..., Any]:
     """Runs a node on the values in `reads`. The session opens on first use."""
-    model, given = graph.model.emptied(), [name for name in dict.fromkeys(reads) if name]
+    model = graph.model.emptied()
+    given = [name for name in dict.fromkeys(reads) if name]
     model.graph.node.append(node.proto)
     model.graph.input.extend(onnx.ValueInfoProto(name=x, type=graph.types[x].portable) for x in given)
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in writes)
-    data, need = model.SerializeToString(), f"{stock.listed([node])}, with operands that no kernel takes"
+    data = model.SerializeToString()
+    need = f"{stock.listed([node])}, with operands that no kernel takes"
 
     @functools.cache
     def session() -> Any:

@@ -17,7 +17,8 @@ WITH_PARAMETERS = {("LeakyRelu", 1): LeakyRelu, ("Clip", 2): Clamp, ("HardSigmoi
 
 def find(graph: Graph, nodes: Sequence[Node]) -> dict[Node, Spelling]:
     """Each activation by its last node, but for those inside others: SiLU has a sigmoid."""
-    found, inside = dict[Node, Spelling](), set[Node]()
+    found = dict[Node, Spelling]()
+    inside = set[Node]()
     for node in reversed(nodes):
         if node in inside:
             continue

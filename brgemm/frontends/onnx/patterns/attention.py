@@ -106,7 +106,8 @@ def spelt_out(context: Context, last: Node) -> list[Task]:
     softmax = next(node for node in match.nodes if node.op == "Softmax")
     if any(product.attribute(name) for name in ("transA", "transBatchA", "transBatchB")):
         return []
-    axis, rank = elementwise.softmax_axis(graph, softmax), len(graph.shape(softmax.input(0)))
+    axis = elementwise.softmax_axis(graph, softmax)
+    rank = len(graph.shape(softmax.input(0)))
     # Where the rank is not known, each run checks it.
     if axis not in ((-1, rank - 1) if rank else (-1, 2, 3)):
         return []

@@ -52,7 +52,8 @@ def _kernel(context: Context, dtype: np.dtype[Any], *, zero_rows: bool = False) 
 
     `zero_rows` says that the node gives zeros for a query that sees no key.
     """
-    attend, has_stock = attention.kernel(context, dtype), partial(stock.knows, context.graph.opset)
+    attend = attention.kernel(context, dtype)
+    has_stock = partial(stock.knows, context.graph.opset)
 
     def run(q: Array, k: Array, v: Array, mask: Any, scale: float | None, causal: bool = False) -> Array:
         y: Array = attend(q, k, v, mask, scale, causal)
@@ -86,12 +87,17 @@ def _task(
         raise UnsupportedError("it has past keys, but does not give both its keys and its values")
     reads = tuple(map(node.input, range(inputs)))
     wanted = [index for index in range(3) if node.output(index)]
-    writes, pick = tuple(map(node.output, wanted)), itemgetter(*wanted)
+    writes = tuple(map(node.output, wanted))
+    pick = itemgetter(*wanted)
 
-    on_stock, tally = sessions.on_demand(context.graph, node, reads, writes), context.tally
+    on_stock = sessions.on_demand(context.graph, node, reads, writes)
+    tally = context.tally
 
     def count(result: Any, *operands: Any) -> float:
-        y, q, k, past = result[0] if len(writes) > 1 else result, operands[0], operands[1], operands[pasts]
+        y = result[0] if len(writes) > 1 else result
+        q = operands[0]
+        k = operands[1]
+        past = operands[pasts]
         keys = (q if k is None else k).shape[-2] + (0 if past is None else past.shape[-2])
         return float(keys * (y.size + (y if k is None else q).size))
 
@@ -150,7 +156,8 @@ def _attend(
 ) -> Array:
     """If `past` is not None, a query sees that many keys and then those up to its own."""
     require(len(q) == len(k) and k.shape[:3] == v.shape[:3] and q.shape[1] >= k.shape[1])  # none broadcasts
-    queries, keys = q.shape[2], k.shape[2]
+    queries = q.shape[2]
+    keys = k.shape[2]
     if past is None or np.all(past >= keys - 1):
         return kernel(q, k, v, mask, scale)
     require(mask is None or mask.max() < np.inf)  # also where it is hidden, NaN or +inf may count
@@ -176,7 +183,8 @@ def standard(context: Context, node: Node) -> list[Task]:
         q: Array, k: Array, v: Array, mask: Any, past_k: Any, past_v: Any, lengths: Any
     ) -> Sequence[Array]:
         k, v = _after(past_k, _split(k, kv_heads)), _after(past_v, _split(v, kv_heads))
-        queries, keys = q.shape[-2], np.arange(k.shape[2])
+        queries = q.shape[-2]
+        keys = np.arange(k.shape[2])
         past = 0 if past_k is None else past_k.shape[2]
         if lengthens_mask and np.ndim(mask) and (missing := len(keys) - mask.shape[-1]) > 0:
             filler = False if mask.dtype == bool else -np.inf
@@ -258,7 +266,8 @@ def with_projection(context: Context, node: Node) -> list[Task]:
     inner = helper.make_node("MultiHeadAttention", inputs, node.writes[:1], node.name, domain="com.microsoft")
     inner.attribute.extend(attribute for attribute in node.proto.attribute if attribute.name in MULTI_HEAD)
     (attend,) = multi_head(context, Node(inner))
-    what, depth = f"Attention, {layers.describe(context, found)}", found.ic
+    what = f"Attention, {layers.describe(context, found)}"
+    depth = found.ic
     return [
         Task([node], (src,), (qkv,), project, what, lambda y, _: y.size * depth),
         Task([node], (qkv, mask), (q, k, v, seen), split, kind=Kind.PYTHON),
@@ -324,6 +333,8 @@ def _rotated(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
     pairs = cos.shape[-1]
     halves = (slice(0, pairs), slice(pairs, 2 * pairs))
     first, second = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else halves
-    a, b, y = x[..., first], x[..., second], x.copy()
+    a = x[..., first]
+    b = x[..., second]
+    y = x.copy()
     y[..., first], y[..., second] = a * cos - b * sin, b * cos + a * sin
     return y

@@ -22,7 +22,8 @@ def function(operation: Operation[Any, Any], if_small: Function | None = None) -
     `if_small` is for an operation that plans anew for each length, as that of a past is new in every run.
     It computes in NumPy if that is quicker than planning, and otherwise gives None.
     """
-    known, misses = Shortcuts(), itertools.count()
+    known = Shortcuts()
+    misses = itertools.count()
 
     def run(*operands: Tensor, out: Tensor = None) -> Tensor:
         given = out, *operands

@@ -125,8 +125,10 @@ def same_padding(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[in
 
 def convolution(context: Context, node: Node) -> list[Task]:
     chain = Chain(context, node)
-    dtype, filters = context.float_type(node.input(0)), _filters(context.graph, node)
-    activation, residual = activations.inside(node), node.input(3)
+    dtype = context.float_type(node.input(0))
+    filters = _filters(context.graph, node)
+    activation = activations.inside(node)
+    residual = node.input(3)
     if not (activation or residual):
         filters = _with_bias(chain, _with_batch_norm(chain, filters))
         activation = chain.absorb_activation()
@@ -154,7 +156,8 @@ def sliding(
     if not len(window) == len(stride) == len(dilation):
         raise UnsupportedError("its strides or dilations do not suit its weights")
 
-    padding, pad_for = stated_padding(node, len(window)), None
+    padding = stated_padding(node, len(window))
+    pad_for = None
     if (mode := node.attribute("auto_pad", "")).startswith("SAME"):
         pad_for = partial(
             same_padding, reach=_reach(window, dilation), stride=stride, upper=mode == "SAME_UPPER"
@@ -186,7 +189,8 @@ def _padded(x: Tensor, padding: Padding, zero: Any) -> Tensor:
 
 def transposed(context: Context, node: Node) -> list[Task]:
     """Each phase of the output, one position in every `stride`, is a plain convolution of the input."""
-    graph, chain = context.graph, Chain(context, node)
+    graph = context.graph
+    chain = Chain(context, node)
     plain = node.attribute("group", 1) == 1 and set(node.attribute("dilations", [1])) == {1}
     if not plain or node.attribute("output_shape") or node.attribute("auto_pad", "").startswith("SAME"):
         raise UnsupportedError("it is transposed, with groups, dilation or padding that follows from a shape")

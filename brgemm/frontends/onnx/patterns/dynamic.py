@@ -41,7 +41,8 @@ def _dynamic_layer(
     if any(size != 1 for size in graph.shape(zero_point)):
         raise UnsupportedError("its input has a zero point for each row")
     layer = layers.for_bytes(context, found, dtype, **options)
-    shifted, choices = calling.function(layer._shifted()), context.choices
+    shifted = calling.function(layer._shifted())
+    choices = context.choices
 
     def run(levels: Tensor, mul: Tensor, add: Tensor, zero: Tensor) -> Tensor:
         if zero is None:
@@ -60,7 +61,8 @@ def _noting_quantiser(chain: Chain, src: str) -> None:
 
 def _with_scales(context: Context, run: Callable[..., Tensor], scales: Any) -> Callable[..., Tensor]:
     """It takes src, src's scale, its zero point and a bias. `scales` are the weights'."""
-    multiply, row = elementwise.arithmetic(context, "Mul", FLOAT32), np.array(scales, FLOAT32)
+    multiply = elementwise.arithmetic(context, "Mul", FLOAT32)
+    row = np.array(scales, FLOAT32)
     return lambda levels, scale, zero, bias: run(levels, multiply(scale, row), bias, zero)
 
 
@@ -71,7 +73,8 @@ def _absorb_scales(chain: Chain, oc: int) -> tuple[str, Array] | None:
         return None
     product = graph.writer.get(node.other_input(chain.result))
     for scale, name in (product.inputs, product.inputs[::-1]) if product and product.op == "Mul" else ():
-        source, scales = graph.writer.get(scale), graph.constant(name)
+        source = graph.writer.get(scale)
+        scales = graph.constant(name)
         if (
             source
             and source.op == "DynamicQuantizeLinear"
@@ -84,7 +87,10 @@ def _absorb_scales(chain: Chain, oc: int) -> tuple[str, Array] | None:
 
 
 def matmul_integer(context: Context, node: Node) -> list[Task]:
-    graph, src, zero_point, chain = context.graph, node.input(0), node.input(2), Chain(context, node)
+    graph = context.graph
+    src = node.input(0)
+    zero_point = node.input(2)
+    chain = Chain(context, node)
     found = integers.read_bytes(graph, node.input(1), scale="", zero_point=node.input(3))
     cast = chain.next("Cast")
     to_float = cast is not None and cast.attribute("to") == TensorProto.FLOAT
@@ -107,7 +113,8 @@ def matmul_integer_to_float(context: Context, node: Node) -> list[Task]:
     src, name, scale, wei_scale, zero_point, wei_zero_point, bias = map(node.input, range(7))
     if context.graph.dtype(node.writes[0]) != np.float32:
         raise UnsupportedError("its result is not float32")
-    found, chain = integers.read_bytes(context.graph, name, wei_scale, wei_zero_point), Chain(context, node)
+    found = integers.read_bytes(context.graph, name, wei_scale, wei_zero_point)
+    chain = Chain(context, node)
     _noting_quantiser(chain, src)
     run = _with_scales(context, _dynamic_layer(context, found, src, zero_point, scale=1.0), found.scales)
     return [chain.task(str(found), found.ic, (src, scale, zero_point, bias), run)]
@@ -115,7 +122,8 @@ def matmul_integer_to_float(context: Context, node: Node) -> list[Task]:
 
 def dynamic_quantize_matmul(context: Context, node: Node) -> list[Task]:
     src, name, wei_scale, wei_zero_point, bias = map(node.input, range(5))
-    found, choices = integers.read_bytes(context.graph, name, wei_scale, wei_zero_point), context.choices
+    found = integers.read_bytes(context.graph, name, wei_scale, wei_zero_point)
+    choices = context.choices
     multiply = _with_scales(context, _dynamic_layer(context, found, "", "", scale=1.0), found.scales)
 
     def run(src: Tensor, bias: Tensor) -> Tensor:

@@ -59,11 +59,13 @@ def convert(context: Context, before: np.dtype[Any], after: np.dtype[Any]) -> Fu
 
 def cheap(context: Context, node: Node) -> list[Task]:
     """A node that NumPy can run: as a view or on a kernel, where it can be."""
-    graph, op = context.graph, node.op
+    graph = context.graph
+    op = node.op
     is_numeric = all(graph.dtype(name) is not None for name in (*node.reads, *node.writes))
     if op not in numpy_operators.OPERATORS or len(node.writes) != len(node.proto.output) or not is_numeric:
         return []
-    reads, run = node.inputs, numpy_operators.OPERATORS[op](node)
+    reads = node.inputs
+    run = numpy_operators.OPERATORS[op](node)
     operand = graph.constant(node.input(1)) if op in ("Reshape", "Gather") else None
     if op == "Reshape" and operand is not None and ((operand > 0) | (operand == -1)).all():
         reads, run = reads[:1], methodcaller("reshape", operand.tolist())
@@ -77,7 +79,8 @@ def cheap(context: Context, node: Node) -> list[Task]:
     elif node.writes[0] not in graph.sizes:
         with suppress(UnsupportedError):
             if on_kernel := _on_kernel(context, node):
-                run, kind = on_kernel, Kind.KERNEL
+                run = on_kernel
+                kind = Kind.KERNEL
     return [Task([node], reads, node.writes, run, kind=kind, frozen=frozen, cheap=True)]
 
 
@@ -86,7 +89,8 @@ def _on_kernel(context: Context, node: Node) -> Function | None:
     if node.op == "Cast":
         return convert(context, dtype, context.float_type(*node.writes))
     if node.op == "Neg":
-        multiply, minus_one = arithmetic(context, "Mul", dtype), np.array(-1, dtype)
+        multiply = arithmetic(context, "Mul", dtype)
+        minus_one = np.array(-1, dtype)
         return lambda x: multiply(x, minus_one)
     return arithmetic(context, node.op, dtype) if node.op in ARITHMETIC else None
 
@@ -101,7 +105,8 @@ def lone_activation(context: Context, spelling: Spelling) -> list[Task]:
 
 def gelu_with_bias(context: Context, node: Node) -> list[Task]:
     dtype = context.float_type(*node.inputs)
-    add, gelu = arithmetic(context, "Add", dtype), activate(context, activations.WITH_BIAS[node.op], dtype)
+    add = arithmetic(context, "Add", dtype)
+    gelu = activate(context, activations.WITH_BIAS[node.op], dtype)
     return [
         Task([node], node.inputs, node.writes, lambda x, bias=None: gelu(x if bias is None else add(x, bias)))
     ]
@@ -118,7 +123,8 @@ def swish(context: Context, node: Node) -> list[Task]:
     """Or QuickGelu, with an alpha that is not SiLU's."""
     dtype = context.float_type(node.input(0))
     alpha = np.array(node.attribute("alpha", 1.0 if node.op == "Swish" else 1.702), dtype)
-    multiply, sigmoid = arithmetic(context, "Mul", dtype), activate(context, "sigmoid", dtype)
+    multiply = arithmetic(context, "Mul", dtype)
+    sigmoid = activate(context, "sigmoid", dtype)
     return [Task([node], node.inputs, node.writes, lambda x: multiply(x, sigmoid(multiply(x, alpha))))]
 
 
@@ -141,7 +147,8 @@ def batch_norm(context: Context, node: Node) -> list[Task]:
 
 def rotary_table(context: Context, node: Node) -> list[Task]:
     """The Sin and the Cos of the same angles are few, and all that a decoder would need ONNX Runtime for."""
-    graph, angles = context.graph, node.input(0)
+    graph = context.graph
+    angles = node.input(0)
     if not {"Sin", "Cos"} <= {reader.op for reader in graph.readers[angles]}:
         return []
     run = numpy_operators.elementwise(getattr(np, node.op.lower()))(node)
@@ -162,7 +169,8 @@ def _small_softmax(x: Tensor) -> Tensor:
 def softmax(context: Context, node: Node) -> list[Task]:
     dtype = context.float_type(node.input(0))
     kernel = calling.kernel(context, Softmax(context.options), dtype, if_small=_small_softmax)
-    axis, flattens = softmax_axis(context.graph, node), context.graph.opset < LAST_AXIS_ONLY_FROM
+    axis = softmax_axis(context.graph, node)
+    flattens = context.graph.opset < LAST_AXIS_ONLY_FROM
 
     def run(x: Tensor) -> Tensor:
         if x.shape[axis] and flattens:

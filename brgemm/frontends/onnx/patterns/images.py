@@ -51,7 +51,8 @@ class _Step(Chain):
         super().__init__(context, node)
         self.src = node.input(0)
         self.levels: tuple[Levels, Levels] | None = None  # of src, and of the result
-        graph, last = self.graph, None
+        graph = self.graph
+        last = None
         if "QLinear" in node.op:
             before = integers.quantized(graph, *map(node.input, (0, 1, 2)))
             after = integers.quantized(graph, self.result, node.input(3), node.input(4))
@@ -69,7 +70,8 @@ class _Step(Chain):
 
     def resampling(self, reduction: str, rules: Callable[..., Rules], *frozen: str) -> Task:
         """`rules` takes src's shape, and then the values that `frozen` names."""
-        context, dtype = self.context, self.graph.dtype(self.src)
+        context = self.context
+        dtype = self.graph.dtype(self.src)
         if dtype is None or dtype not in integers.BYTES:
             dtype = context.float_type(self.src)
         first = later = Resample(context.options, (Parts(),), reduction)
@@ -93,7 +95,8 @@ class _Step(Chain):
         task = Task(self.nodes, (self.src, *frozen), (self.result,), run, frozen=frozen, fusions=self.fusions)
         if self.levels and self.levels[0] != self.levels[1]:
             before, after = self.levels
-            table, choices = before.table_to(after), self.context.choices
+            table = before.table_to(after)
+            choices = self.context.choices
             task.run = lambda x, *operands: run(translate(x, table, after.type, **choices), *operands)
         return task
 
@@ -138,7 +141,8 @@ def pool(context: Context, node: Node) -> list[Task]:
 
 def global_pool(context: Context, node: Node) -> list[Task]:
     spatial = slice(1, -1) if node.attribute("channels_last") else slice(2, None)
-    step, reduction = _Step(context, node), "max" if node.op == "GlobalMaxPool" else "sum"
+    step = _Step(context, node)
+    reduction = "max" if node.op == "GlobalMaxPool" else "sum"
     return [step.resampling(reduction, lambda shape: dict.fromkeys(range(len(shape))[spatial], Parts()))]
 
 
@@ -176,12 +180,15 @@ class _Resized(Rule):
 
 def resize(context: Context, node: Node) -> list[Task]:
     """Upsample and the first Resize have neither a choice of coordinates nor sizes."""
-    graph, mode, axes = context.graph, node.attribute("mode", "nearest"), node.attribute("axes")
+    graph = context.graph
+    mode = node.attribute("mode", "nearest")
+    axes = node.attribute("axes")
     is_old = node.op == "Upsample" or graph.opset < 11
     names = (node.input(1), "") if is_old else (node.input(2), node.input(3))
     coordinates = "asymmetric" if is_old else node.attribute("coordinate_transformation_mode", "half_pixel")
     rounding = "" if mode == "linear" else node.attribute("nearest_mode", "round_prefer_floor")
-    stated, known = node.attribute("scales"), graph.constant(names[0])
+    stated = node.attribute("scales")
+    known = graph.constant(names[0])
     extras = any(map(node.attribute, ("antialias", "exclude_outside")))
     stretches = node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
     if mode not in ("nearest", "linear") or extras or not stretches:
@@ -215,7 +222,8 @@ def pad(context: Context, node: Node) -> list[Task]:
         raise UnsupportedError(f"its mode is {mode}")
     step = _Step(context, node)
     levels = step.levels and step.levels[1]
-    stated_pads, stated_value = node.attribute("pads"), np.float32(node.attribute("value", 0))
+    stated_pads = node.attribute("pads")
+    stated_value = np.float32(node.attribute("value", 0))
 
     def run(x: Tensor, pads: Any, value: Any, axes: Any) -> Tensor:
         value = np.reshape(stated_value if value is None else value, ())
@@ -240,7 +248,8 @@ def _parts(x: Tensor, before: int, after: int, mode: str, value: Array) -> list[
             return x[count:0:-1]
         return np.broadcast_to(x[:1] if mode == "edge" else value, (count, *x.shape[1:]))
 
-    kept, size = x[max(0, -before) : max(0, len(x) + min(0, after))], before + len(x) + after
+    kept = x[max(0, -before) : max(0, len(x) + min(0, after))]
+    size = before + len(x) + after
     first, last = (max(0, min(count, size)) for count in (before, after))
     parts = [border(kept, first), kept, border(kept[::-1], last)[::-1]]
     if sum(map(len, parts)) != size:

@@ -48,7 +48,8 @@ def _dequantized(graph: Graph, node: Node) -> tuple[Filters, Weights] | None:
 
 def conv(context: Context, node: Node) -> list[Task]:
     """Any Conv. It is one of floats, unless both operands are dequantised."""
-    src, chain = integers.dequantized(context.graph, node.input(0)), Chain(context, node)
+    src = integers.dequantized(context.graph, node.input(0))
+    chain = Chain(context, node)
     if not src or not (stored := _dequantized(context.graph, node)):
         return convolutions.convolution(context, node)
     filters, found = stored
@@ -77,11 +78,15 @@ def qlinear_conv(context: Context, node: Node) -> list[Task]:
 
 
 def conv_integer(context: Context, node: Node) -> list[Task]:
-    graph, src, zero_point, chain = context.graph, node.input(0), node.input(2), Chain(context, node)
+    graph = context.graph
+    src = node.input(0)
+    zero_point = node.input(2)
+    chain = Chain(context, node)
     filters, found = _read(graph, node.input(1), scale="", zero_point=node.input(3), bias="")
     if (dtype := graph.dtype(src)) is None or math.prod(x or 1 for x in graph.shape(zero_point)) > 1:
         raise UnsupportedError("its input is not bytes with one zero point")
-    fixed, scale = graph.scalar(zero_point) if zero_point else 0, None
+    fixed = graph.scalar(zero_point) if zero_point else 0
+    scale = None
     if (cast := chain.next("Cast")) and cast.attribute("to") == TensorProto.FLOAT:
         scale = 1.0
         chain.absorb("cast", cast)

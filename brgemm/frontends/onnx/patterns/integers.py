@@ -42,7 +42,8 @@ class Quantized:
 
 def quantized(graph: Graph, name: str, scale: str, zero_point: str) -> Quantized | None:
     """None unless these are bytes, with one constant scale above zero and one zero point."""
-    dtype, factor = graph.dtype(name), graph.scalar(scale)
+    dtype = graph.dtype(name)
+    factor = graph.scalar(scale)
     zero = graph.scalar(zero_point) if zero_point else 0
     if dtype is None or dtype not in BYTES or factor is None or zero is None or not factor > 0:
         return None
@@ -79,7 +80,8 @@ def with_levels(graph: Graph, found: Weights, scale: str, zero_point: str) -> We
 
 def qlinear_matmul(context: Context, node: Node) -> list[Task]:
     """QLinearMatMul, and QGemm, which has an int32 bias between the weights and the result's scale."""
-    graph, is_gemm = context.graph, node.op != "QLinearMatMul"
+    graph = context.graph
+    is_gemm = node.op != "QLinearMatMul"
     result_scale, result_zero_point = map(node.input, (7, 8) if is_gemm else (6, 7))
     found = read_bytes(graph, *map(node.input, (3, 4, 5)), transposed=not node.attribute("transB"))
     src = quantized(graph, *map(node.input, (0, 1, 2)))
@@ -142,7 +144,8 @@ def epilogue(chain: Chain, src: Quantized, scales: Array, bias: Array | None, de
 
 
 def _absorb(chain: Chain, *, activates: bool) -> tuple[Activation, Quantized | None]:
-    activation, result = chain.absorb_activation() if activates else None, None
+    activation = chain.absorb_activation() if activates else None
+    result = None
     # The result's scale joins the others, ahead of the activation. Only straight pieces allow that.
     is_straight = activations.split(activation)[0] in ("", "relu", "leaky_relu", "clamp")
     if is_straight and (node := chain.next("QuantizeLinear")) and not node.attribute("precision"):

@@ -67,7 +67,8 @@ def _has_kernel(context: Context, src_type: np.dtype[Any], weights_type: np.dtyp
 
 def for_bytes(context: Context, weights: Weights, src_type: np.dtype[Any], **options: Any) -> InnerProduct:
     """`options` are InnerProduct's. The weights' scales are the caller's to apply."""
-    make, trial = partial(InnerProduct, weights.values), np.empty((1, weights.ic), src_type)
+    make = partial(InnerProduct, weights.values)
+    trial = np.empty((1, weights.ic), src_type)
     return shared(context, weights.key, make, trial, wei_zero_point=weights.zero_points, **options)
 
 

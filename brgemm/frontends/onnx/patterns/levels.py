@@ -103,7 +103,8 @@ class Follower:
             self._add_scaling(node, dequantize, src.name, node.writes[0], src, cheap=True)
 
     def _quantize(self, node: Node) -> None:
-        graph, x = self._graph, node.input(0)
+        graph = self._graph
+        x = node.input(0)
         result = quantized(graph, node.output(0), node.input(1), node.input(2))
         if not result or node.attribute("precision"):
             return
@@ -130,7 +131,8 @@ class Follower:
         return True
 
     def _in_one_node(self, node: Node) -> None:
-        graph, op = self._graph, IN_ONE_NODE[node.op]
+        graph = self._graph
+        op = IN_ONE_NODE[node.op]
         count = {"Add": 2, "Mul": 2, "Concat": len(node.inputs) // 3}.get(op, 1)
         of_result, first = (0, 2) if op == "Concat" else (3 * count, 0)
         result = quantized(graph, node.output(0), node.input(of_result), node.input(of_result + 1))
@@ -157,7 +159,8 @@ class Follower:
         self, node: Node, op: str, operands: list[Quantized], result: Quantized, clamp: Activation = None
     ) -> None:
         left, right = operands
-        name, raw = elementwise.ARITHMETIC[op], replace(result, name=f"{INTERNAL}bytes/{result.name}")
+        name = elementwise.ARITHMETIC[op]
+        raw = replace(result, name=f"{INTERNAL}bytes/{result.name}")
         operation = LevelsArithmetic(self._context.options, name, left.levels, right.levels, result.levels)
         self._tasks.append(Task([node], (left.name, right.name), (raw.name,), calling.function(operation)))
         x = self._floats(raw)
@@ -184,7 +187,8 @@ class Follower:
 
     def _looked_up(self, node: Node, levels: Coded, name: str) -> str:
         """A tensor that has these levels: one that there is already, or else `name`."""
-        table, type = levels.table.tobytes(), levels.table.dtype.name
+        table = levels.table.tobytes()
+        type = levels.table.dtype.name
         if table == EVERY_BYTE.tobytes() and type == levels.dtype:
             return levels.source
         if (key := (levels.source, type, table)) not in self._names:

@@ -59,8 +59,11 @@ def spelt_out(context: Context, last: Node) -> list[Task]:
 
 
 def one_node(context: Context, node: Node) -> list[Task]:
-    graph, operation, axis = context.graph, NODES[node.op], node.attribute("axis", -1)
-    reads, epsilon = tuple(map(node.input, range(3))), node.attribute("epsilon", 1e-5)
+    graph = context.graph
+    operation = NODES[node.op]
+    axis = node.attribute("axis", -1)
+    reads = tuple(map(node.input, range(3)))
+    epsilon = node.attribute("epsilon", 1e-5)
     run = _normaliser(context, operation, context.float_type(*reads), epsilon, axis)
     tasks = [Task([node], reads, node.writes[:1], run, _describe(operation, node.proto.op_type))]
     for name, statistic in zip(node.proto.output[1:], (_mean, _reciprocal_spread), strict=False):
@@ -83,13 +86,15 @@ def _reciprocal_spread(axis: int, epsilon: float, x: Array) -> Any:
 
 
 def with_skip(context: Context, node: Node) -> list[Task]:
-    graph, operation = context.graph, WITH_SKIP[node.op]
+    graph = context.graph
+    operation = WITH_SKIP[node.op]
     if any(name and graph.needed(name) for name in map(node.output, (1, 2))):
         raise UnsupportedError("its statistics are needed")
     x, skip, weight, fourth, fifth = map(node.input, range(5))
     reads = (x, skip, weight, fourth, fifth) if operation == "layer_norm" else (x, skip, weight, "", fourth)
     # In float16, the sum could overflow, or lose the digits that the norm is about to magnify.
-    dtype, wide = context.float_type(*reads), np.dtype(np.float32)
+    dtype = context.float_type(*reads)
+    wide = np.dtype(np.float32)
     widen, narrow = elementwise.convert(context, dtype, wide), elementwise.convert(context, wide, dtype)
     normalise = _normaliser(context, operation, wide, node.attribute("epsilon", 1e-12), axis=-1)
     add = elementwise.arithmetic(context, "Add", wide)

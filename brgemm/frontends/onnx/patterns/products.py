@@ -44,7 +44,8 @@ def matmul(context: Context, node: Node) -> list[Task]:
     name = a if left else b
     if name not in graph.static or len(graph.shape(name)) not in (0, 2) or _transposes_batch(node):
         return unpacked(context, node)
-    flip_a, flip_b = bool(node.attribute("transA")), not node.attribute("transB")
+    flip_a = bool(node.attribute("transA"))
+    flip_b = not node.attribute("transB")
     beta = node.attribute("beta", 1.0)
     product = Product(
         src=b if left else a,
@@ -130,13 +131,15 @@ def task(chain: Chain, product: Product) -> Task:
     if product.alpha != 1 or (product.c and bias is None):
         return _scaled_task(chain, product, dtype)
 
-    rank, activation = 0, product.activation
+    rank = 0
+    activation = product.activation
     if bias is not None:
         bias = bias * np.float32(product.beta)
     elif not activation and (node := chain.next("Add", *activations.WITH_BIAS)) and len(node.inputs) == 2:
         name = node.other_input(chain.result)
         if (bias := _as_bias(graph, product, name)) is not None:
-            rank, activation = len(graph.shape(name)), activations.WITH_BIAS.get(node.op)
+            rank = len(graph.shape(name))
+            activation = activations.WITH_BIAS.get(node.op)
             chain.absorb(f"bias, {activation}" if activation else "bias", node)
     layer = _layer(chain, product, dtype, bias=bias, activation=activation or chain.absorb_activation())
     if (node := chain.next("Mul")) and (factor := graph.scalar(node.other_input(chain.result))) is not None:
@@ -158,7 +161,8 @@ def _scaled_task(chain: Chain, product: Product, dtype: np.dtype[Any]) -> Task:
     activate = elementwise.activate(chain.context, product.activation, dtype)
     alpha = None if product.alpha == 1 else np.full(product.weights.oc, product.alpha, np.float32)
     beta = np.array(product.beta, np.float32)
-    oc, transposed = product.weights.oc, product.transpose_result
+    oc = product.weights.oc
+    transposed = product.transpose_result
 
     def run(src: Tensor, c: Tensor) -> Tensor:
         if c is not None and not layers.fits(
@@ -189,7 +193,9 @@ def _finished(
 
 def _as_bias(graph: Graph, product: Product, name: str) -> Array | None:
     """A constant as a row of float32, if it varies only with the output channel."""
-    value, oc, axis = graph.constant(name), product.weights.oc, -1
+    value = graph.constant(name)
+    oc = product.weights.oc
+    axis = -1
     if value is None:
         return None
     if product.transpose_result:

@@ -159,7 +159,8 @@ def find(context: Context) -> Findings:
 
 def _enter(findings: Findings, node: Node) -> list[Task]:
     """Look into an If's branches. Its task comes later, when they have been cut."""
-    context, branches = findings.context, []
+    context = findings.context
+    branches = []
     for name in ("then_branch", "else_branch"):
         if not (body := node.attribute(name)) or len(body.output) != len(node.proto.output) or body.input:
             return []

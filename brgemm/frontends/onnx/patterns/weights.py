@@ -80,7 +80,8 @@ def _dequantized(graph: Graph, node: Node, transposed: bool) -> Weights | None:
         zero_points = None
     stored = graph.dense.get(node.input(0))
     bits = 4 if stored is not None and stored.data_type in NIBBLES else 8
-    block, along_oc = node.attribute("block_size", 0), node.attribute("axis", 1) % 2 == transposed
+    block = node.attribute("block_size", 0)
+    along_oc = node.attribute("axis", 1) % 2 == transposed
     key = *map(graph.key, node.reads), transposed, block, along_oc
     weights = Weights(key, levels.T if transposed else levels, bits=bits)
     if scales.size == 1 or (along_oc and not block):
@@ -144,7 +145,8 @@ def of_matmul_nbits(graph: Graph, node: Node) -> Weights:
         parts = [values >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
         return np.stack(parts, axis=-1).reshape(oc, stored_columns * len(parts))[:, :columns]
 
-    levels, scales = table(1, "weights", blocks * block)[:, :ic], table(2, "scales", blocks)
+    levels = table(1, "weights", blocks * block)[:, :ic]
+    scales = table(2, "scales", blocks)
     middle = np.full((oc, blocks), 2 ** (bits - 1), np.uint8)
     zero_points = table(3, "zero points", blocks) if node.input(3) else middle
     key = (*map(graph.key, filter(None, node.inputs[1:4])), oc, ic, bits, block)

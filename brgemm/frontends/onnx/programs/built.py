@@ -62,9 +62,11 @@ class Built:
 
     def run(self, given: tuple[Any, ...]) -> Any:
         """For operands like those that it was built for."""
-        executable, arguments = self._executable, self._arguments(given)
+        executable = self._executable
+        arguments = self._arguments(given)
         if executable.has_run and not executable.shortcut:
-            threads, planned = self._threads, cpus.available(self._threads)
+            threads = self._threads
+            planned = cpus.available(self._threads)
             executable.learn((arguments, {}), Closure(None), lambda: cpus.available(threads) == planned)
         try:
             arrays = executable.shortcut((arguments, {})) if executable.shortcut else None

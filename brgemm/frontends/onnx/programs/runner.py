@@ -27,7 +27,8 @@ class Runner:
     """
 
     def __init__(self, findings: Findings, options: Any, threads: int = 1) -> None:
-        context, graph = findings.context, findings.context.graph
+        context = findings.context
+        graph = findings.context.graph
         sessions = Sessions(graph, options, threads)
         choices = [_choice(node, branches, options) for node, branches in findings.branches.items()]
         findings.tasks += choices

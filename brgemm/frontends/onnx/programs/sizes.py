@@ -39,7 +39,8 @@ def remembered(graph: Graph, tasks: Sequence[Task]) -> list[Task]:
 def _look_up(
     graph: Graph, last: Task, writer: dict[str, Task], memories: dict[Hashable, dict[Hashable, Any]]
 ) -> Task:
-    chain, wanted = ancestors(last.writes, writer), last.writes[0]
+    chain = ancestors(last.writes, writer)
+    wanted = last.writes[0]
     outside = dict.fromkeys(name for link in chain for name in link.reads if name not in writer)
     constants = {name: graph.constant(name) for name in outside if not name or name in graph.static}
     measured = tuple(name for name in outside if name not in constants)

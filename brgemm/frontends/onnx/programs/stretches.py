@@ -43,7 +43,8 @@ def joined(
 ) -> list[Call]:
     """The same work, with one call for each stretch. The calls with a place in `apart` join none."""
     groups = list(_groups(calls, set(shared.constants), apart))
-    live, result = set(writes), []
+    live = set(writes)
+    result = []
     for group, is_stretch in reversed(groups):
         if is_stretch and _kernels(group) >= LEAST_KERNELS:
             made = dict.fromkeys(name for call in group for name in call.writes)
@@ -96,7 +97,9 @@ def _groups(
 
 def _take_sources(stretch: list[Call], free: set[str], reader: Call) -> list[Call]:
     """Removes and gives the calls that `reader` depends on. Their values leave `free`."""
-    wanted, sources, place = free.intersection(reader.reads), [], len(stretch)
+    wanted = free.intersection(reader.reads)
+    sources = []
+    place = len(stretch)
     while wanted:
         place -= 1
         if not wanted.isdisjoint(stretch[place].writes):

@@ -93,7 +93,8 @@ class Model:
         if tensor.data_location != TensorProto.EXTERNAL:
             return None
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        file, offset = self.folder / os.fsdecode(entries["location"]), int(entries.get("offset", 0))
+        file = self.folder / os.fsdecode(entries["location"])
+        offset = int(entries.get("offset", 0))
         if not file.is_file():
             raise OSError(f"{file} is not a file")
         length = int(entries.get("length", 0)) or file.stat().st_size - offset

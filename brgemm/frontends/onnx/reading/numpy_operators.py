@@ -108,10 +108,13 @@ def _slice(node: Node) -> Function:
 
 
 def _split(node: Node) -> Function:
-    axis, stated, count = node.attribute("axis", 0), node.attribute("split"), len(node.writes)
+    axis = node.attribute("axis", 0)
+    stated = node.attribute("split")
+    count = len(node.writes)
 
     def split(x: Array, given: Array | None = None) -> Any:
-        total, sizes = x.shape[axis], stated if given is None else given.tolist()
+        total = x.shape[axis]
+        sizes = stated if given is None else given.tolist()
         if not sizes:
             most = math.ceil(total / count)
             sizes = [most] * (count - 1) + [total - most * (count - 1)]

@@ -26,7 +26,8 @@ class _Field(NamedTuple):
 
 def parse(data: mmap.mmap) -> tuple[onnx.ModelProto, Places]:
     """The model, and where in `data` the `raw_data` of each large initializer lies."""
-    model, places = onnx.ModelProto(), Places()
+    model = onnx.ModelProto()
+    places = Places()
     for graph in _merge_all_but(model, model.GRAPH_FIELD_NUMBER, data, slice(0, len(data))):
         for initializer in _merge_all_but(model.graph, model.graph.INITIALIZER_FIELD_NUMBER, data, graph):
             tensor = model.graph.initializer.add()

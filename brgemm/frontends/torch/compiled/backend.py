@@ -155,7 +155,8 @@ class _Rewriter:
 
     def _with_views(self, nodes: Iterable[Node]) -> set[Node]:
         """These nodes, and all that the views among them are made from."""
-        found, pending = set(), list(nodes)
+        found = set()
+        pending = list(nodes)
         while pending:
             if (node := pending.pop()) not in found:
                 found.add(node)

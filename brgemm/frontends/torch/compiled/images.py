@@ -41,7 +41,8 @@ def convolve(
     type_of(input, weight, bias)
     if not isinstance(weight, Tensor) or not isinstance(bias, Tensor | None):
         raise Declined("its weight or its bias is computed")
-    window, shift = Window.of(axes, stride, padding, dilation, groups), array(bias)
+    window = Window.of(axes, stride, padding, dilation, groups)
+    shift = array(bias)
     if norm:
         if input.ndim != axes + 2:
             raise Declined("the batch norm is not along its channels")

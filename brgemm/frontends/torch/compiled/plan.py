@@ -84,7 +84,8 @@ class Plan:
                 yield step._replace(nodes=nodes)
 
     def _take(self, node: Node) -> None:
-        name, result = node_name(node), example(node)
+        name = node_name(node)
+        result = example(node)
         if not name or result is None:
             raise Declined("there is no operation for it")
         if not _tensors([result, *map(example, node.all_input_nodes)]):  # arithmetic on sizes
@@ -94,7 +95,8 @@ class Plan:
             self.views.add(node)
             return
 
-        step, source = Step(lowering_of(node.target), node.args, node.kwargs, (node,)), node.args[0]
+        step = Step(lowering_of(node.target), node.args, node.kwargs, (node,))
+        source = node.args[0]
         is_alias = not _storages(result).isdisjoint(_storages(list(map(example, node.all_input_nodes))))
         is_view = name in VIEWS and (is_alias or not _tensors(result))
         if name == "getitem" and isinstance(example(source), tuple | list):
@@ -197,7 +199,8 @@ def _simplify(graph: fx.Graph) -> None:
     same = {node for node in graph.nodes if node.args and example(node) is example(node.args[0])}
     for node in list(graph.nodes):
         seen.add(node)
-        name, source = node_name(node), node.args[0] if node.args else None
+        name = node_name(node)
+        source = node.args[0] if node.args else None
         if not isinstance(source, Node) or not isinstance(example(node), Tensor):
             continue
         is_same = node in same

@@ -125,7 +125,8 @@ class Stretch:
             tensor, result = new(shape, dtype, order)
             tensors.append(tensor)
             results.append(result.transpose(order))
-        executable, arguments = built.executable, [x for x in operands if type(x) is np.ndarray]
+        executable = built.executable
+        arguments = [x for x in operands if type(x) is np.ndarray]
         if not executable.shortcut or executable.shortcut((arguments, results)) is None:
             if executable.has_run and not executable.shortcut:
                 executable.learn((arguments, results), Closure(None), lambda: True)
