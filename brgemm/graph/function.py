@@ -17,7 +17,7 @@ from brgemm.graph.checking import AnyOperation
 from brgemm.graph.closure import Closure
 from brgemm.graph.fusion import fuse
 from brgemm.graph.running import Executable, ExplainedProgram
-from brgemm.graph.shortcut import Shortcut, no_shortcut
+from brgemm.graph.shortcut import TARGET_KEY, Shortcut, no_shortcut
 from brgemm.graph.tracing import Graph, Trace, is_array
 from brgemm.primitives.attention.cache import KVCache
 from brgemm.primitives.common import recording
@@ -91,10 +91,8 @@ class Program:
             return self._function(*arguments, **keywords)
         given = Arguments(arguments, keywords)
         traced, executable = self._find(given, arguments, keywords)
-        if executable.has_run and not executable.shortcut:  # shapes that come only once would not repay it
-            threads = self._threads
-            planned = cpus.available(self._threads)
-            executable.learn((arguments, keywords), self._closure, lambda: cpus.available(threads) == planned)
+        if executable.should_learn:
+            executable.learn((arguments, keywords), self._closure, cpus.unchanged(self._threads))
         own = executable.shortcut or no_shortcut
         self._last = own, traced, type(traced.result) is _Output and traced.result.number == 0
         if own is shortcut or (outputs := own((arguments, keywords))) is None:
@@ -119,7 +117,7 @@ class Program:
         if self._closure.has_changed():
             self._traces = {}
         traces = self._traces
-        key = (given.key, ENVIRONMENT.get(b"BRGEMM_TARGET"))
+        key = (given.key, ENVIRONMENT.get(TARGET_KEY))
         traced = traces.get(key)
         if not traced or traced.graph.is_stale():
             traced = remember(traces, key, self._trace(given, arguments, keywords), MOST_TRACES)

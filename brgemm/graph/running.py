@@ -71,7 +71,7 @@ class Executable:
     def __init__(self, graph: Graph, argument_strides: Sequence[Sizes], options: Options) -> None:
         self._graph = graph
         self._strides = argument_strides
-        self.has_run = False
+        self._has_run = False
         self.shortcut: Shortcut | None = None  # until `learn`
         self._steps, self._arena = lower(graph, argument_strides, options)
         self._appended = [use.tokens for use in graph.caches]
@@ -103,8 +103,13 @@ class Executable:
         storage = [cache.storage for cache in caches]
         self._sequence.run([*results, *storage, *arguments, positions], self._run_in_python)
         set_lengths(caches, map(operator.add, lengths, self._appended))
-        self.has_run = True
+        self._has_run = True
         return [*results, *reversed(caches)]
+
+    @property
+    def should_learn(self) -> bool:
+        """Once, and only after a run: shapes that do not come again would not repay it."""
+        return self._has_run and not self.shortcut
 
     def learn(self, given: Any, closure: Closure, suits: Callable[[], bool]) -> None:
         """Make a shortcut for calls like the `given` one, if there can be one."""

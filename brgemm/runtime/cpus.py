@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import _cffi_backend  # noqa: F401  (the library that _Controller answers for)
@@ -34,6 +35,12 @@ def quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/se
 def available(requested: int | None = None) -> int:
     """`threads=`, else BRGEMM_NUM_THREADS, else affinity and quota; all within threadpoolctl's limit."""
     return min(requested or _default(), _Controller.limit)
+
+
+def unchanged(requested: int | None) -> Callable[[], bool]:
+    """Gives a test of whether as many are still `available` as now."""
+    now = available(requested)
+    return lambda: available(requested) == now
 
 
 def _default() -> int:

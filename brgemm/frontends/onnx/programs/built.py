@@ -64,10 +64,8 @@ class Built:
         """For operands like those that it was built for."""
         executable = self._executable
         arguments = self._arguments(given)
-        if executable.has_run and not executable.shortcut:
-            threads = self._threads
-            planned = cpus.available(self._threads)
-            executable.learn((arguments, {}), Closure(None), lambda: cpus.available(threads) == planned)
+        if executable.should_learn:
+            executable.learn((arguments, {}), Closure(None), cpus.unchanged(self._threads))
         try:
             arrays = executable.shortcut((arguments, {})) if executable.shortcut else None
             return self._finished(executable.run(list(arguments), []) if arrays is None else arrays)

@@ -128,7 +128,7 @@ class Stretch:
         executable = built.executable
         arguments = [x for x in operands if type(x) is np.ndarray]
         if not executable.shortcut or executable.shortcut((arguments, results)) is None:
-            if executable.has_run and not executable.shortcut:
+            if executable.should_learn:
                 executable.learn((arguments, results), Closure(None), lambda: True)
             executable.run(arguments, [], results)
         return tensors
